@@ -1,0 +1,1 @@
+"""Keep Kubernetes GPU nodes fed: plan CPUs, tune the node, and prove the effect."""

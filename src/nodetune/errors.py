@@ -1,0 +1,18 @@
+"""Failures that are reported to the user as a cause and a fix, without a traceback."""
+
+from __future__ import annotations
+
+
+class NodetuneError(Exception):
+    """A host, a check or a tool failed."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, hint: str = "") -> None:
+        super().__init__(f"{cause}; {hint}" if hint else cause)
+
+
+class InputError(NodetuneError):
+    """Something the user wrote or named cannot be used."""
+
+    exit_status = 2

@@ -1,0 +1,1 @@
+"""A disposable QEMU node with its own boot loader, systemd, containerd and kubelet."""

@@ -1,0 +1,49 @@
+"""QEMU command lines."""
+
+import os
+import re
+from pathlib import Path
+
+_MEMORY_MIB = 2048
+
+
+def kvm_works() -> bool:
+    if os.environ.get("NODETUNE_LAB_EMULATE"):
+        return False
+    # A guest can have /dev/kvm without the processor support that makes it usable.
+    in_hardware = re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
+    return bool(in_hardware) and os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def option_value(path: Path) -> str:
+    return str(path).replace(",", ",,")
+
+
+def machine(disk: Path, disk_format: str, console: Path) -> list[str]:
+    processor = "kvm -cpu host" if kvm_works() else "tcg,thread=multi -cpu Nehalem"
+    return [
+        *f"qemu-system-x86_64 -machine q35 -accel {processor} -m {_MEMORY_MIB}".split(),
+        *("-nodefaults", "-display", "none", "-device", "virtio-rng-pci"),
+        *("-chardev", f"file,id=console,path={option_value(console)}"),
+        *("-serial", "chardev:console"),
+        *("-drive", f"file={option_value(disk)},format={disk_format},if=virtio,cache=unsafe"),
+    ]
+
+
+def topology() -> list[str]:
+    """Two sockets, each a NUMA node of two cores with two threads."""
+    options = ["-smp", "8,sockets=2,cores=2,threads=2"]
+    for node, cpus in enumerate(["0-3", "4-7"]):
+        options += ["-object", f"memory-backend-ram,id=ram{node},size={_MEMORY_MIB // 2}M"]
+        options += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=ram{node}"]
+    return options
+
+
+def devices(ssh_port: int) -> list[str]:
+    """A network that reaches nothing, and an NVMe drive for its kernel-managed IRQs."""
+    return [
+        *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{ssh_port}-:22"),
+        *("-device", "virtio-net-pci,netdev=net,romfile="),
+        *("-blockdev", "null-co,node-name=scratch,size=67108864,read-zeroes=on"),
+        *("-device", "nvme,drive=scratch,serial=lab"),
+    ]

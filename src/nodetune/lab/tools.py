@@ -1,0 +1,63 @@
+"""The programs that the lab needs on this machine."""
+
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from nodetune.errors import NodetuneError
+
+Progress = Callable[[str], None]
+
+DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+_SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/sbin"])
+_PACKAGE_OF_PROGRAM = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "qemu-img": "qemu-utils",
+    "mmdebstrap": "mmdebstrap",
+    "fakeroot": "fakeroot",
+    "newuidmap": "uidmap",
+    "mke2fs": "e2fsprogs",
+    "sfdisk": "fdisk",
+    "ssh": "openssh-client",
+}
+
+
+def ensure_installed(progress: Progress, *, may_install: bool) -> None:
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        raise NodetuneError("the lab runs only on x86-64 Linux")
+    missing = [
+        package
+        for program, package in _PACKAGE_OF_PROGRAM.items()
+        if not shutil.which(program, path=_SEARCH_PATH)
+    ]
+    if not DEBIAN_KEYRING.exists():
+        missing.append("debian-archive-keyring")
+    if not missing:
+        return
+    if not (may_install and shutil.which("apt-get")):
+        raise NodetuneError(
+            f"the lab needs these system packages: {' '.join(missing)}",
+            hint="install them, or on Debian and Ubuntu pass --install-packages",
+        )
+    progress(f"Installing system packages with apt-get: {' '.join(missing)}")
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    apt_get = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    run(*apt_get, "update")
+    run(*apt_get, "install", "--yes", "--no-install-recommends", *missing)
+
+
+def run(*command: str | Path, stdin: str = "", cwd: Path | None = None) -> str:
+    done = subprocess.run(
+        command,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, "PATH": _SEARCH_PATH},
+    )
+    if done.returncode:
+        raise NodetuneError(f"{command[0]} failed: {done.stderr.strip()[-2000:]}")
+    return done.stdout
