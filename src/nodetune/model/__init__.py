@@ -1,0 +1,1 @@
+"""Values that describe a node and what is wanted of it. Nothing here changes a node."""

@@ -1,0 +1,115 @@
+"""Saved machines: folders and tar archives. Archives are read in memory and never unpacked."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import lzma
+import posixpath
+import tarfile
+import zlib
+from pathlib import Path
+
+from nodetune.errors import InputError
+from nodetune.model import documents
+from nodetune.model.collect import collect_hardware
+from nodetune.model.snapshot import Snapshot, to_bytes
+from nodetune.model.tree import Folder, Tree
+
+MAX_UNPACKED_BYTES = 256 << 20
+MAX_MEMBERS = 500_000
+_MANIFEST = "/nodetune-capture.json"
+_CPU_FOLDER = "/sys/devices/system/cpu"
+
+
+def load_machine(path: Path) -> Snapshot:
+    try:
+        tree = Folder(str(path)) if path.is_dir() else _Archive(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
+        raise InputError(f"{path} is neither a folder nor a whole tar archive") from None
+    manifest = tree.read(_MANIFEST)
+    if manifest is not None:
+        documents.load(manifest, str(path))
+    return collect_hardware(tree)
+
+
+def pack(snapshot: Snapshot) -> bytes:
+    files = {_MANIFEST: json.dumps({"version": documents.VERSION}), **snapshot.files}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for path, text in sorted(files.items()):
+            content = to_bytes(text)
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return gzip.compress(buffer.getvalue(), mtime=0)
+
+
+class _BoundedMember(tarfile.TarInfo):
+    """Checks sizes as headers are read: tarfile loads long names before it yields a member."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> _BoundedMember:
+        assert tar.fileobj is not None
+        start = tar.fileobj.tell()
+        header = cls.frombuf(tar.fileobj.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
+        _check_size(tar, start + header.size)
+        header.offset = start
+        member: _BoundedMember = header._proc_member(tar)  # type: ignore[attr-defined]
+        return member
+
+
+def _check_size(tar: tarfile.TarFile, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{tar.name!s} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB"
+        )
+
+
+class _Archive(Tree):
+    def __init__(self, path: Path) -> None:
+        self._files: dict[str, bytes] = {}
+        self._links: dict[str, str] = {}
+        self._folders: dict[str, set[str]] = {}
+        with tarfile.open(path, tarinfo=_BoundedMember) as tar:
+            size = 0
+            for count, member in enumerate(tar, 1):
+                size += member.size
+                _check_size(tar, size)
+                if count > MAX_MEMBERS:
+                    raise InputError(f"{path} has over the limit of {MAX_MEMBERS} entries")
+                if ".." in member.name.split("/"):
+                    raise InputError(f"{path} has an entry outside itself: {member.name!r}")
+                self._add(tar, member)
+        # People archive the folder as often as its contents.
+        wrapped = (name for name in self._folders if name.endswith(_CPU_FOLDER))
+        self._prefix = min(wrapped, key=len, default=_CPU_FOLDER)[: -len(_CPU_FOLDER)]
+
+    def _add(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        name = _absolute(member.name)
+        if member.issym():
+            self._links[name] = member.linkname
+        elif member.islnk():
+            self._files[name] = self._files.get(_absolute(member.linkname), b"")
+        elif member.isfile():
+            content = tar.extractfile(member)
+            self._files[name] = content.read() if content else b""
+        while name != "/":
+            name, child = posixpath.split(name)
+            self._folders.setdefault(name, set()).add(child)
+
+    def _read(self, resolved: str) -> bytes | None:
+        return self._files.get(self._prefix + resolved)
+
+    def _names(self, resolved: str) -> list[str]:
+        return list(self._folders.get(_absolute(self._prefix + resolved), ()))
+
+    def _link(self, resolved: str) -> str | None:
+        return self._links.get(self._prefix + resolved)
+
+
+def _absolute(name: str) -> str:
+    return posixpath.normpath("/" + name.lstrip("/"))

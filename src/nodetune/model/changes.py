@@ -1,0 +1,139 @@
+"""The closed set of things that nodetune does to a node."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Union
+
+from nodetune.model.ledger import Entry
+
+# The stamp of a unit that we stopped and have yet to start.
+STOPPED = "stopped"
+# The name under which systemd itself is stamped, when a unit file that it has loaded changes.
+MANAGER = "daemon-reload"
+
+
+@dataclass
+class Write:
+    path: str
+    text: str
+    seen: str | None  # digest of the file that the change was worked out from
+    record: Entry | None  # saved before the change; None drops the path's entry after it
+    mode: int = 0o644  # for a new file; one that exists keeps its own
+    read_by: list[str] = field(default_factory=list)  # units that must restart to notice
+    check: list[str] = field(default_factory=list)  # must accept the new file, which is `{}`
+
+    def __str__(self) -> str:
+        return f"write {self.path}"
+
+
+@dataclass
+class Remove:
+    path: str
+    read_by: list[str] = field(default_factory=list)
+    keep_as: str | None = None
+
+    def __str__(self) -> str:
+        return f"move {self.path} aside" if self.keep_as else f"remove {self.path}"
+
+
+@dataclass
+class Set:
+    """A value in the running kernel: written to `path`, or else made so by `command`."""
+
+    path: str
+    value: str
+    was: str
+    record: Entry | None
+    command: list[str] = field(default_factory=list)
+    may_refuse: bool = False
+
+    def __str__(self) -> str:
+        return f"set {self.path} to {self.value} (was {self.was})"
+
+
+@dataclass
+class Forget:
+    """Drops a ledger entry whose path already is as it was."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return f"release {self.path}"
+
+
+@dataclass
+class Enable:
+    unit: str
+    enabled: bool
+
+    def __str__(self) -> str:
+        return f"{'enable' if self.enabled else 'disable'} {self.unit}"
+
+
+@dataclass
+class Restart:
+    unit: str
+    disturbs: str = ""  # "", "gpu-pods" or "pods": who must be gone, unless there is consent
+    while_stopped: list[Change] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        meanwhile = ", ".join(map(str, self.while_stopped))
+        return f"restart {self.unit}" + (f" (and {meanwhile})" if meanwhile else "")
+
+
+@dataclass
+class Run:
+    summary: str
+    command: list[str]
+    disturbs: str = ""
+    refreshes: str | None = None  # the stale stamp that this clears
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+@dataclass
+class RebuildGrub:
+    kernel_args: list[str]
+
+    def __str__(self) -> str:
+        return "regenerate GRUB's configuration"
+
+
+@dataclass
+class Reboot:
+    reason: str
+
+    def __str__(self) -> str:
+        return f"reboot {self.reason}"
+
+
+Change = Union[Write, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub, Reboot]
+_KINDS = {
+    kind.__name__: kind for kind in (Write, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub)
+}
+
+
+def flatten(changes: list[Change]) -> list[Change]:
+    flat: list[Change] = []
+    for change in changes:
+        flat += [*change.while_stopped, change] if isinstance(change, Restart) else [change]
+    return flat
+
+
+def encode(change: Change) -> dict[str, Any]:
+    fields = asdict(change)
+    if isinstance(change, Restart):
+        fields["while_stopped"] = [encode(inner) for inner in change.while_stopped]
+    return {"kind": type(change).__name__, **fields}
+
+
+def decode(encoded: dict[str, Any]) -> Change:
+    fields = dict(encoded)
+    if fields.get("record"):
+        fields["record"] = Entry(**fields["record"])
+    if "while_stopped" in fields:
+        fields["while_stopped"] = [decode(inner) for inner in fields["while_stopped"]]
+    change: Change = _KINDS[fields.pop("kind")](**fields)
+    return change

@@ -1,0 +1,157 @@
+"""Which files go into a snapshot. A live node, a folder and an archive share this one reader."""
+
+from __future__ import annotations
+
+import re
+
+from nodetune.model import paths
+from nodetune.model.ledger import Ledger
+from nodetune.model.service import Service, parse_flags, unit_patterns
+from nodetune.model.snapshot import Snapshot, digest
+from nodetune.model.tree import Tree
+
+KUBELET = "kubelet.service"
+CONTAINERD = "containerd.service"
+IRQBALANCE = "irqbalance.service"
+KUBELET_DROP_INS = "/etc/kubernetes/kubelet.conf.d"
+GRUB_CONFIG = "/boot/grub/grub.cfg"
+
+_CPU = "/sys/devices/system/cpu"
+# Nothing here identifies a host or can hold a secret, so a capture is safe to share.
+_HARDWARE = (
+    f"{_CPU}/online",
+    f"{_CPU}/cpu*/topology/thread_siblings*",
+    f"{_CPU}/cpu*/topology/core_cpus*",
+    f"{_CPU}/cpu*/topology/physical_package_id",
+    f"{_CPU}/cpu*/cache/index3/shared_cpu_*",
+    f"{_CPU}/cpu*/cpu_capacity",
+    f"{_CPU}/cpu*/cpufreq/cpuinfo_max_freq",
+    "/sys/devices/cpu_atom/cpus",
+    "/sys/devices/system/node/online",
+    "/sys/devices/system/node/node*/cpulist",
+    "/sys/devices/system/node/node*/cpumap",
+    "/sys/bus/pci/devices/*/class",
+    "/proc/irq/*/node",
+    "/proc/irq/*/smp_affinity_list",
+    "/proc/interrupts",
+)
+# Display, network, NVMe and accelerator classes.
+_PCI_CLASSES = ("0x03", "0x02", "0x0108", "0x12")
+_PCI_DETAILS = (
+    *("vendor", "numa_node", "local_cpulist", "local_cpus"),
+    *("net/*/speed", "virtio*/net/*/speed"),
+)
+_SOFTWARE = (
+    "/proc/cmdline",
+    "/proc/sys/kernel/osrelease",
+    "/proc/sys/kernel/random/boot_id",
+    "/proc/sys/kernel/numa_balancing",
+    "/proc/sys/kernel/timer_migration",
+    "/proc/sys/kernel/watchdog_cpumask",
+    "/proc/sys/vm/stat_interval",
+    "/proc/irq/default_smp_affinity",
+    f"{_CPU}/nohz_full",
+    f"{_CPU}/isolated",
+    "/sys/kernel/sched_ext/state",
+    "/sys/devices/virtual/workqueue/cpumask",
+    "/sys/fs/cgroup/cgroup.controllers",
+    "/sys/fs/cgroup/*.s*/cgroup.events",
+    "/sys/fs/cgroup/*.s*/cpu.weight",
+    "/sys/fs/cgroup/*.s*/cpuset.cpus.effective",
+    "/sys/fs/cgroup/kubepods*/*/cgroup.events",
+    "/sys/fs/cgroup/kubepods*/*/*pod*/cgroup.events",
+    GRUB_CONFIG,
+    "/etc/default/grub.d/*.cfg",
+    "/etc/sysctl.d/*nodetune*",
+    "/etc/systemd/system.conf",
+    "/etc/systemd/system.conf.d/*.conf",
+    "/etc/tuned/active_profile",
+    f"{paths.UNIT_FOLDER}/nodetune-*",
+    f"{paths.UNIT_FOLDER}/*.d/*nodetune*",
+    f"{paths.STALE_UNITS}/*",
+    paths.PLAN,
+    paths.LEDGER,
+    paths.SWITCHED_OFF,
+    paths.AGENT_DUE_AT_BOOT,
+    paths.AGENT_STATUS,
+    paths.AGENT_ORIGINALS,
+    paths.FIRST_ATTACH,
+)
+_LINKS = (paths.invocation_link("*.service"), f"{paths.UNIT_FOLDER}/*.wants/nodetune-*")
+_TUNED_PROFILES = [
+    f"{base}{folder}/*/tuned.conf"
+    for base in ("/usr/lib/tuned", "/etc/tuned")
+    for folder in ("", "/profiles")
+]
+
+
+def collect_hardware(tree: Tree) -> Snapshot:
+    snapshot = Snapshot()
+    snapshot.add(tree, *_HARDWARE)
+    for address in snapshot.children("/sys/bus/pci/devices"):
+        device = f"/sys/bus/pci/devices/{address}"
+        if snapshot.value(f"{device}/class").startswith(_PCI_CLASSES):
+            snapshot.add(tree, *(f"{device}/{name}" for name in _PCI_DETAILS))
+    if "/proc/interrupts" in snapshot.files:
+        # The counts run to megabytes on a large node, and only the names matter here.
+        rows = re.findall(r"(?m)^ *(\d+):[ \d]*(.*)$", snapshot.files["/proc/interrupts"])
+        snapshot.files["/proc/interrupts"] = "".join(f"{irq}: {name}\n" for irq, name in rows)
+    return snapshot
+
+
+def collect(tree: Tree) -> Snapshot:
+    snapshot = collect_hardware(tree)
+    snapshot.add(tree, *_SOFTWARE)
+    snapshot.add_links(tree, *_LINKS)
+    if paths.invocation_link("tuned.service") in snapshot.links:
+        snapshot.add(tree, *_TUNED_PROFILES)
+    services = {unit: _add_service(snapshot, tree, unit) for unit in (KUBELET, CONTAINERD)}
+    _add_service(snapshot, tree, IRQBALANCE)
+    if kubelet := services[KUBELET]:
+        _add_kubelet_files(snapshot, tree, parse_flags(kubelet.command))
+    if containerd := services[CONTAINERD]:
+        snapshot.add(tree, containerd_config_path(containerd))
+    for path, entry in Ledger.load(snapshot.files.get(paths.LEDGER), "").entries.items():
+        if entry.kind == "file":
+            snapshot.add(tree, path)
+    program = tree.read(paths.PROGRAM)
+    snapshot.facts["program_digest"] = None if program is None else digest(program)
+    snapshot.facts["grub_reads_drop_ins"] = b"default/grub.d" in (
+        tree.read("/usr/sbin/grub-mkconfig") or b""
+    )
+    return snapshot
+
+
+def containerd_config_path(service: Service) -> str:
+    flags = parse_flags(service.command)
+    return flags.get("config") or flags.get("c") or "/etc/containerd/config.toml"
+
+
+def containerd_command(snapshot: Snapshot, service: Service) -> list[str]:
+    config = containerd_config_path(service)
+    return [service.command[0], *(["--config", config] if config in snapshot.files else [])]
+
+
+def kubelet_root(flags: dict[str, str]) -> str:
+    return flags.get("root-dir", "/var/lib/kubelet").rstrip("/")
+
+
+def _add_service(snapshot: Snapshot, tree: Tree, unit: str) -> Service | None:
+    snapshot.add(tree, *unit_patterns(unit))
+    service = Service.read(snapshot, unit)
+    if service:
+        snapshot.add(tree, *service.environment_files)
+    return Service.read(snapshot, unit)
+
+
+def _add_kubelet_files(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
+    root = kubelet_root(flags)
+    snapshot.add(
+        tree,
+        flags.get("config", "/"),
+        f"{KUBELET_DROP_INS}/*.conf",
+        f"{flags.get('config-dir', KUBELET_DROP_INS).rstrip('/')}/*.conf",
+        f"{root}/cpu_manager_state",
+        f"{root}/dra_manager_state",
+        f"{root}/device-plugins/kubelet_internal_checkpoint",
+    )

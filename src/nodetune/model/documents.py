@@ -1,0 +1,28 @@
+"""Versioned JSON, for everything that nodetune stores or prints."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from nodetune.errors import InputError
+
+VERSION = 1
+
+
+def dump(body: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, **body}, indent=2) + "\n"
+
+
+def load(text: str | bytes, source: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{source} is not valid JSON: {error}") from None
+    version = document.pop("version", None) if isinstance(document, dict) else None
+    if version != VERSION:
+        raise InputError(
+            f"{source} has format version {version!r}, and this release reads {VERSION}",
+            hint="upgrade nodetune",
+        )
+    return dict(document)

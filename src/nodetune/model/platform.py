@@ -1,0 +1,67 @@
+"""The software in a snapshot, and its present state."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from nodetune.model import cmdline, paths
+from nodetune.model.changes import MANAGER, STOPPED
+from nodetune.model.kubelet import Kubelet
+from nodetune.model.ledger import Ledger
+from nodetune.model.machine import Machine
+from nodetune.model.plan import Plan
+from nodetune.model.pod import uid_of_cgroup
+from nodetune.model.snapshot import Snapshot, digest
+
+
+class Platform:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.boot_id = snapshot.value("/proc/sys/kernel/random/boot_id")
+        self.kernel_args = cmdline.arguments(snapshot.value("/proc/cmdline"))
+        self.switched_off = paths.SWITCHED_OFF in snapshot.files
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine.read(self.snapshot)
+
+    @cached_property
+    def kubelet(self) -> Kubelet | None:
+        return Kubelet.read(self.snapshot)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.load(self.snapshot.files.get(paths.LEDGER), self.boot_id)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        text = self.snapshot.files.get(paths.PLAN)
+        return None if text is None else Plan.load(text)
+
+    @cached_property
+    def running_pods(self) -> set[str]:
+        populated = (
+            uid_of_cgroup(path.rpartition("/")[0])
+            for path, text in self.snapshot.files.items()
+            if path.endswith("/cgroup.events") and "populated 1" in text
+        )
+        return {uid for uid in populated if uid}
+
+    @cached_property
+    def running_gpu_pods(self) -> set[str]:
+        return self.running_pods & self.kubelet.gpu_pod_uids() if self.kubelet else set()
+
+    def program_differs(self, program: bytes | None) -> bool:
+        return program is not None and digest(program) != self.snapshot.facts.get("program_digest")
+
+    def is_running(self, unit: str) -> bool:
+        return paths.invocation_link(unit) in self.snapshot.links
+
+    def is_stale(self, unit: str) -> bool:
+        """Whether the unit still runs on configuration that we have since replaced."""
+        stamp = self.snapshot.files.get(f"{paths.STALE_UNITS}/{unit}")
+        if stamp is None:
+            return False
+        if stamp == STOPPED or unit == MANAGER:
+            return True
+        return stamp == self.snapshot.links.get(paths.invocation_link(unit))

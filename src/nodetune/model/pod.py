@@ -1,0 +1,39 @@
+"""A pod, as far as a node can see it without the API server."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})(?:\.slice)?$")
+
+
+@dataclass(frozen=True)
+class Pod:
+    uid: str
+    namespace: str
+    name: str
+    cgroup: str  # below the cgroup root, without a leading slash
+    labels: dict[str, str]
+    static: bool = False
+    has_gpu: bool = False
+
+    @property
+    def qos(self) -> str:
+        if "besteffort" in self.cgroup:
+            return "BestEffort"
+        return "Burstable" if "burstable" in self.cgroup else "Guaranteed"
+
+
+def uid_of_cgroup(cgroup: str) -> str | None:
+    match = _POD_CGROUP.search(cgroup)
+    return match[1].replace("_", "-") if match else None
+
+
+def cgroup_of_parent(parent: str) -> str:
+    """Runtimes give a path, or a bare slice name whose dashes spell out its ancestors."""
+    name = parent.rpartition("/")[2]
+    if not name.endswith(".slice"):
+        return parent.strip("/")
+    parts = name[: -len(".slice")].split("-")
+    return "/".join("-".join(parts[: depth + 1]) + ".slice" for depth in range(len(parts)))

@@ -1,0 +1,73 @@
+"""What the operator asks for. Every key is optional; docs/profiles.md explains each."""
+
+# pydantic reads these annotations at run time, and nodes run Python 3.9: hence no `X | None`.
+from dataclasses import dataclass
+from typing import Any, Literal, Optional
+
+SYSTEM_NAMESPACES = (
+    "kube-system",
+    "gpu-operator",
+    "nvidia-gpu-operator",
+    "nvidia-network-operator",
+    "calico-system",
+    "tigera-operator",
+    "cilium",
+    "kube-flannel",
+)
+
+
+@dataclass(frozen=True)
+class Cpus:
+    partition: bool = True
+    housekeeping: Optional[str] = None
+    housekeeping_cores: Optional[int] = None
+    isolation: Literal["managed_irq", "domain", "none"] = "managed_irq"
+    nohz_full: bool = True
+
+
+@dataclass(frozen=True)
+class Tiers:
+    enabled: bool = True
+    gate: Literal["open", "strict"] = "open"
+    label: str = "nodetune.io/tier"
+    gpu_pods: Literal["critical", "normal"] = "critical"
+    critical_namespaces: tuple[str, ...] = ()
+    batch_namespaces: tuple[str, ...] = ()
+    system_namespaces: tuple[str, ...] = SYSTEM_NAMESPACES
+    may_claim_critical: tuple[str, ...] = ("*",)
+
+
+@dataclass(frozen=True)
+class Metrics:
+    address: str = "127.0.0.1"
+    port: int = 9477
+    token_file: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    timer_p99_us: Optional[int] = None
+    timer_max_us: Optional[int] = None
+    gap_max_us: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    cpus: Cpus = Cpus()
+    tiers: Tiers = Tiers()
+    metrics: Metrics = Metrics()
+    limits: Limits = Limits()
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Profile":
+        """Reads what `asdict` wrote into a plan, which was checked before it was stored."""
+        tiers: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in stored["tiers"].items()
+        }
+        return cls(
+            Cpus(**stored["cpus"]),
+            Tiers(**tiers),
+            Metrics(**stored["metrics"]),
+            Limits(**stored["limits"]),
+        )

@@ -1,0 +1,53 @@
+"""A node's relevant files at one moment."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from nodetune.model.tree import Tree
+
+
+def to_text(content: bytes) -> str:
+    """Lossless, so that a file in another encoding is written back byte for byte."""
+    return content.decode("utf-8", "surrogateescape")
+
+
+def to_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+@dataclass
+class Snapshot:
+    files: dict[str, str] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    # What no file says, such as a program's version.
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, tree: Tree, *patterns: str) -> None:
+        for pattern in patterns:
+            for path in tree.glob(pattern):
+                content = tree.read(path)
+                if content is not None:
+                    self.files[path] = to_text(content)
+
+    def add_links(self, tree: Tree, *patterns: str) -> None:
+        for pattern in patterns:
+            for path in tree.glob(pattern):
+                target = tree.link(path)
+                if target is not None:
+                    self.links[path] = target
+
+    def value(self, path: str) -> str:
+        """The content of a one-value file; empty where there is no such file."""
+        return self.files.get(path, "").strip(" \t\r\n\0")
+
+    def children(self, folder: str) -> list[str]:
+        prefix = f"{folder}/"
+        below = (path[len(prefix) :] for path in self.files if path.startswith(prefix))
+        return sorted({path.partition("/")[0] for path in below})

@@ -1,0 +1,99 @@
+"""Read-only file trees whose symlinks never lead outside them."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import posixpath
+from abc import ABC, abstractmethod
+
+from nodetune.errors import InputError
+
+MAX_FILE_BYTES = 64 << 20
+_MAX_LINK_HOPS = 40
+
+
+class Tree(ABC):
+    """Paths are absolute, with the tree as their root."""
+
+    @abstractmethod
+    def _read(self, resolved: str) -> bytes | None: ...
+
+    @abstractmethod
+    def _names(self, resolved: str) -> list[str]: ...
+
+    @abstractmethod
+    def _link(self, resolved: str) -> str | None: ...
+
+    def read(self, path: str) -> bytes | None:
+        return self._read(self.resolve(path))
+
+    def link(self, path: str) -> str | None:
+        return self._link(self.resolve_parent(path))
+
+    def glob(self, pattern: str) -> list[str]:
+        """Expands the wildcards only: a path that it returns need not exist."""
+        found = [""]
+        for part in pattern.strip("/").split("/"):
+            if "*" not in part:
+                found = [f"{folder}/{part}" for folder in found]
+                continue
+            found = [
+                f"{folder}/{name}"
+                for folder in found
+                for name in sorted(fnmatch.filter(self._names(self.resolve(folder)), part))
+            ]
+        return found
+
+    def resolve(self, path: str) -> str:
+        resolved, remaining, hops = "/", path.split("/")[::-1], 0
+        while remaining:
+            step = posixpath.normpath(posixpath.join(resolved, remaining.pop()))
+            target = self._link(step)
+            if target is None:
+                resolved = step
+                continue
+            hops += 1
+            if hops > _MAX_LINK_HOPS:
+                raise InputError(f"{path} is a loop of symbolic links")
+            remaining += target.split("/")[::-1]
+            if target.startswith("/"):
+                resolved = "/"
+        return resolved
+
+    def resolve_parent(self, path: str) -> str:
+        folder, name = posixpath.split(path)
+        return posixpath.join(self.resolve(folder), name)
+
+
+class Folder(Tree):
+    def __init__(self, root: str) -> None:
+        self.prefix = os.path.abspath(root).rstrip("/")
+
+    def resolve(self, path: str) -> str:
+        # Under the real root the kernel follows links itself, much faster.
+        return super().resolve(path) if self.prefix else path or "/"
+
+    def _read(self, resolved: str) -> bytes | None:
+        path = self.prefix + resolved
+        try:
+            if not os.path.isfile(path):
+                return None
+            if os.path.getsize(path) > MAX_FILE_BYTES:
+                raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+            with open(path, "rb") as file:
+                return file.read()
+        except OSError:
+            return None
+
+    def _names(self, resolved: str) -> list[str]:
+        try:
+            return os.listdir(self.prefix + resolved)
+        except OSError:
+            return []
+
+    def _link(self, resolved: str) -> str | None:
+        try:
+            return os.readlink(self.prefix + resolved)
+        except OSError:
+            return None

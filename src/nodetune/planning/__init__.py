@@ -1,0 +1,55 @@
+"""Machine + Profile -> Plan. Pure."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nodetune.errors import InputError
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.machine import Machine
+from nodetune.model.plan import Plan
+from nodetune.model.profile import Profile
+from nodetune.planning.housekeeping import choose
+
+
+def make_plan(machine: Machine, profile: Profile, standing: Plan | None = None) -> Plan:
+    """Keeps the standing plan's CPUs while the question is the same: new ones cost a reboot."""
+    if standing and standing.fingerprint == machine.fingerprint:
+        same_question = ("partition", "housekeeping", "housekeeping_cores")
+        before, now = standing.profile.cpus, profile.cpus
+        if all(getattr(before, key) == getattr(now, key) for key in same_question):
+            return replace(standing, profile=profile)
+    cpus = profile.cpus
+    if not cpus.partition:
+        housekeeping, reasons = machine.online, ["the profile leaves the CPUs unpartitioned"]
+    elif len(machine.cores) < 2:
+        raise InputError(
+            "a machine with one core has nothing to isolate", hint="set cpus.partition = false"
+        )
+    elif cpus.housekeeping is not None:
+        housekeeping = _named(machine, cpus.housekeeping)
+        reasons = ["the profile names the housekeeping CPUs"]
+    else:
+        housekeeping, reasons = choose(machine, cpus.housekeeping_cores)
+    isolated = machine.online - housekeeping
+    return Plan(profile, machine.fingerprint, housekeeping, isolated, tuple(reasons))
+
+
+def _named(machine: Machine, text: str) -> CpuSet:
+    try:
+        asked = CpuSet.parse(text, last=machine.online.last)
+    except InputError as error:
+        raise InputError(f"cpus.housekeeping: {error}") from None
+    if missing := asked - machine.online:
+        raise InputError(
+            f"cpus.housekeeping names CPUs that are not online: {missing}",
+            hint=f"choose from {machine.online}",
+        )
+    whole = machine.whole_cores(asked)
+    if whole == machine.online:
+        raise InputError(
+            f"cpus.housekeeping {asked} leaves no core to isolate", hint="name fewer CPUs"
+        )
+    if whole != asked:
+        raise InputError(f"cpus.housekeeping {asked} splits a core", hint=f"use {whole}")
+    return asked
