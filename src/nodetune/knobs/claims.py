@@ -1,0 +1,96 @@
+"""Turns what a knob wants into changes, and undoes whatever it no longer asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nodetune.knobs.syntax import Syntax
+from nodetune.model.changes import Change, Forget, Remove, Set, Write
+from nodetune.model.ledger import Entry
+from nodetune.model.platform import Platform
+from nodetune.model.snapshot import digest, to_bytes
+
+
+class Claims:
+    def __init__(
+        self,
+        node: Platform,
+        knob: str,
+        *,
+        read_by: Sequence[str] = (),
+        syntax: Syntax | None = None,
+        setter: Callable[[str, str], list[str]] = lambda path, value: [],
+    ) -> None:
+        self._node = node
+        self._knob = knob
+        self._read_by = list(read_by)
+        self._syntax = syntax
+        self._setter = setter
+        self._changes: list[Change] = []
+        self.held = {path: e for path, e in node.ledger.entries.items() if e.knob == knob}
+        self._unclaimed = dict(self.held)
+
+    def file(self, path: str, text: str) -> None:
+        """A file that is wholly ours."""
+        present = self._node.snapshot.files.get(path)
+        entry = self._unclaimed.pop(path, None) or Entry(self._knob, "file", present)
+        if present != text:
+            self._changes.append(self._write(path, text, entry))
+
+    def keys(self, path: str, wanted: dict[str, str], check: Sequence[str] = ()) -> None:
+        """Our keys in someone else's file."""
+        assert self._syntax
+        present = self._node.snapshot.files.get(path)
+        entry = self._unclaimed.pop(path, None)
+        if all(self._syntax.get(present or "", key) == value for key, value in wanted.items()):
+            return
+        original = self._without_our_keys(present, entry) if entry else present
+        text = original or ""
+        for key, value in wanted.items():
+            text = self._syntax.set(text, key, value)
+        record = Entry(self._knob, "file", original, list(wanted), digest(to_bytes(text)))
+        self._changes.append(replace(self._write(path, text, record), check=list(check)))
+
+    def setting(self, path: str, value: str, *, holds: bool, per_boot: bool = False) -> None:
+        """A value in the running kernel. The kernel may refuse one that is per boot."""
+        present = self._node.snapshot.value(path)
+        boot_id = self._node.boot_id if per_boot else None
+        entry = self._unclaimed.pop(path, None) or Entry(
+            self._knob, "setting", present, boot_id=boot_id
+        )
+        if not holds and not entry.refused:
+            command = self._setter(path, value)
+            self._changes.append(Set(path, value, present, entry, command, may_refuse=per_boot))
+
+    def changes(self) -> list[Change]:
+        undo = [self._undo(path, entry) for path, entry in reversed(self._unclaimed.items())]
+        return self._changes + undo
+
+    def _undo(self, path: str, entry: Entry) -> Change:
+        present = self._node.snapshot.files.get(path)
+        if present is None or entry.refused:
+            return Forget(path)
+        if entry.kind == "setting":
+            was, value = self._node.snapshot.value(path), entry.original or ""
+            return Set(path, value, was, None, self._setter(path, value), may_refuse=True)
+        original = self._without_our_keys(present, entry) if entry.keys else entry.original
+        if original is None:
+            return Remove(path, self._read_by)
+        return Forget(path) if original == present else self._write(path, original, None)
+
+    def _without_our_keys(self, present: str | None, entry: Entry) -> str | None:
+        if present is None:
+            return None
+        if digest(to_bytes(present)) == entry.written:
+            return entry.original
+        # Someone has edited the file since we did, and their edits stay.
+        assert self._syntax
+        for key in entry.keys:
+            present = self._syntax.set(present, key, self._syntax.get(entry.original or "", key))
+        return present
+
+    def _write(self, path: str, text: str, record: Entry | None) -> Write:
+        present = self._node.snapshot.files.get(path)
+        seen = None if present is None else digest(to_bytes(present))
+        return Write(path, text, seen, record, read_by=self._read_by)

@@ -1,0 +1,48 @@
+"""Bans the isolated CPUs in irqbalance, which would otherwise move IRQs back."""
+
+from __future__ import annotations
+
+from nodetune.knobs import units
+from nodetune.knobs.claims import Claims
+from nodetune.knobs.knob import Goal, Knob
+from nodetune.knobs.syntax import Variables
+from nodetune.model import envfile
+from nodetune.model.changes import Change
+from nodetune.model.collect import IRQBALANCE
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.platform import Platform
+from nodetune.model.service import Service
+
+# Which of the two wins depends on the version, so both get the same CPUs.
+_MASK, _LIST = "IRQBALANCE_BANNED_CPUS", "IRQBALANCE_BANNED_CPULIST"
+
+
+def changes(node: Platform, goal: Goal) -> list[Change]:
+    # Its environment file, not a unit drop-in, which would call for a daemon-reload.
+    claims = Claims(node, KNOB.name, read_by=[IRQBALANCE], syntax=Variables())
+    plan, path = goal.live_partition, _environment_file(node)
+    if plan and path:
+        held = claims.held.get(path)
+        theirs = envfile.parse((held.original if held else node.snapshot.files.get(path)) or "")
+        banned = CpuSet.from_mask(theirs.get(_MASK, "")) | CpuSet.parse(theirs.get(_LIST, ""))
+        # Their ban stands too, unless it would leave IRQs nowhere to go.
+        banned = plan.isolated | (CpuSet() if plan.housekeeping <= banned else banned)
+        claims.keys(path, {_MASK: banned.as_mask(), _LIST: str(banned)})
+    return units.then_restart(node, IRQBALANCE, claims.changes())
+
+
+def problems(node: Platform, goal: Goal) -> list[str]:
+    if goal.partition and node.is_running(IRQBALANCE) and not _environment_file(node):
+        return [f"{IRQBALANCE} reads no file under /etc; give it an EnvironmentFile=, or stop it"]
+    return []
+
+
+def _environment_file(node: Platform) -> str | None:
+    service = Service.read(node.snapshot, IRQBALANCE)
+    files = (
+        [path for path in service.environment_files if path.startswith("/etc/")] if service else []
+    )
+    return files[-1] if files else None
+
+
+KNOB = Knob("irqbalance", "irqbalance", changes, problems, switchable=True)

@@ -1,0 +1,59 @@
+"""Device interrupts on housekeeping CPUs, near their device where there is room."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from nodetune.knobs.claims import Claims
+from nodetune.knobs.knob import Goal, Knob
+from nodetune.model.changes import Change
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.machine import Irq
+from nodetune.model.platform import Platform
+
+DEFAULT_AFFINITY = "/proc/irq/default_smp_affinity"
+# Older kernels give no other sign that they manage an IRQ, short of refusing a write.
+_MANAGED_QUEUE = re.compile(r"\b(nvme\d+q[1-9]\d*|virtio\d+-req\.\d+)$")
+
+
+def affinity_path(irq: Irq) -> str:
+    return f"/proc/irq/{irq.number}/smp_affinity_list"
+
+
+def unmovable(node: Platform) -> list[Irq]:
+    read_only = set(node.snapshot.facts.get("read_only_irqs", []))
+    refused = {path for path, entry in node.ledger.entries.items() if entry.refused}
+    return [
+        irq
+        for irq in node.machine.irqs
+        if irq.number in read_only
+        or affinity_path(irq) in refused
+        or _MANAGED_QUEUE.search(irq.name)
+    ]
+
+
+def changes(node: Platform, goal: Goal) -> list[Change]:
+    claims = Claims(node, KNOB.name)
+    if goal.live_partition is None:
+        return claims.changes()
+    housekeeping, machine, snapshot = goal.live_partition.housekeeping, node.machine, node.snapshot
+    if DEFAULT_AFFINITY in snapshot.files:
+        holds = CpuSet.from_mask(snapshot.value(DEFAULT_AFFINITY)) == housekeeping
+        claims.setting(DEFAULT_AFFINITY, housekeeping.as_mask(), holds=holds)
+
+    target_on = {}
+    for numa_node, count in Counter(irq.numa_node for irq in machine.irqs).items():
+        local = housekeeping & machine.numa_nodes.get(numa_node, CpuSet())  # type: ignore[arg-type]
+        target_on[numa_node] = local if len(local) >= machine.cpus_for_irqs(count) else housekeeping
+    fixed = set(unmovable(node))
+    for irq in machine.irqs:
+        path = affinity_path(irq)
+        if path in snapshot.files:
+            # Any part of housekeeping will do: irqbalance narrows each IRQ to one CPU.
+            holds = irq in fixed or CpuSet.parse(snapshot.value(path)) <= housekeeping
+            claims.setting(path, str(target_on[irq.numa_node]), holds=holds, per_boot=True)
+    return claims.changes()
+
+
+KNOB = Knob("irqs", "IRQ affinity", changes, at_boot=True, switchable=True)

@@ -1,0 +1,19 @@
+"""The plan in force, which the boot unit and the agent read."""
+
+from __future__ import annotations
+
+from nodetune.knobs.claims import Claims
+from nodetune.knobs.knob import Goal, Knob
+from nodetune.model import paths
+from nodetune.model.changes import Change
+from nodetune.model.platform import Platform
+
+
+def changes(node: Platform, goal: Goal) -> list[Change]:
+    claims = Claims(node, KNOB.name, read_by=[paths.AGENT_UNIT])
+    if goal.plan:
+        claims.file(paths.PLAN, goal.plan.dump())
+    return claims.changes()
+
+
+KNOB = Knob("plan", "Plan", changes, at_boot=True)

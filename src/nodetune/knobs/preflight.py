@@ -1,0 +1,79 @@
+"""Everything that would keep a plan from working on a node, found before any change."""
+
+from __future__ import annotations
+
+import re
+
+from nodetune.errors import NodetuneError
+from nodetune.knobs import TUNING_ORDER, sysctls
+from nodetune.knobs.knob import Goal
+from nodetune.model import cmdline
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+
+_OLDEST_KERNEL = (5, 15)
+# TuneD's spellings of what our knobs set, besides the kernel arguments and sysctls themselves.
+_TUNED_KEYS = ("isolated_cores", "banned_cpus", "default_irq_smp_affinity", "cpu_affinity")
+
+
+def problems(node: Platform, goal: Goal) -> list[str]:
+    found = _system_problems(node)
+    for knob in TUNING_ORDER:
+        try:
+            found += knob.problems(node, goal)
+            knob.changes(node, goal)
+        except NodetuneError as error:
+            found.append(f"{knob.title}: {error}")
+    if goal.partition:
+        found += _tuned_conflicts(node, goal.partition)
+    return list(dict.fromkeys(found))
+
+
+def _system_problems(node: Platform) -> list[str]:
+    snapshot, found = node.snapshot, []
+    release = snapshot.value("/proc/sys/kernel/osrelease")
+    version = tuple(int(part) for part in re.findall(r"\d+", release)[:2])
+    # RHEL 9 calls its kernel 5.14 and has what we need backported.
+    if version < _OLDEST_KERNEL and ".el9" not in release:
+        found.append(f"Linux {release} lacks cpu.idle; upgrade to 5.15 or later")
+    controllers = snapshot.value("/sys/fs/cgroup/cgroup.controllers").split()
+    if not {"cpu", "cpuset"} <= set(controllers):
+        found.append(
+            "cgroup v2 with the cpu and cpuset controllers is not mounted; "
+            "boot with systemd.unified_cgroup_hierarchy=1"
+        )
+    if not node.is_running("systemd-journald.service"):
+        found.append("systemd is not running; nodetune works through its units")
+    return found
+
+
+def _tuned_conflicts(node: Platform, plan: Plan) -> list[str]:
+    if not node.is_running("tuned.service"):
+        return []
+    active = node.snapshot.value("/etc/tuned/active_profile")
+    text = "\n".join(_tuned_profiles(node, active.split()))
+    settings = dict(re.findall(r"(?m)^\s*([\w.]+)\s*=\s*(.*?)\s*$", text))
+    keys = [key for key in cmdline.OWNED_KEYS if re.search(rf"(?m)^cmdline.*\b{key}=", text)]
+    keys += [key for key in _TUNED_KEYS if key in settings]
+    keys += [key for key, ours in sysctls.wanted(plan).items() if settings.get(key, ours) != ours]
+    if not keys:
+        return []
+    return [
+        f"TuneD is active with the profile {active}, which also sets {', '.join(keys)}; "
+        "run `tuned-adm off`, or choose a profile that does not"
+    ]
+
+
+def _tuned_profiles(node: Platform, names: list[str]) -> list[str]:
+    """The profiles' texts and those that they include, the included ones first."""
+    texts: list[str] = []
+    queue = list(names)
+    for name in queue:
+        for path, text in node.snapshot.files.items():
+            if path.endswith(f"/{name}/tuned.conf"):
+                texts.insert(0, text)
+                included = re.findall(
+                    r"[\w-]+", " ".join(re.findall(r"(?m)^include\s*=(.*)", text))
+                )
+                queue += [other for other in included if other not in queue]
+    return texts

@@ -1,0 +1,30 @@
+"""The files that a plan installs, whatever a node has now."""
+
+from __future__ import annotations
+
+from nodetune.knobs import schedule
+from nodetune.knobs.knob import Goal
+from nodetune.model import paths
+from nodetune.model.changes import Write, flatten
+from nodetune.model.collect import KUBELET, KUBELET_DROP_INS
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+from nodetune.model.snapshot import Snapshot
+
+
+def installed_files(node: Platform, plan: Plan) -> dict[str, str]:
+    """Only files that are wholly ours: other people's can hold secrets."""
+    ours = {
+        path
+        for path, entry in node.ledger.entries.items()
+        if entry.kind == "file" and not entry.keys
+    }
+    files = {path: text for path, text in node.snapshot.files.items() if path not in ours}
+    if node.kubelet is None:  # a saved machine is hardware only
+        unit = f"[Service]\nExecStart=/usr/bin/kubelet --config-dir={KUBELET_DROP_INS}\n"
+        files[f"{paths.UNIT_FOLDER}/{KUBELET}"] = unit
+    bare = Platform(Snapshot(files, node.snapshot.links, node.snapshot.facts))
+    changes = flatten([c for step in schedule(bare, Goal(plan)) for c in step.now + step.later])
+    return {
+        c.path: c.text for c in changes if isinstance(c, Write) and c.record and not c.record.keys
+    }

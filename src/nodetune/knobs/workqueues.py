@@ -1,0 +1,23 @@
+"""Unbound kernel work on housekeeping CPUs."""
+
+from __future__ import annotations
+
+from nodetune.knobs.claims import Claims
+from nodetune.knobs.knob import Goal, Knob
+from nodetune.model.changes import Change
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.platform import Platform
+
+_MASK = "/sys/devices/virtual/workqueue/cpumask"
+
+
+def changes(node: Platform, goal: Goal) -> list[Change]:
+    claims = Claims(node, KNOB.name)
+    if goal.live_partition and _MASK in node.snapshot.files:
+        wanted, present = goal.live_partition.housekeeping, node.snapshot.value(_MASK)
+        holds = CpuSet.from_mask(present) & node.machine.online == wanted
+        claims.setting(_MASK, wanted.as_mask(), holds=holds)
+    return claims.changes()
+
+
+KNOB = Knob("workqueues", "Workqueues", changes, at_boot=True, switchable=True)
