@@ -1,0 +1,141 @@
+"""Packs nodetune's code for a node: whole as a zipapp, or one function inside a command."""
+
+import ast
+import base64
+import importlib.metadata
+import importlib.util
+import io
+import json
+import shlex
+import zipfile
+import zlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from nodetune.errors import NodetuneError
+from nodetune.resources import PACKAGE, shipped
+
+NODE_PYTHON = "/usr/bin/python3"
+_NODE_ROWS = ("node", "knobs", "planning", "tiers", "model")
+_DISTRIBUTION_OF_LIBRARY = {
+    "jeepney": "jeepney",
+    "jinja2": "Jinja2",
+    "markupsafe": "MarkupSafe",
+    "tomlkit": "tomlkit",
+    "yaml": "PyYAML",
+}
+_ANSWER_MARK = "nodetune-answer:"
+
+# Runs under whatever Python the node has, so it checks the version before it uses it.
+_BOOTSTRAP = f"""\
+import sys
+if sys.version_info < (3, 9):
+    sys.exit("Python %d.%d is too old; nodetune needs 3.9 or later" % sys.version_info[:2])
+import base64, importlib, importlib.util, json, zlib
+def unpack(text):
+    return json.loads(zlib.decompress(base64.b64decode(text)))
+sources, module, function, arguments = unpack(sys.argv.pop())
+class Importer:
+    def find_spec(self, name, path, target=None):
+        if name in sources:
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+    def create_module(self, spec):
+        pass
+    def exec_module(self, module):
+        exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Importer())
+from nodetune.errors import NodetuneError
+if arguments is None:
+    arguments = unpack(sys.stdin.read())
+try:
+    answer = dict(result=getattr(importlib.import_module(module), function)(**arguments))
+except NodetuneError as error:
+    answer = dict(error=str(error))
+print("{_ANSWER_MARK}" + base64.b64encode(zlib.compress(json.dumps(answer).encode())).decode())
+sys.exit(answer.get("error"))
+"""
+
+
+@cache
+def zipapp() -> bytes:
+    """The same sources give the same bytes, so entries are undated and left uncompressed."""
+    entries = {"__main__.py": b"from nodetune.node.main import main\n\nmain()\n"}
+    ours = [PACKAGE / f"{name}.py" for name in ("__init__", "errors", "resources")]
+    ours += [path for row in _NODE_ROWS for path in (PACKAGE / row).rglob("*.py")]
+    entries |= {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in ours}
+    for path in shipped("templates").glob("*.j2"):
+        entries[f"nodetune/_data/templates/{path.name}"] = path.read_bytes()
+    for library, distribution in _DISTRIBUTION_OF_LIBRARY.items():
+        entries |= _library_entries(library, distribution)
+    buffer = io.BytesIO()
+    buffer.write(f"#!{NODE_PYTHON} -I\n".encode())
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, content in sorted(entries.items()):
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return buffer.getvalue()
+
+
+def command(target: str, arguments: dict[str, Any] | None) -> str:
+    """A shell command that calls `module:function` on a node where nothing is installed.
+
+    With None for the arguments, it reads their `pack`ed form from standard input.
+    """
+    module, function = target.split(":")
+    payload = pack([_sources(module), module, function, arguments])
+    return shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, payload])
+
+
+def pack(value: object) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+
+
+def answer(stdout: str, stderr: str = "") -> Any:
+    """What the function returned. Login banners and other noise around it are passed over."""
+    for line in stdout.splitlines():
+        if line.startswith(_ANSWER_MARK):
+            answered = json.loads(zlib.decompress(base64.b64decode(line[len(_ANSWER_MARK) :])))
+            if "error" in answered:
+                raise NodetuneError(answered["error"])
+            return answered["result"]
+    said = stderr.strip()[-1000:] or "it gave no answer"
+    if f"{NODE_PYTHON}: " in said:
+        raise NodetuneError(f"there is no {NODE_PYTHON}", hint="install Python 3.9 or later")
+    raise NodetuneError(said)
+
+
+def _library_entries(library: str, distribution: str) -> dict[str, bytes]:
+    spec = importlib.util.find_spec(library)
+    assert spec is not None
+    assert spec.origin is not None
+    folder = Path(spec.origin).parent
+    entries = {
+        path.relative_to(folder.parent).as_posix(): path.read_bytes()
+        for path in folder.rglob("*.py")
+        if "tests" not in path.relative_to(folder).parts
+    }
+    for file in importlib.metadata.files(distribution) or []:
+        if file.name.upper().startswith("LICENSE"):
+            entries[f"licenses/{library}/{file.name}"] = file.read_binary()
+    return entries
+
+
+@cache
+def _sources(module: str) -> dict[str, str]:
+    """The module and those of ours that it imports."""
+    sources: dict[str, str] = {}
+    queue = [module, "nodetune.errors"]
+    for name in queue:
+        stem = PACKAGE.parent.joinpath(*name.split("."))
+        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        if name in sources or not name.startswith("nodetune") or not path.is_file():
+            continue
+        sources[name] = path.read_text(encoding="utf-8")
+        queue.append(name.rpartition(".")[0])
+        for statement in ast.walk(ast.parse(sources[name])):
+            if isinstance(statement, ast.ImportFrom) and statement.module:
+                queue += [
+                    statement.module,
+                    *(f"{statement.module}.{a.name}" for a in statement.names),
+                ]
+    return sources

@@ -1,0 +1,1 @@
+"""Everything that runs on a node, under its own Python 3.9 or later."""

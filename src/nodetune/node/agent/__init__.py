@@ -1,0 +1,1 @@
+"""The tier agent: an NRI plugin that sets each pod's tier before its first instruction."""

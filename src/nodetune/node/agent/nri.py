@@ -1,0 +1,130 @@
+"""One connection to the runtime. Field numbers are those of pkg/api/api.proto in containerd/nri."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from dataclasses import replace
+from typing import Protocol
+
+from nodetune.model.pod import Pod, cgroup_of_parent, uid_of_cgroup
+from nodetune.node.agent import wire
+from nodetune.node.agent.wire import Frame, Message, WireError
+from nodetune.tiers.gpu import has_gpu
+
+SOCKET = "/run/nri/nri.sock"
+_RUNTIME_SERVICE = "nri.pkg.api.v1alpha1.Runtime"
+_EVENTS = {
+    "RunPodSandbox": 1,
+    "RemovePodSandbox": 3,
+    "CreateContainer": 4,
+    # The last call before the container runs, after systemd has made its scope.
+    "StartContainer": 6,
+    "PostUpdateContainer": 9,
+}
+_METHOD_OF_EVENT = {event: method for method, event in _EVENTS.items()}
+_SEND_TIMEOUT_S = 5
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    def synchronized(self, pods: list[Pod]) -> None: ...
+
+    def pod_changed(self, pod: Pod) -> None:
+        """The runtime waits for this."""
+
+    def sandbox_removed(self, pod: Pod) -> None: ...
+
+
+class Connection:
+    def __init__(self, path: str, listener: Listener) -> None:
+        self._listener = listener
+        self._reader = wire.FrameReader()
+        self._syncing: dict[str, Pod] = {}
+        self._syncing_gpus: set[str] = set()
+        self.attached = False
+        self.socket = socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.settimeout(_SEND_TIMEOUT_S)
+            self.socket.connect(path)
+            # Index 90 puts us after the plugins that add devices.
+            registration = wire.encode({1: "nodetune", 2: "90"})
+            call = wire.encode({1: _RUNTIME_SERVICE, 2: "RegisterPlugin", 3: registration})
+            self.socket.sendall(Frame(wire.RUNTIME_CONNECTION, 1, wire.REQUEST, call).pack())
+        except OSError:
+            self.socket.close()
+            raise
+
+    def serve(self) -> None:
+        """Answers what has arrived. Raises OSError or WireError when the connection is lost."""
+        data = self.socket.recv(1 << 16)
+        if not data:
+            raise ConnectionResetError("the runtime closed the connection")
+        for frame in self._reader.feed(data):
+            message = Message(frame.body)
+            if frame.connection == wire.RUNTIME_CONNECTION:
+                if message.message(1).number(1):
+                    raise WireError(f"the runtime refused us: {message.message(1).text(2)}")
+            elif frame.kind == wire.REQUEST:
+                payload = self._answer_without_fail(message.text(2), message.message(3))
+                reply = wire.encode({1: b"", 2: payload})
+                self.socket.sendall(
+                    Frame(frame.connection, frame.stream, wire.RESPONSE, reply).pack()
+                )
+
+    def _answer_without_fail(self, method: str, request: Message) -> bytes:
+        try:
+            return self._answer(method, request)
+        except WireError:
+            raise
+        except Exception:
+            # An error in the reply would fail the pod.
+            log.exception("%s went wrong, and the pod goes ahead as it is", method)
+            return b""
+
+    def _answer(self, method: str, request: Message) -> bytes:
+        if method == "Configure":
+            return wire.encode({2: sum(1 << event - 1 for event in _EVENTS.values())})
+        if method == "Synchronize":
+            return self._synchronize(request)
+        first_field = 1
+        if method == "StateChange":
+            method, first_field = _METHOD_OF_EVENT.get(request.number(1), ""), 2
+        pod = _pod(request.message(first_field)) if method in _EVENTS else None
+        if pod and method == "RemovePodSandbox":
+            self._listener.sandbox_removed(pod)
+        elif pod:
+            container = request.message(first_field + 1)
+            self._listener.pod_changed(replace(pod, has_gpu=_has_gpu(container)))
+        return b""
+
+    def _synchronize(self, request: Message) -> bytes:
+        for sandbox in request.messages(1):
+            if pod := _pod(sandbox):
+                self._syncing[sandbox.text(1)] = pod
+        self._syncing_gpus.update(c.text(2) for c in request.messages(2) if _has_gpu(c))
+        if request.number(3):
+            return wire.encode({2: 1})  # more is to come
+        pods, with_gpu = self._syncing, self._syncing_gpus
+        self._syncing, self._syncing_gpus, self.attached = {}, set(), True
+        self._listener.synchronized(
+            [replace(pod, has_gpu=sandbox in with_gpu) for sandbox, pod in pods.items()]
+        )
+        return b""
+
+
+def _pod(sandbox: Message) -> Pod | None:
+    cgroup = cgroup_of_parent(sandbox.message(8).text(3))
+    # Whatever the message says, we write only to a pod's own cgroup.
+    uid = uid_of_cgroup(cgroup)
+    if uid is None or ".." in cgroup.split("/"):
+        return None
+    static = sandbox.mapping(6).get("kubernetes.io/config.source") in ("file", "http")
+    return Pod(uid, sandbox.text(4), sandbox.text(2), cgroup, sandbox.mapping(5), static)
+
+
+def _has_gpu(container: Message) -> bool:
+    devices = [device.text(1) for device in container.message(11).messages(2)]
+    cdi_names = [device.text(1) for device in container.messages(20)]
+    return has_gpu(container.texts(8), devices, cdi_names)

@@ -1,0 +1,206 @@
+"""Carries changes out under a root: lock, record the original, write, sync, rename."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import posixpath
+from collections.abc import Callable
+from typing import Any
+
+from nodetune.errors import NodetuneError
+from nodetune.model import changes as kinds
+from nodetune.model import cmdline, paths
+from nodetune.model.changes import Change
+from nodetune.model.collect import GRUB_CONFIG
+from nodetune.model.ledger import Ledger
+from nodetune.model.snapshot import digest, to_bytes, to_text
+from nodetune.model.tree import Folder
+from nodetune.node import commands, files
+
+# What the kernel answers for an IRQ that it manages itself, or cannot move at all.
+_UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL)
+
+
+def execute(changes: list[dict[str, Any]]) -> list[str]:
+    return Executor("/").execute([kinds.decode(change) for change in changes])
+
+
+class Executor:
+    def __init__(self, root: str, run: Callable[[list[str]], object] = commands.run) -> None:
+        self._tree = Folder(root)
+        self._run = run
+        self._ledger = Ledger()
+        self._unmovable: list[str] = []
+        self._out_of_vectors: list[str] = []
+
+    def execute(self, changes: list[Change]) -> list[str]:
+        """Returns the settings that the kernel would not move."""
+        self._unmovable, self._out_of_vectors = [], []
+        umask = os.umask(0o022)
+        try:
+            os.makedirs(self._real(paths.STALE_UNITS), exist_ok=True)
+            with open(self._real(paths.LOCK), "w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._execute_locked(changes)
+        finally:
+            os.umask(umask)
+        if self._out_of_vectors:
+            raise NodetuneError(
+                f"the housekeeping CPUs are out of interrupt vectors for "
+                f"{len(self._out_of_vectors)} IRQs, from {self._out_of_vectors[0]}",
+                hint="raise cpus.housekeeping_cores, or configure fewer NIC queues",
+            )
+        return self._unmovable
+
+    def _execute_locked(self, changes: list[Change]) -> None:
+        boot_id = self._text("/proc/sys/kernel/random/boot_id") or ""
+        self._ledger = Ledger.load(self._text(paths.LEDGER), boot_id.strip())
+        for change in kinds.flatten(changes):
+            if isinstance(change, kinds.Write):
+                self._require_unchanged(change)
+                self._ledger.folders += self._missing_folders(change.path)
+            if isinstance(change, (kinds.Write, kinds.Set)) and change.record:
+                self._ledger.entries[change.path] = change.record
+        self._save_ledger()
+        try:
+            for change in changes:
+                self._carry_out(change)
+        finally:
+            self._save_ledger()
+
+    def _carry_out(self, change: Change) -> None:
+        try:
+            getattr(self, f"_do_{type(change).__name__.lower()}")(change)
+        except OSError as error:
+            raise NodetuneError(f"cannot {change}: {error.strerror}") from None
+        released = isinstance(change, (kinds.Write, kinds.Set)) and change.record is None
+        if released or isinstance(change, (kinds.Remove, kinds.Forget)):
+            self._ledger.entries.pop(change.path, None)  # type: ignore[union-attr]
+
+    def _do_write(self, change: kinds.Write) -> None:
+        target = self._real(change.path)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with files.replacing(target, change.mode) as aside:
+            with open(aside, "wb") as file:
+                file.write(to_bytes(change.text))
+            if change.check:
+                self._run([aside if word == "{}" else word for word in change.check])
+            self._stamp_stale(change.read_by)
+
+    def _do_remove(self, change: kinds.Remove) -> None:
+        target = self._real(change.path)
+        self._stamp_stale(change.read_by)
+        with contextlib.suppress(FileNotFoundError):
+            if change.keep_as:
+                os.replace(target, self._real(change.keep_as))
+            else:
+                os.unlink(target)
+            files.sync(os.path.dirname(target))
+
+    def _do_set(self, change: kinds.Set) -> None:
+        if change.command:
+            self._run(change.command)
+            return
+        try:
+            files.write_setting(self._real(change.path), change.value)
+        except OSError as error:
+            if not change.may_refuse:
+                raise
+            if error.errno == errno.ENOSPC:
+                self._out_of_vectors.append(change.path)
+            elif error.errno in _UNMOVABLE:
+                self._unmovable.append(change.path)
+                if change.record:
+                    change.record.refused = errno.errorcode[error.errno]
+            elif error.errno != errno.ENOENT:  # its device has gone since the snapshot
+                raise
+
+    def _do_forget(self, change: kinds.Forget) -> None:
+        """Nothing on the node changes: the entry is dropped like that of any undone change."""
+
+    def _do_enable(self, change: kinds.Enable) -> None:
+        # The link that `systemctl enable` makes, without the daemon-reload that it brings.
+        link = self._tree.prefix + self._tree.resolve_parent(paths.enabling_link(change.unit))
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        files.remove(link)
+        if change.enabled:
+            os.symlink(f"{paths.UNIT_FOLDER}/{change.unit}", link)
+        files.sync(os.path.dirname(link))
+
+    def _do_restart(self, change: kinds.Restart) -> None:
+        stamp = self._real(f"{paths.STALE_UNITS}/{change.unit}")
+        # Tells the next run to start the unit, should this one die while it is down.
+        files.write(stamp, kinds.STOPPED.encode())
+        try:
+            if change.while_stopped:
+                self._run(["systemctl", "stop", change.unit])
+            for inner in change.while_stopped:
+                self._carry_out(inner)
+        finally:
+            self._run(["systemctl", "restart", change.unit])
+        files.remove(stamp)
+
+    def _do_run(self, change: kinds.Run) -> None:
+        self._run(change.command)
+        if change.refreshes:
+            files.remove(self._real(f"{paths.STALE_UNITS}/{change.refreshes}"))
+
+    def _do_rebuildgrub(self, change: kinds.RebuildGrub) -> None:
+        # update-grub would overwrite the configuration in place, without a sync.
+        with files.replacing(self._real(GRUB_CONFIG)) as aside:
+            self._run(["grub-mkconfig", "-o", aside])
+            config = files.read(aside)
+            if not (
+                cmdline.grub_entries(config) and cmdline.grub_carries(config, change.kernel_args)
+            ):
+                raise NodetuneError(
+                    f"GRUB generated the wrong kernel arguments, so {GRUB_CONFIG} is unchanged",
+                    hint="look for a file in /etc/default/grub.d that sorts after nodetune's",
+                )
+
+    def _stamp_stale(self, units: list[str]) -> None:
+        for unit in units:
+            running = self._tree.link(paths.invocation_link(unit))
+            if running or unit == kinds.MANAGER:
+                files.write(self._real(f"{paths.STALE_UNITS}/{unit}"), (running or "").encode())
+
+    def _require_unchanged(self, change: kinds.Write) -> None:
+        present = self._tree.read(change.path)
+        if (None if present is None else digest(present)) != change.seen:
+            raise NodetuneError(f"{change.path} changed during this run", hint="run again")
+
+    def _missing_folders(self, path: str) -> list[str]:
+        folder = posixpath.dirname(path)
+        if os.path.isdir(self._real(folder)):
+            return []
+        return [*self._missing_folders(folder), folder]
+
+    def _save_ledger(self) -> None:
+        ledger, target = self._ledger, self._real(paths.LEDGER)
+        for folder in sorted(set(ledger.folders), reverse=True):
+            if not any(path.startswith(f"{folder}/") for path in ledger.entries):
+                with contextlib.suppress(OSError):  # someone else has put a file there
+                    os.rmdir(self._real(folder))
+        ledger.folders = sorted(
+            folder
+            for folder in set(ledger.folders)
+            if any(path.startswith(f"{folder}/") for path in ledger.entries)
+        )
+        if ledger.entries:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            # Originals are copies of other people's files, which can hold secrets.
+            files.write(target, ledger.dump().encode(), 0o600)
+            return
+        files.remove(target)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(target))
+
+    def _text(self, path: str) -> str | None:
+        content = self._tree.read(path)
+        return None if content is None else to_text(content)
+
+    def _real(self, path: str) -> str:
+        return os.path.realpath(self._tree.prefix + self._tree.resolve(path))

@@ -1,0 +1,62 @@
+"""File writes that leave either the old content or the new, even across a power cut."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def replacing(path: str, mode: int = 0o644) -> Iterator[str]:
+    """Yields a path beside `path` to fill, which takes its place unless the block fails."""
+    folder, name = os.path.split(path)
+    # Hidden, and with an ending that no reader of drop-in folders accepts.
+    aside = os.path.join(folder, f".{name}.nodetune-new")
+    remove(aside)
+    os.close(os.open(aside, os.O_CREAT | os.O_EXCL, 0o600))
+    try:
+        yield aside
+        with contextlib.suppress(FileNotFoundError):
+            present = os.stat(path)
+            mode = present.st_mode & 0o7777
+            os.chown(aside, present.st_uid, present.st_gid)
+        os.chmod(aside, mode)
+        sync(aside)
+        os.replace(aside, path)
+        sync(folder)
+    finally:
+        remove(aside)
+
+
+def write(path: str, content: bytes, mode: int = 0o644) -> None:
+    with replacing(path, mode) as aside, open(aside, "wb") as file:
+        file.write(content)
+
+
+def read(path: str) -> str:
+    """Empty where the file is gone, as those of pods and processes are at any moment."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_setting(path: str, value: str) -> None:
+    """For the kernel's own files, which take one write in place and are never created."""
+    with open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb", buffering=0) as file:
+        file.write(f"{value}\n".encode())

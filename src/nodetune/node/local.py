@@ -1,0 +1,72 @@
+"""Converges the node from its own plan, with no controller: at boot, and for `off` and `on`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from nodetune.errors import InputError, NodetuneError
+from nodetune.knobs import Disturb, Step, schedule, toolkit
+from nodetune.knobs.knob import Goal
+from nodetune.model import paths
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+from nodetune.model.profile import Cpus
+from nodetune.node import files, live
+from nodetune.node.executor import Executor
+from nodetune.planning import make_plan
+
+
+def boot() -> None:
+    node = Platform(live.take())
+    goal = Goal(_plan_for_this_hardware(node), switched_off=node.switched_off)
+    if goal.tiers and not goal.switched_off and not node.is_running("kubelet.service"):
+        os.makedirs(os.path.dirname(paths.AGENT_DUE_AT_BOOT), exist_ok=True)
+        files.write(paths.AGENT_DUE_AT_BOOT, b"")
+    # Restarting the kubelet from here would deadlock: it is ordered after this unit.
+    steps = schedule(node, goal, Disturb.NEVER)
+    finishing_rollback = node.plan is None
+    _carry_out(
+        [s for s in steps if s.knob.at_boot or (finishing_rollback and s.knob is toolkit.KNOB)]
+    )
+
+
+def switch(*, off: bool) -> None:
+    node = Platform(live.take())
+    if node.plan is None:
+        raise NodetuneError("this node has no plan", hint="run `nodetune apply` first")
+    if off:
+        files.write(paths.SWITCHED_OFF, b"")
+    else:
+        files.remove(paths.SWITCHED_OFF)
+    steps = schedule(node, Goal(node.plan, switched_off=off), Disturb.NEVER)
+    _carry_out([step for step in steps if step.knob.switchable])
+
+
+def _plan_for_this_hardware(node: Platform) -> Plan | None:
+    """A kubelet that reserves CPUs which are no longer there would not start."""
+    if node.plan is None:
+        return None
+    try:
+        return make_plan(node.machine, node.plan.profile, node.plan)
+    except InputError as error:
+        print(f"the plan does not fit this hardware, so the CPUs stay unpartitioned: {error}")
+        profile = node.plan.profile
+        return make_plan(node.machine, replace(profile, cpus=Cpus(partition=False)))
+
+
+def _carry_out(steps: list[Step]) -> None:
+    """One failing knob must not keep the others, least of all the kubelet's, from their work."""
+    failures = []
+    for step in steps:
+        if not step.now:
+            continue
+        try:
+            unmovable = Executor("/").execute(step.now)
+        except NodetuneError as error:
+            failures.append(str(error))
+            continue
+        for change in step.now:
+            print(f"{change}{' (unmovable)' if getattr(change, 'path', '') in unmovable else ''}")
+    if failures:
+        raise NodetuneError("; ".join(failures))

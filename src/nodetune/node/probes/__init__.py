@@ -1,0 +1,1 @@
+"""Measurements for `verify`. They need only the standard library, and travel in a command."""

@@ -1,0 +1,88 @@
+"""What interrupted each CPU between two moments."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import Any
+
+from nodetune.node import files
+from nodetune.node.probes.threads import Thread
+
+_TICK_SOURCES = re.compile(r"^LOC$|^HVS$|arch_timer|riscv-timer")
+_IPI_ROWS = re.compile(r"RES|CAL|TLB|IWI|IPI\d+")
+_STEAL_COLUMN = 8
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._interrupts = files.read("/proc/interrupts")
+        self.at = time.monotonic()
+        self._softirqs = files.read("/proc/softirqs")
+        self._stat = files.read("/proc/stat")
+
+    def since(self, earlier: Counters, cpus: list[int]) -> dict[int, dict[str, Any]]:
+        seconds = self.at - earlier.at
+        interrupts = _growth(earlier._interrupts, self._interrupts, cpus)
+        softirqs = _growth(earlier._softirqs, self._softirqs, cpus)
+        steal, steal_before = self._steal_s(), earlier._steal_s()
+        found = {}
+        for cpu in cpus:
+            rows = [(row, name, count[cpu]) for row, name, count in interrupts if count[cpu] > 0]
+            ticks = [r for r in rows if _TICK_SOURCES.search(r[0]) or _TICK_SOURCES.search(r[1])]
+            found[cpu] = {
+                "seconds": round(seconds, 2),
+                "ticks": sum(count for _, _, count in ticks),
+                "irqs": [
+                    {"irq": int(row), "name": name, "count": count}
+                    for row, name, count in rows
+                    if row.isdigit() and (row, name, count) not in ticks
+                ],
+                "ipis": {row: count for row, _, count in rows if _IPI_ROWS.fullmatch(row)},
+                "softirqs": {row: count[cpu] for row, _, count in softirqs if count[cpu] > 0},
+                "steal_percent": round(100 * (steal[cpu] - steal_before[cpu]) / seconds, 1),
+            }
+        return found
+
+    def _steal_s(self) -> dict[int, float]:
+        rows = (line.split() for line in re.findall(r"(?m)^cpu\d.*", self._stat))
+        return {int(row[0][3:]): int(row[_STEAL_COLUMN]) / os.sysconf("SC_CLK_TCK") for row in rows}
+
+
+def other_tasks(
+    before: dict[int, Thread], after: dict[int, Thread], measuring: list[int]
+) -> dict[int, list[dict[str, Any]]]:
+    """By the CPU where each was last seen, which is exact for a task that is pinned."""
+    found: dict[int, list[dict[str, Any]]] = {}
+    for thread in after.values():
+        earlier = before.get(thread.id, thread._replace(ran_ns=0, slices=0))
+        if thread.ran_ns > earlier.ran_ns and thread.id not in measuring:
+            ran = {
+                "ms": (thread.ran_ns - earlier.ran_ns) // 10**6,
+                "times": thread.slices - earlier.slices,
+            }
+            task = {"name": thread.name, "pid": thread.id, "owner": thread.owner, **ran}
+            found.setdefault(thread.cpu, []).append(task)
+    return {cpu: sorted(tasks, key=lambda task: -task["ms"]) for cpu, tasks in found.items()}
+
+
+def _growth(before: str, after: str, cpus: list[int]) -> list[tuple[str, str, dict[int, int]]]:
+    earlier = _table(before, cpus)
+    return [
+        (row, name, {cpu: counts[cpu] - earlier.get(row, ("", {}))[1].get(cpu, 0) for cpu in cpus})
+        for row, (name, counts) in _table(after, cpus).items()
+    ]
+
+
+def _table(text: str, cpus: list[int]) -> dict[str, tuple[str, dict[int, int]]]:
+    """Columns are the online CPUs, which need not be numbered 0 to n."""
+    header, *lines = text.splitlines()
+    column = {int(name[3:]): index for index, name in enumerate(header.split())}
+    rows = {}
+    for line in lines:
+        row, *cells = line.split()
+        if len(cells) >= len(column) and cells[len(column) - 1].isdigit():
+            name = cells[-1] if len(cells) > len(column) else ""
+            rows[row.rstrip(":")] = name, {cpu: int(cells[column[cpu]]) for cpu in cpus}
+    return rows

@@ -1,0 +1,103 @@
+"""Timer lateness and busy-loop gaps on many CPUs at once, beside a noisy control."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nodetune.errors import NodetuneError
+from nodetune.model.cpuset import CpuSet
+from nodetune.node import commands, files
+from nodetune.node.probes import loops
+from nodetune.node.probes.counters import Counters, other_tasks
+from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.threads import all_threads
+from nodetune.node.probes.workers import Crew, Job
+
+_BUSY_S, _TIMER_S, _WARM_UP_S = 4.0, 1.5, 0.3
+_MOST_LOADERS = 4
+
+
+def probe(housekeeping: str, isolated: str, checkpoint: str) -> dict[str, Any]:
+    """Takes half of the free isolated CPUs at a time, so that shared pods have somewhere to go."""
+    runs: list[dict[str, Any]] = []
+    started = time.monotonic()
+    for condition in ("idle", "loaded"):
+        for half in (0, 1):
+            # Read afresh, since a tenant may have been given CPUs in the meantime.
+            held = _held_by_tenants(checkpoint)
+            hosts = list(CpuSet.parse(housekeeping) - held)
+            free = list(CpuSet.parse(isolated) - held)
+            if not (hosts and free):
+                raise NodetuneError("tenants hold every CPU that it could measure")
+            middle = (len(free) + 1) // 2
+            if subjects := (free[middle:] if half else free[:middle]):
+                os.sched_setaffinity(0, hosts)
+                runs += [
+                    {"condition": condition, **run} for run in _round(hosts, subjects, condition)
+                ]
+    return {
+        "emulated": _emulated(),
+        "measured_s": round(time.monotonic() - started, 1),
+        "runs": runs,
+    }
+
+
+def _round(hosts: list[int], subjects: list[int], condition: str) -> list[dict[str, Any]]:
+    roles = {hosts[0]: "housekeeping", hosts[-1]: "control", **dict.fromkeys(subjects, "isolated")}
+    rivals = [Job(loops.noise, hosts[-1])]
+    if condition == "loaded":
+        rivals += [Job(loops.load, cpu) for cpu in hosts[:_MOST_LOADERS]]
+    cpus = list(roles)
+    # A timer causes timer interrupts of its own, so they are counted in the busy loop.
+    gaps, counts = measure(loops.busy_gaps, cpus, rivals, _BUSY_S, count=True)
+    timers, _ = measure(loops.timer_lateness, cpus, rivals, _TIMER_S)
+    return [
+        {"cpu": cpu, "role": roles[cpu], "gaps": gap, "timer": timer, **counts[cpu]}
+        for cpu, gap, timer in zip(cpus, gaps, timers)
+    ]
+
+
+def measure(
+    loop: Callable[[loops.Running], Histogram],
+    cpus: list[int],
+    rivals: list[Job],
+    seconds: float,
+    *,
+    count: bool = False,
+) -> tuple[list[dict[str, Any] | None], dict[int, dict[str, Any]]]:
+    crew = Crew([*(Job(loop, cpu) for cpu in cpus), *rivals])
+    counts = {}
+    with crew.warm():
+        time.sleep(_WARM_UP_S)
+        threads = all_threads() if count else {}
+        crew.measure()
+        before = Counters()
+        time.sleep(seconds)
+        if count:
+            after = Counters()
+            tasks = other_tasks(threads, all_threads(), [os.getpid(), *crew.pids[: len(cpus)]])
+        results = crew.results()[: len(cpus)]
+    if count:
+        counts = {
+            c: {**row, "tasks": tasks.get(c, [])} for c, row in after.since(before, cpus).items()
+        }
+    return results, counts
+
+
+def _held_by_tenants(checkpoint: str) -> CpuSet:
+    try:
+        entries = json.loads(files.read(checkpoint) or "{}").get("entries") or {}
+    except ValueError:
+        raise NodetuneError(f"{checkpoint} is damaged, so the tenants' CPUs are unknown") from None
+    return CpuSet.union(CpuSet.parse(cpus) for pod in entries.values() for cpus in pod.values())
+
+
+def _emulated() -> bool:
+    try:
+        return commands.run(["systemd-detect-virt", "--vm"], 30).strip() in ("qemu", "bochs")
+    except NodetuneError:  # which is how it reports real hardware
+        return False

@@ -1,0 +1,54 @@
+"""Upper bounds on what the node's pods have requested.
+
+The kubelet evicts tenants to admit a static pod, so a probe starts one only where these leave room.
+"""
+
+from __future__ import annotations
+
+import re
+
+from nodetune.errors import NodetuneError
+from nodetune.model import paths
+from nodetune.node import files, runtime
+from nodetune.node.agent.originals import Originals
+from nodetune.node.cgroups import Cgroups
+
+# For memory requests that leave no trace on the node, such as those of init containers.
+_MEMORY_MARGIN = 0.1
+_UNKNOWN_CONTAINER_SHARE = 0.02
+
+
+def require(*, pods: int, millicpus: int, memory: int, allocatable: dict[str, int]) -> None:
+    cgroups = Cgroups()
+    tenants = cgroups.of_pods()
+    originals = Originals(paths.AGENT_ORIGINALS)
+    weights = [originals.of(pod, live).weight for pod in tenants if (live := cgroups.read(pod))]
+    total = 1024 * int(re.findall(r"MemTotal:\s*(\d+)", files.read("/proc/meminfo"))[0])
+    requested = sum(_most_memory(container, total) for container in runtime.containers())
+    free_memory = (1 - _MEMORY_MARGIN) * total - allocatable["memory_reserved"] - requested
+    for what, needed, free in (
+        ("pods", pods, allocatable["pods"] - len(tenants)),
+        ("millicpus", millicpus, allocatable["millicpus"] - sum(map(_most_millicpus, weights))),
+        ("MiB of memory", memory >> 20, int(free_memory) >> 20),
+    ):
+        if needed > free:
+            raise NodetuneError(
+                f"no proven room for the probe's pods: they need {needed} {what}, "
+                f"and only {max(free, 0)} are certain to be free"
+            )
+
+
+def _most_millicpus(weight: int) -> int:
+    """The kubelet rounds 1024 shares a CPU down to a weight of 1 + (shares - 2) * 9999 / 262142."""
+    return (weight * 262142 // 9999 + 3) * 1000 // 1024 + 1
+
+
+def _most_memory(container: runtime.Container, total: int) -> float:
+    if container.is_sandbox or "besteffort" in container.pod_cgroup:
+        return 0
+    # A Burstable container's OOM score is 1000 less its request, in thousandths of the node.
+    score = container.spec["process"].get("oomScoreAdj", 0)
+    if score > 0:
+        return float((1001 - score) * total / 1000)
+    limit = container.spec["linux"].get("resources", {}).get("memory", {}).get("limit", 0)
+    return float(limit if limit > 0 else _UNKNOWN_CONTAINER_SHARE * total)

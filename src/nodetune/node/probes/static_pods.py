@@ -1,0 +1,190 @@
+"""Throttling, affinity and CPU shares, measured in real pods under the node's kubelet."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nodetune.errors import NodetuneError
+from nodetune.model.cpuset import CpuSet
+from nodetune.node import commands, files, runtime
+from nodetune.node.cgroups import Cgroups
+from nodetune.node.probes import room
+from nodetune.node.probes.threads import affinity
+
+# systemd makes this folder for the probe's unit, and removes it however the probe ends.
+FOLDER = "/run/nodetune-probe"
+PREFIX = "nodetune-probe-"
+ROLES = ("guaranteed", "critical", "batch", "control")
+_MEMORY = 32 << 20
+_START_S, _END_S, _SETTLE_S, _MEASURE_S = 150, 60, 15, 4.0
+
+# Its first act is to read its own tier. It spins once released, until the probe's folder goes.
+_WORKLOAD = """
+for file in /cgroups/kubepods*/*pod$POD*/cpu.idle /cgroups/kubepods*/*/*pod$POD*/cpu.idle; do
+    [ -e "$file" ] && read -r idle < "$file" && echo "$idle $file" > "/probe/$ROLE.first"
+done
+trap exit TERM
+read -r _ < /probe/release
+for _ in $SPINNERS; do while [ -e /probe/release ]; do :; done & done
+wait
+"""
+
+
+def probe(
+    manifests: str,
+    containerd: list[str],
+    namespace: str,
+    label: str,
+    core_cpus: int,
+    allocatable: dict[str, int],
+) -> dict[str, Any]:
+    whole_core = {"cpu": str(core_cpus), "memory": str(_MEMORY)}
+    specs: dict[str, tuple[str, dict[str, Any], int]] = {
+        "guaranteed": ("normal", {"requests": whole_core, "limits": whole_core}, core_cpus + 1),
+        # Left to the kubelet's weights, the batch pod would get the larger share.
+        "critical": ("critical", {"requests": {"cpu": "100m"}}, 1),
+        "batch": ("batch", {"requests": {"cpu": "200m"}}, 2),
+        "control": ("normal", {"limits": {"cpu": "100m"}}, 1),
+    }
+    image = _sandbox_image(containerd)
+    room.require(
+        pods=len(specs), millicpus=1000 * core_cpus + 400, memory=_MEMORY, allocatable=allocatable
+    )
+    os.mkfifo(f"{FOLDER}/release")
+    links = [f"{manifests}/{PREFIX}{role}.json" for role in specs]
+    try:
+        for link, (role, (tier, resources, spinners)) in zip(links, specs.items()):
+            manifest = _manifest(role, namespace, {label: tier}, image, resources, spinners)
+            files.write(f"{FOLDER}/{role}.json", json.dumps(manifest).encode())
+            # A link into /run, so that no pod comes back after a power cut.
+            files.remove(link)
+            os.symlink(f"{FOLDER}/{role}.json", link)
+        if not _wait(lambda: all(files.read(f"{FOLDER}/{role}.first") for role in ROLES), _START_S):
+            raise NodetuneError(f"the kubelet did not start the probe's pods within {_START_S} s")
+        return _measure()
+    finally:
+        for link in links:
+            files.remove(link)
+        started = [_first_act(role)[1] for role in ROLES if files.read(f"{FOLDER}/{role}.first")]
+        files.remove(f"{FOLDER}/release")
+        _wait(lambda: not any(map(Cgroups().exists, started)), _END_S)
+
+
+def _measure() -> dict[str, Any]:
+    cgroups = Cgroups()
+    pod_of = {role: _first_act(role)[1] for role in ROLES}
+    workloads = [container for container in runtime.containers() if not container.is_sandbox]
+    container_of = {
+        role: c.cgroup for role in ROLES for c in workloads if c.pod_cgroup == pod_of[role]
+    }
+
+    def cpuset(role: str) -> CpuSet:
+        return CpuSet.parse(
+            files.read(f"{cgroups.root}/{container_of[role]}/cpuset.cpus.effective")
+        )
+
+    # The CPU manager takes an exclusive core out of the others' cpusets at its next pass.
+    if cpuset("guaranteed") != cpuset("critical"):
+        _wait(lambda: not any(cpuset("guaranteed") & cpuset(role) for role in ROLES[1:]), _SETTLE_S)
+    pods: dict[str, dict[str, Any]] = {
+        role: {
+            "idle_at_start": _first_act(role)[0],
+            "cpuset": str(cpuset(role)),
+            "affinity": str(CpuSet.union(map(affinity, cgroups.threads(container_of[role])))),
+        }
+        for role in ROLES
+    }
+    # Spinners inherit this, so that the critical and batch pods contend for one CPU.
+    for role in ("critical", "batch"):
+        for thread in cgroups.threads(container_of[role]):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(thread, [cpuset("critical").last])
+    with open(f"{FOLDER}/release", "r+b", buffering=0) as release:
+        release.write(b"\n" * len(ROLES))
+        time.sleep(1)
+        groups = [*pod_of.values(), *container_of.values()]
+        before = {group: cgroups.stat(group) for group in groups}
+        time.sleep(_MEASURE_S)
+        after = {group: cgroups.stat(group) for group in groups}
+    for role, pod in pods.items():
+        for level, group in (("pod", pod_of[role]), ("container", container_of[role])):
+            pod[level] = {key: value - before[group][key] for key, value in after[group].items()}
+    return {"measured_s": 1 + _MEASURE_S, "pods": pods}
+
+
+def _first_act(role: str) -> tuple[bool, str]:
+    idle, path = files.read(f"{FOLDER}/{role}.first").split()
+    return idle == "1", os.path.dirname(path)[len("/cgroups/") :]
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
+
+
+def _sandbox_image(containerd: list[str]) -> str:
+    """Every node has it. The pods run the host's own shell in it, so nothing is pulled."""
+    dump = commands.run([*containerd, "config", "dump"], 60)
+    present = commands.run(["ctr", "-n", "k8s.io", "images", "list", "--quiet"], 60).split()
+    for name in re.findall(r"""(?m)^\s*sandbox(?:_image)? = ["'](\S+)["']""", dump):
+        if name in present:
+            return str(name)
+    raise NodetuneError(
+        "containerd's sandbox image is not on the node, and the probe pulls nothing"
+    )
+
+
+def _manifest(
+    role: str,
+    namespace: str,
+    labels: dict[str, str],
+    image: str,
+    resources: dict[str, Any],
+    spinners: int,
+) -> dict[str, Any]:
+    mounts = {
+        path: os.path.realpath(path) for path in ("/usr", "/lib", "/lib64") if os.path.isdir(path)
+    }
+    mounts.update({"/cgroups": "/sys/fs/cgroup", "/probe": FOLDER})
+    container = {
+        "name": role,
+        "image": image,
+        "imagePullPolicy": "Never",
+        "command": [os.path.realpath("/bin/sh"), "-c", _WORKLOAD],
+        "env": [
+            {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+            {"name": "ROLE", "value": role},
+            {"name": "SPINNERS", "value": "x " * spinners},
+        ],
+        "resources": resources,
+        "securityContext": {"runAsUser": 0, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [
+            {"name": path[1:], "mountPath": path, "readOnly": path != "/probe"} for path in mounts
+        ],
+    }
+    # The annotation gives each run's pods new UIDs, so that none is taken for an ended one.
+    metadata = {"name": PREFIX + role, "namespace": namespace, "labels": labels}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {**metadata, "annotations": {"nodetune.io/probe": str(time.time_ns())}},
+        "spec": {
+            "hostNetwork": True,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 1,
+            "containers": [container],
+            "volumes": [
+                {"name": path[1:], "hostPath": {"path": real}} for path, real in mounts.items()
+            ],
+        },
+    }

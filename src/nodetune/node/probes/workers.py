@@ -1,0 +1,103 @@
+"""Runs loops in processes of their own, each pinned to a CPU, through one shared window."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.loops import Running
+
+_WARMING, _MEASURING, _DONE = 0, 1, 2
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_STRAGGLER_S = 2.0
+
+
+class Job(NamedTuple):
+    loop: Callable[[Running], Histogram]
+    cpu: int
+
+
+class Crew:
+    def __init__(self, jobs: list[Job]) -> None:
+        # The phase, then a byte for each worker that has reached its CPU. Reading memory
+        # needs no system call, which would itself disturb the loops.
+        self._shared = mmap.mmap(-1, 1 + len(jobs))
+        self._jobs = jobs
+        self._pipes: list[int] = []
+        self.pids: list[int] = []
+
+    @contextlib.contextmanager
+    def warm(self) -> Iterator[None]:
+        try:
+            for index, job in enumerate(self._jobs, 1):
+                self._start(index, job)
+            deadline = time.monotonic() + _STRAGGLER_S
+            while not all(self._shared[1:]) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield
+        finally:
+            self._end()
+
+    def measure(self) -> None:
+        self._shared[0] = _MEASURING
+
+    def results(self) -> list[dict[str, Any] | None]:
+        """In the order of the jobs; None for a worker that was kept off its CPU."""
+        self._shared[0] = _DONE
+        deadline = time.monotonic() + _STRAGGLER_S
+        return [_read_result(pipe, deadline) for pipe in self._pipes]
+
+    def _start(self, index: int, job: Job) -> None:
+        reader, writer = os.pipe()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                self._work(index, job, writer)
+            finally:
+                os._exit(0)
+        os.close(writer)
+        self._pipes.append(reader)
+        self.pids.append(pid)
+
+    def _work(self, index: int, job: Job, writer: int) -> None:
+        libc, shared = ctypes.CDLL(None), self._shared
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        libc.prctl(_PR_SET_NAME, f"nodetune-{job.loop.__name__}".encode(), 0, 0, 0)
+        os.sched_setaffinity(0, [job.cpu])
+        shared[index] = 1
+        job.loop(lambda: shared[0] == _WARMING)
+        started = time.monotonic_ns()
+        histogram = job.loop(lambda: shared[0] == _MEASURING)
+        lost = 100 * histogram.total_ns / (time.monotonic_ns() - started)
+        with open(writer, "w") as pipe:
+            json.dump({**histogram.summary(), "lost_percent": round(lost, 3)}, pipe)
+
+    def _end(self) -> None:
+        for pid in self.pids:
+            os.kill(pid, signal.SIGKILL)
+            # Behind a real-time hog, a process cannot even run far enough to die.
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(pid, os.sched_getaffinity(0))
+        for pid, pipe in zip(self.pids, self._pipes):
+            os.waitpid(pid, 0)
+            os.close(pipe)
+
+
+def _read_result(pipe: int, deadline: float) -> dict[str, Any] | None:
+    data, poller = b"", select.poll()
+    poller.register(pipe, select.POLLIN)
+    while poller.poll(1000 * max(0.0, deadline - time.monotonic())):
+        chunk = os.read(pipe, 1 << 16)
+        if not chunk:
+            return dict(json.loads(data)) if data else None
+        data += chunk
+    return None
