@@ -1,0 +1,1 @@
+"""Runs the suite in verify/, and gathers what it judges."""

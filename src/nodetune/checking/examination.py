@@ -1,0 +1,163 @@
+"""Everything that the suite learns about one host. Each measurement is taken at most once."""
+
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from nodetune import bundle
+from nodetune.errors import NodetuneError
+from nodetune.knobs import TUNING_ORDER
+from nodetune.knobs.knob import Goal
+from nodetune.model.changes import Change, Forget, flatten
+from nodetune.model.collect import CONTAINERD, containerd_command
+from nodetune.model.kubelet import Kubelet, quantity, reserved_millicpus
+from nodetune.model.platform import Platform
+from nodetune.model.pod import Pod
+from nodetune.model.profile import Profile
+from nodetune.model.service import Service
+from nodetune.model.snapshot import Snapshot
+from nodetune.node.probes import static_pods
+from nodetune.node.probes.threads import PROBE_UNIT
+from nodetune.planning import make_plan
+from nodetune.tiers import CRITICAL, tier_of
+
+Shell = Callable[[str], tuple[str, str]]  # a command's standard output and error
+_PROBE_DEADLINE_S = 300
+_DEFAULT_MAX_PODS = 110
+
+
+class Examination:
+    def __init__(self, shell: Shell, profile: Profile | None) -> None:
+        self._shell = shell
+        self.measurements: dict[str, Any] = {}
+        self._failures: dict[str, NodetuneError] = {}
+        self.node = Platform(Snapshot(**self._call("nodetune.node.live:snapshot", {})))
+        if not self.node.snapshot.facts["root"]:
+            raise NodetuneError("verify needs root", hint="connect as root, or use sudo")
+        stored = self.node.plan
+        profile = profile or (stored.profile if stored else Profile())
+        self.limits = profile.limits
+        # Limits are only for judging, so other limits than the node's own are no drift.
+        profile = replace(profile, limits=stored.profile.limits) if stored else profile
+        self.plan = make_plan(self.node.machine, profile, stored)
+        self.goal = Goal(self.plan)
+        self.measurements["cpus"] = {
+            "housekeeping": str(self.plan.housekeeping),
+            "isolated": str(self.plan.isolated),
+        }
+
+    def drift(self, knob: str) -> list[Change]:
+        """What that knob would still change."""
+        found = next(k for k in TUNING_ORDER if k.name == knob).changes(self.node, self.goal)
+        return [change for change in flatten(found) if not isinstance(change, Forget)]
+
+    def problems(self, knob: str) -> list[str]:
+        return next(k for k in TUNING_ORDER if k.name == knob).problems(self.node, self.goal)
+
+    @property
+    def kubelet(self) -> Kubelet:
+        if self.node.kubelet is None:
+            raise NodetuneError("there is no kubelet.service")
+        return self.node.kubelet
+
+    @cached_property
+    def audit(self) -> dict[str, Any]:
+        settings = self.node.kubelet.present_settings() if self.node.kubelet else {}
+        healthz = [
+            settings.get("healthzBindAddress", "127.0.0.1"),
+            int(settings.get("healthzPort", 10248)),
+        ]
+        arguments = {"isolated": str(self.plan.isolated), "healthz": healthz}
+        return dict(self._call("nodetune.node.probes.audit:audit", arguments))
+
+    def probe(self, name: str) -> dict[str, Any]:
+        """`jitter` or `pods`. A probe that could not run is not tried again."""
+        if name not in self.measurements and name not in self._failures:
+            try:
+                self.measurements[name] = self._jitter() if name == "jitter" else self._pods()
+            except NodetuneError as error:
+                self._failures[name] = error
+        if name in self._failures:
+            raise self._failures[name]
+        return dict(self.measurements[name])
+
+    def _jitter(self) -> Any:
+        checkpoint = self.node.kubelet.checkpoint_path if self.node.kubelet else ""
+        arguments = {**self.measurements["cpus"], "checkpoint": checkpoint}
+        return self._call("nodetune.node.probes.jitter:probe", arguments, _in_probe_unit())
+
+    def _pods(self) -> Any:
+        settings, machine = self.kubelet.present_settings(), self.node.machine
+        manifests = str(settings.get("staticPodPath") or "").rstrip("/")
+        if not re.fullmatch(r"/[\w./-]+", manifests):
+            raise NodetuneError("the kubelet has no staticPodPath of plain characters")
+        containerd = Service.read(self.node.snapshot, CONTAINERD)
+        if containerd is None or self.audit["kubelet_error"]:
+            raise NodetuneError("it needs containerd and a healthy kubelet")
+        arguments = {
+            "manifests": manifests,
+            "containerd": containerd_command(self.node.snapshot, containerd),
+            "namespace": self._namespace_for_probes(),
+            "label": self.plan.profile.tiers.label,
+            "core_cpus": max(len(core.cpus) for core in machine.cores),
+            "allocatable": {
+                "pods": _most_pods(settings, len(machine.online)),
+                "millicpus": 1000 * len(machine.online) - reserved_millicpus(settings),
+                "memory_reserved": _reserved_memory(settings),
+            },
+        }
+        links = " ".join(
+            f"{manifests}/{static_pods.PREFIX}{role}.json" for role in static_pods.ROLES
+        )
+        unit = _in_probe_unit(f"ExecStopPost=/bin/rm -f {links}")
+        return self._call("nodetune.node.probes.static_pods:probe", arguments, unit)
+
+    def _namespace_for_probes(self) -> str:
+        rules = self.plan.profile.tiers
+        allowed = [pattern.replace("*", "probe") for pattern in rules.may_claim_critical]
+        for namespace in ["default", *allowed]:
+            pods = [
+                Pod("", namespace, "", "", {rules.label: tier}, static=True)
+                for tier in (CRITICAL, "batch")
+            ]
+            if [tier_of(pod, rules) for pod in pods] == [CRITICAL, "batch"]:
+                return namespace
+        raise NodetuneError("the profile lets no namespace hold both critical and batch pods")
+
+    def _call(self, target: str, arguments: dict[str, Any], wrapper: str = "") -> Any:
+        stdout, stderr = self._shell(f"{wrapper} {bundle.command(target, arguments)}".lstrip())
+        if PROBE_UNIT in stderr and "already" in stderr:
+            raise NodetuneError("another verify is measuring on this node")
+        return bundle.answer(stdout, stderr)
+
+
+def _in_probe_unit(*extra: str) -> str:
+    """A unit outside the housekeeping slices. Its name is the lock, and systemd cleans up."""
+    properties = [f"RuntimeMaxSec={_PROBE_DEADLINE_S}", "RuntimeDirectory=nodetune-probe", *extra]
+    options = [
+        "--quiet",
+        "--wait",
+        "--pipe",
+        "--collect",
+        "--slice=-.slice",
+        f"--unit={PROBE_UNIT}",
+    ]
+    described = ["--description=nodetune probe", *(f"--property={p}" for p in properties)]
+    return shlex.join(["systemd-run", *options, *described])
+
+
+def _most_pods(settings: dict[str, Any], cpus: int) -> int:
+    most = int(settings.get("maxPods") or _DEFAULT_MAX_PODS)
+    return min(most, int(settings.get("podsPerCore") or most) * cpus)
+
+
+def _reserved_memory(settings: dict[str, Any]) -> int:
+    amounts = [
+        (settings.get(key) or {}).get("memory", 0) for key in ("kubeReserved", "systemReserved")
+    ]
+    eviction = str((settings.get("evictionHard") or {}).get("memory.available", "100Mi"))
+    # A threshold given in percent falls within the probe's own margin.
+    return int(sum(map(quantity, [*amounts, 0 if eviction.endswith("%") else eviction])))

@@ -1,0 +1,53 @@
+"""The `nodetune` command."""
+
+import importlib
+import sys
+
+import click
+
+from nodetune.errors import NodetuneError
+from nodetune.report.text import console, plain
+
+# Each is imported when it is run: some patch the process with gevent, and all are slow to load.
+_MODULE_OF_COMMAND = {
+    "plan": "plan",
+    "capture": "plan",
+    "apply": "change",
+    "rollback": "change",
+    "status": "status",
+    "verify": "verify",
+    "lab": "lab",
+}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF_COMMAND)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULE_OF_COMMAND:
+            return None
+        module = importlib.import_module(f"{__name__}.{_MODULE_OF_COMMAND[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="nodetune")
+def nodetune() -> None:
+    """Keep Kubernetes GPU nodes fed: plan CPUs, tune the node, and prove the effect."""
+
+
+def main() -> None:
+    try:
+        sys.exit(nodetune.main(prog_name="nodetune", standalone_mode=False))
+    except NodetuneError as error:
+        console(stderr=True).print(plain(f"Error: {error}", "red"))
+        sys.exit(error.exit_status)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        console(stderr=True).print("Interrupted")
+        sys.exit(_INTERRUPTED)

@@ -1,0 +1,61 @@
+"""`nodetune lab`."""
+
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from nodetune.cli import shared
+from nodetune.lab.demo import run_demo
+from nodetune.lab.vm import Lab
+from nodetune.report.text import console, plain
+
+_folder = click.option(
+    "--dir",
+    "folder",
+    type=shared.PATH,
+    default=".lab",
+    show_default=True,
+    help="The node's folder.",
+)
+_install = click.option(
+    "--install-packages", is_flag=True, help="Install QEMU and the image's tools with apt-get."
+)
+
+
+@click.group()
+def lab() -> None:
+    """A disposable QEMU node to try nodetune on."""
+
+
+@lab.command()
+@_folder
+@_install
+def up(folder: Path, install_packages: bool) -> None:
+    """Boot a node, and write DIR/inventory.py for it."""
+    node = Lab(folder)
+    node.up(shared.progress, may_install=install_packages)
+    console().print(plain(node.inventory))
+
+
+@lab.command()
+@_folder
+def down(folder: Path) -> None:
+    """Stop the node and delete its disk."""
+    Lab(folder).down()
+
+
+@lab.command()
+@_folder
+@click.argument("command", nargs=-1)
+def ssh(folder: Path, command: Sequence[str]) -> int:
+    """Open a root shell on the node, or run COMMAND there."""
+    return subprocess.call([*Lab(folder).ssh_command(), *command])
+
+
+@lab.command()
+@_install
+def demo(install_packages: bool) -> None:
+    """Boot a node, verify, apply, reboot, verify again, and remove it."""
+    run_demo(console(), shared.progress, may_install=install_packages)

@@ -1,0 +1,138 @@
+"""`nodetune plan` and `nodetune capture`. Neither changes a node."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from nodetune import profiles
+from nodetune.cli import shared
+from nodetune.deploy.intent import Intent
+from nodetune.errors import InputError, NodetuneError
+from nodetune.knobs import preflight
+from nodetune.knobs.knob import Goal
+from nodetune.knobs.preview import installed_files
+from nodetune.model import archive
+from nodetune.model.example import example_snapshot
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+from nodetune.model.snapshot import Snapshot
+from nodetune.planning import make_plan
+from nodetune.report.outcome import worst
+from nodetune.report.plan import PlanReport
+from nodetune.report.text import console, plain
+
+Planned = dict[str, PlanReport | NodetuneError]
+
+
+@click.command()
+@click.argument("inventory", required=False)
+@click.option(
+    "--machine", type=shared.PATH, metavar="DIR_OR_TAR", help="A saved machine, or `example`."
+)
+@shared.profile_option
+@shared.limit_option
+@click.option("--out", type=shared.PATH, metavar="DIR", help="Write the files it would install.")
+@shared.json_option
+def plan(
+    inventory: str | None,
+    machine: Path | None,
+    profile: Path | None,
+    limit: Sequence[str],
+    out: Path | None,
+    as_json: bool,
+) -> int:
+    """Show how a node's CPUs would be split, and why."""
+    if machine and not inventory:
+        planned = _plan_saved(machine, profile, out)
+    elif inventory and not machine:
+        planned = _plan_hosts(inventory, limit, profile, out)
+    else:
+        raise click.UsageError("give an INVENTORY or --machine; try `--machine example`")
+    errors = {name: found for name, found in planned.items() if isinstance(found, NodetuneError)}
+    if as_json:
+        shared.print_hosts(
+            {
+                name: found.as_json() if isinstance(found, PlanReport) else {"error": str(found)}
+                for name, found in planned.items()
+            }
+        )
+    else:
+        for name, found in planned.items():
+            if isinstance(found, PlanReport):
+                found.show(console(), name)
+    return _report(errors)
+
+
+@click.command()
+@click.argument("inventory")
+@shared.limit_option
+@click.option("--out", type=shared.PATH, metavar="DIR", required=True, help="Where to save them.")
+def capture(inventory: str, limit: Sequence[str], out: Path) -> int:
+    """Save each node's hardware, for `plan --machine`."""
+    remotes = shared.connect(inventory, limit)
+    from nodetune.deploy import fleet
+    from nodetune.deploy.remote import Remote
+
+    def save(remote: Remote) -> None:
+        path = out / f"{shared.file_name(remote.name)}.tar.gz"
+        shared.save(path, archive.pack(Snapshot(**remote.call("nodetune.node.live:hardware"))))
+        console().print(plain(path))
+
+    return _report({name: error for name, error in fleet.each(remotes, save).items() if error})
+
+
+def _plan_saved(path: Path, profile_file: Path | None, out: Path | None) -> Planned:
+    profile = profiles.merge([profiles.read_file(profile_file)] if profile_file else [])
+    if str(path) == "example" and not path.exists():
+        name, node = "generated-example", Platform(example_snapshot())
+    else:
+        name = re.sub(r"\.(tar(\.\w+)?|tgz)$", "", path.absolute().name)
+        node = Platform(archive.load_machine(path))
+    try:
+        planned = make_plan(node.machine, profile)
+    except InputError as error:
+        raise InputError(
+            f"{path}{f' with {profile_file}' if profile_file else ''}: {error}"
+        ) from None
+    _write_files(out, name, node, planned)
+    return {name: PlanReport.of(node, planned, [])}
+
+
+def _plan_hosts(
+    inventory: str, limit: Sequence[str], profile: Path | None, out: Path | None
+) -> Planned:
+    remotes = shared.connect(inventory, limit)
+    from nodetune.deploy import fleet
+    from nodetune.deploy.remote import Remote
+
+    intents = {remote.name: Intent.of(remote.host, profile) for remote in remotes}
+
+    def plan_host(remote: Remote) -> PlanReport:
+        node = remote.look()
+        planned = intents[remote.name].plan(node)
+        _write_files(out, remote.name, node, planned)
+        if not node.snapshot.facts["root"]:
+            return PlanReport.of(node, planned, ["preflight was not run, since it needs root"])
+        problems = preflight.problems(node, Goal(planned))
+        return PlanReport.of(node, planned, [f"apply would refuse: {p}" for p in problems])
+
+    return fleet.each(remotes, plan_host)
+
+
+def _write_files(out: Path | None, name: str, node: Platform, planned: Plan) -> None:
+    if out:
+        folder = out / shared.file_name(name)
+        for path, text in installed_files(node, planned).items():
+            # The kubelet's folder comes from the node, and must not lead out of ours.
+            shared.save(
+                folder.joinpath(*(part for part in path.split("/") if part != "..")), text.encode()
+            )
+        shared.progress(f"Wrote the files for {name} under {folder}")
+
+
+def _report(errors: dict[str, NodetuneError]) -> int:
+    for name, error in errors.items():
+        console(stderr=True).print(plain(f"Error: {name}: {error}", "red"))
+    return worst([error.exit_status for error in errors.values()])

@@ -1,0 +1,55 @@
+"""Options and habits that the commands have in common."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nodetune.errors import InputError
+from nodetune.model import documents
+from nodetune.report.text import console, plain
+
+if TYPE_CHECKING:
+    from nodetune.deploy.remote import Remote
+
+PATH = click.Path(path_type=Path)
+limit_option = click.option(
+    "--limit", multiple=True, metavar="PATTERN", help="Only these groups or hosts."
+)
+profile_option = click.option(
+    "--profile", type=PATH, metavar="FILE", help="A TOML profile, or the name of a shipped one."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def connect(inventory: str, limit: Sequence[str]) -> "list[Remote]":
+    """Modules that use SSH are imported only after this, which patches the process."""
+    from nodetune.deploy import fleet
+
+    remotes = fleet.load(inventory, limit)
+    for remote in remotes:
+        click.get_current_context().call_on_close(remote.close)
+    return remotes
+
+
+def progress(message: str) -> None:
+    console(stderr=True).print(plain(message, "dim"))
+
+
+def print_hosts(hosts: Mapping[str, Any]) -> None:
+    click.echo(documents.dump({"hosts": hosts}), nl=False)
+
+
+def file_name(host: str) -> str:
+    """Distinct for distinct hosts, and never a path."""
+    return re.sub(r"[^\w@.-]|^\.", lambda match: f"%{ord(match[0]):02X}", host)
+
+
+def save(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

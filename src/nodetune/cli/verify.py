@@ -1,0 +1,82 @@
+"""`nodetune verify`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nodetune.checking.baseline import timer_p99_limit_us
+from nodetune.cli import shared
+from nodetune.deploy.intent import Intent
+from nodetune.errors import NodetuneError
+from nodetune.report import checks
+from nodetune.report.text import console
+
+_PARALLEL_SUITES = 16  # each is a Python process here
+
+
+@click.command()
+@click.argument("inventory")
+@shared.profile_option
+@shared.limit_option
+@click.option("--quick", is_flag=True, help="Only read: run no probes.")
+@click.option(
+    "--gate",
+    type=click.Choice(["all", "node"]),
+    default="all",
+    show_default=True,
+    help="With `node`, tenants' mistakes are reported but do not fail the run.",
+)
+@click.option(
+    "--allow-skip",
+    type=click.Choice(["jitter", "pods"]),
+    multiple=True,
+    help="Do not fail when this probe cannot run.",
+)
+@click.option(
+    "--baseline", type=shared.PATH, metavar="FILE", help="Take latency limits from a saved --json."
+)
+@shared.json_option
+@click.option("--junit", type=shared.PATH, metavar="FILE", help="Write JUnit XML.")
+def verify(
+    inventory: str,
+    profile: Path | None,
+    limit: Sequence[str],
+    quick: bool,
+    gate: str,
+    allow_skip: Sequence[str],
+    baseline: Path | None,
+    as_json: bool,
+    junit: Path | None,
+) -> int:
+    """Check nodes against their plan, and measure jitter and throttling on them."""
+    options = ["--quick"] * quick + [f"--allow-skip={probe}" for probe in allow_skip]
+    if baseline:
+        timer_p99_limit_us(baseline)  # a bad file is refused before any host is measured
+        options.append(f"--baseline={baseline}")
+    remotes = shared.connect(inventory, limit)
+    from nodetune.checking import runner
+    from nodetune.deploy import fleet
+    from nodetune.deploy.remote import Remote
+
+    intents = {remote.name: Intent.of(remote.host, profile) for remote in remotes}
+
+    def examine(remote: Remote) -> dict[str, Any]:
+        shared.progress(f"{remote.name}: {'reading' if quick else 'measuring'}")
+        return runner.verify(remote, intents[remote.name].profile, options)
+
+    results = {
+        name: runner.failed_host(found) if isinstance(found, NodetuneError) else found
+        for name, found in fleet.each(remotes, examine, _PARALLEL_SUITES).items()
+    }
+    if as_json:
+        shared.print_hosts(results)
+    else:
+        checks.show_checks(console(), results)
+    if junit:
+        shared.save(junit, checks.junit(results))
+    gating = [
+        c for result in results.values() for c in result["checks"] if gate in ("all", c["scope"])
+    ]
+    return int(checks.tally(gating)["fail"] > 0)

@@ -1,0 +1,17 @@
+"""`tune` and `rollback`, to call from a pyinfra deploy."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nodetune.deploy.operations import rollback, tune
+
+__all__ = ["rollback", "tune"]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, because gevent must patch the process before pyinfra is imported.
+    if name in __all__:
+        from nodetune.deploy import operations
+
+        return getattr(operations, name)
+    raise AttributeError(name)

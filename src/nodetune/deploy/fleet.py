@@ -1,0 +1,75 @@
+"""The hosts of a pyinfra inventory. Importing this patches the process with gevent."""
+
+# isort: off
+from pyinfra_cli.inventory import make_inventory  # first, so that it patches before SSH loads
+
+# isort: on
+import fnmatch
+import logging
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from gevent.pool import Pool
+from pyinfra.api import Config, Inventory, State
+from pyinfra.context import ctx_config, ctx_inventory, ctx_state
+
+from nodetune.deploy.remote import Remote
+from nodetune.errors import InputError, NodetuneError
+
+Result = TypeVar("Result")
+_PARALLEL = 32
+
+
+def load(source: str, limits: Sequence[str] = ()) -> list[Remote]:
+    # Their failures reach the user as our errors.
+    for name in ("pyinfra", "paramiko"):
+        logging.getLogger(name).addHandler(logging.NullHandler())
+    state, config = State(), Config(CONNECT_TIMEOUT=20)
+    ctx_state.set(state)
+    ctx_config.set(config)
+    inventory = _read(source)
+    ctx_inventory.set(inventory)
+    state.init(inventory, config)
+    hosts = list(inventory)
+    if not hosts:
+        raise InputError(f"the inventory {source} has no hosts")
+    if limits:
+        patterns = [pattern for limit in limits for pattern in limit.split(",")]
+        chosen = set()
+        for pattern in patterns:
+            matching = {
+                host.name
+                for host in hosts
+                if pattern in host.groups or fnmatch.fnmatchcase(host.name, pattern)
+            }
+            if not matching:
+                raise InputError(f"--limit {pattern} matches no host or group in {source}")
+            chosen |= matching
+        hosts = [host for host in hosts if host.name in chosen]
+    return [Remote(host) for host in hosts]
+
+
+def each(
+    remotes: Iterable[Remote], work: Callable[[Remote], Result], parallel: int = _PARALLEL
+) -> dict[str, Result | NodetuneError]:
+    """Runs `work` on the hosts at once. One host's failure is its result, and stops no other."""
+
+    def attempt(remote: Remote) -> tuple[str, Result | NodetuneError]:
+        try:
+            return remote.name, work(remote)
+        except NodetuneError as error:
+            return remote.name, error
+
+    return dict(Pool(parallel).imap(attempt, remotes))
+
+
+def _read(source: str) -> Inventory:
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise InputError(f"there is no inventory file {source}")
+    try:
+        inventory: Inventory = make_inventory(source, cwd=os.getcwd())
+    except Exception as error:  # an inventory is a program, and can raise anything
+        cause = getattr(error, "exception", error)
+        raise InputError(f"cannot load the inventory {source}: {cause!r}") from None
+    return inventory

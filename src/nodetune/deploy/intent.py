@@ -1,0 +1,91 @@
+"""What the inventory asks of a host, and whether the host can take it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nodetune import bundle, profiles
+from nodetune.errors import InputError, NodetuneError
+from nodetune.knobs import Disturb, Step, preflight, schedule
+from nodetune.knobs.knob import Goal
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+from nodetune.model.profile import Profile
+from nodetune.planning import make_plan
+
+if TYPE_CHECKING:
+    from pyinfra.api import Host
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(frozen=True)
+class Intent:
+    profile: Profile | None  # None: nothing was said
+    allow_restarts: bool
+    allow_local: bool
+
+    @classmethod
+    def of(cls, host: "Host", profile_file: Path | None = None) -> "Intent":
+        path = profile_file or host.data.get("nodetune_profile")
+        layers = [profiles.read_file(Path(str(path)))] if path else []
+        # pyinfra would let the most specific `nodetune` value replace the rest whole.
+        inventory = host.inventory
+        groups = sorted(host.groups, key=lambda group: group != "all")
+        sources = [
+            ("the inventory", inventory.get_data()),
+            *((f"group {group}", inventory.get_group_data(group)) for group in groups),
+            (f"host {host.name}", inventory.get_host_data(host.name)),
+        ]
+        layers += [
+            profiles.check(data["nodetune"], f"the nodetune data of {source}")
+            for source, data in sources
+            if "nodetune" in data
+        ]
+        return cls(
+            profiles.merge(layers) if layers else None,
+            _consent(host, "nodetune_allow_restarts"),
+            _consent(host, "nodetune_allow_local"),
+        )
+
+    def plan(self, node: Platform) -> Plan:
+        return make_plan(node.machine, self.profile or Profile(), node.plan)
+
+    def tuning(self, node: Platform) -> list[Step]:
+        require_root(node)
+        goal = Goal(self.plan(node), bundle.zipapp(), node.switched_off)
+        if problems := preflight.problems(node, goal):
+            raise NodetuneError("preflight failed:" + "".join(f"\n- {p}" for p in problems))
+        return schedule(node, goal, self._disturb)
+
+    def rollback(self, node: Platform) -> list[Step]:
+        require_root(node)
+        return schedule(node, Goal(None), self._disturb)
+
+    def require_remote(self, node: Platform) -> None:
+        if is_this_machine(node) and not self.allow_local:
+            raise InputError(
+                "this is the machine that nodetune is running on",
+                hint="to tune it, pass --allow-local, or set nodetune_allow_local = True",
+            )
+
+    @property
+    def _disturb(self) -> Disturb:
+        return Disturb.ALWAYS if self.allow_restarts else Disturb.WHEN_ABSENT
+
+
+def is_this_machine(node: Platform) -> bool:
+    """By kernel, so that `localhost`, a chroot and a container count as well as `@local`."""
+    return _BOOT_ID.exists() and node.boot_id == _BOOT_ID.read_text().strip()
+
+
+def require_root(node: Platform) -> None:
+    if not node.snapshot.facts["root"]:
+        raise NodetuneError("nodetune needs root", hint='set "_sudo": True in the inventory')
+
+
+def _consent(host: "Host", name: str) -> bool:
+    value = host.data.get(name, False)
+    if str(value).lower() not in ("true", "false"):
+        raise InputError(f"{name} of host {host.name} should be True or False, not {value!r}")
+    return str(value).lower() == "true"

@@ -1,0 +1,100 @@
+"""Calls nodetune's functions on a host, over pyinfra's connection to it."""
+
+import contextlib
+import shlex
+import time
+from typing import Any
+
+from paramiko import SSHException
+from pyinfra.api import Host, StringCommand
+from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
+from pyinfra.api.exceptions import PyinfraError
+
+from nodetune import bundle
+from nodetune.errors import NodetuneError
+from nodetune.model.changes import Change, encode
+from nodetune.model.platform import Platform
+from nodetune.model.snapshot import Snapshot
+
+SNAPSHOT = "nodetune.node.live:snapshot"
+EXECUTE = "nodetune.node.executor:execute"
+_TIMEOUT_S = 900
+_POLL_S = 3
+
+
+def execute_arguments(changes: list[Change]) -> dict[str, Any]:
+    return {"changes": [encode(change) for change in changes]}
+
+
+class Remote:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.name = host.name
+
+    def run(
+        self, command: str, stdin: str = "", timeout_s: int = _TIMEOUT_S
+    ) -> tuple[bool, str, str]:
+        """With the inventory's sudo settings. Returns success, standard output and error."""
+        try:
+            self.host.connect(show_errors=False, raise_exceptions=True)
+            settings, _ = pop_global_arguments(self.host.state, self.host, {})
+            arguments = {
+                key: value for key, value in settings.items() if key in CONNECTOR_ARGUMENT_KEYS
+            }
+            arguments |= {"_stdin": stdin, "_timeout": timeout_s, "_get_pty": False}
+            succeeded, output = self.host.run_shell_command(StringCommand(command), **arguments)
+        except EOFError:
+            raise NodetuneError(
+                "the connection closed, or sudo asked for a password and there is no terminal",
+                hint='for sudo, set "_sudo_password" in the inventory',
+            ) from None
+        except (PyinfraError, SSHException, OSError) as error:
+            raise NodetuneError(f"unreachable: {error or type(error).__name__}") from None
+        return succeeded, output.stdout, output.stderr
+
+    def call(self, target: str, **arguments: Any) -> Any:
+        _, stdout, stderr = self.run(bundle.command(target, None), bundle.pack(arguments))
+        return bundle.answer(stdout, stderr)
+
+    def look(self) -> Platform:
+        return Platform(Snapshot(**self.call(SNAPSHOT)))
+
+    def execute(self, changes: list[Change]) -> list[str]:
+        return list(self.call(EXECUTE, **execute_arguments(changes)))
+
+    def reboot(self, boot_id: str, deadline_s: int) -> None:
+        """Returns once the node has a new boot id and has finished starting."""
+        # On a timer, so that the command answers before the connection goes.
+        timer = "systemd-run --quiet --on-active=3 --timer-property=AccuracySec=100ms"
+        scheduled, _, said = self.run(f"{timer} systemctl reboot")
+        if not scheduled:
+            raise NodetuneError(f"cannot reboot: {said}")
+        deadline = time.monotonic() + deadline_s
+        started = (
+            f'[ "$(cat /proc/sys/kernel/random/boot_id)" != {shlex.quote(boot_id)} ] && '
+            "timeout 30 systemctl is-system-running --wait"
+        )
+        while time.monotonic() < deadline:
+            self._drop_connection()
+            time.sleep(_POLL_S)
+            with contextlib.suppress(NodetuneError):
+                if self.run(started, timeout_s=45)[1].split()[-1:] in (["running"], ["degraded"]):
+                    return
+        raise NodetuneError(
+            f"the node has not come back {deadline_s} s after its reboot",
+            hint="look at its console, or raise --reboot-timeout",
+        )
+
+    def close(self) -> None:
+        if self.host.connected:
+            with contextlib.suppress(PyinfraError, SSHException, OSError, EOFError):
+                self.host.disconnect()
+
+    def _drop_connection(self) -> None:
+        """Says nothing to the host, which may be gone."""
+        if client := getattr(self.host.connector, "client", None):
+            client.close()
+        self.host.connected = False
+        # pyinfra keeps its sudo helper in /tmp, which a reboot may empty.
+        for key in [key for key in self.host.connector_data if "askpass" in key]:
+            del self.host.connector_data[key]

@@ -1,0 +1,90 @@
+"""The main job from end to end on a lab node, through the commands that a user would type."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from nodetune.errors import NodetuneError
+from nodetune.lab.tools import Progress
+from nodetune.lab.vm import HOST, Lab
+from nodetune.report.checks import show_checks, tally
+
+
+def run_demo(out: Console, progress: Progress, *, may_install: bool) -> None:
+    lab = Lab(Path(tempfile.mkdtemp(prefix="nodetune-demo-")))
+
+    def nodetune(command: str, *options: str, expect: int = 0) -> Any:
+        out.rule(" ".join(["nodetune", command, "inventory.py", *options]))
+        done = subprocess.run(
+            [sys.executable, "-m", "nodetune.cli", command, str(lab.inventory), *options],
+            stdout=subprocess.PIPE if "--json" in options else None,
+        )
+        result = json.loads(done.stdout)["hosts"][HOST] if done.stdout else None
+        if command == "verify" and result:
+            show_checks(out, {HOST: result})
+        if done.returncode != expect:
+            raise NodetuneError(f"{command} exited with {done.returncode}, where {expect} was due")
+        return result
+
+    with lab.running(progress, may_install=may_install):
+        nodetune("plan")
+        before = nodetune("verify", "--json", expect=1)
+        nodetune("apply", "--reboot", "--yes")
+        after = nodetune("verify", "--json")
+        again = nodetune("apply", "--reboot", "--yes", "--json")
+        out.print(f"{HOST}: {again['state']}")
+        if again["state"] != "unchanged":
+            raise NodetuneError(f"a second apply made changes: {again['changes']}")
+    out.print(_comparison(before, after))
+    out.print("The lab node is removed.")
+
+
+def _comparison(before: dict[str, Any], after: dict[str, Any]) -> Table:
+    table = Table("", "Before", "After", title="The lab node")
+    for name, figure in _FIGURES.items():
+        table.add_row(name, *(_or_unmeasured(figure, result) for result in (before, after)))
+    return table
+
+
+def _or_unmeasured(figure: Callable[[dict[str, Any]], str], result: dict[str, Any]) -> str:
+    try:
+        return figure(result)
+    except KeyError:
+        return "not measured"
+
+
+def _isolated_rate(result: dict[str, Any], count: Callable[[dict[str, Any]], int]) -> str:
+    runs = [run for run in result["measurements"]["jitter"]["runs"] if run["role"] == "isolated"]
+    return f"{sum(map(count, runs)) / sum(run['seconds'] for run in runs):.1f}"
+
+
+def _pod(result: dict[str, Any], role: str) -> Any:
+    return result["measurements"]["pods"]["pods"][role]
+
+
+def _critical_share(result: dict[str, Any]) -> str:
+    critical, batch = (_pod(result, role)["pod"]["usage_usec"] for role in ("critical", "batch"))
+    return f"{100 * critical / (critical + batch):.0f}%"
+
+
+_FIGURES: dict[str, Callable[[dict[str, Any]], str]] = {
+    "Failed checks": lambda result: str(tally(result["checks"])["fail"]),
+    "Ticks/s on a busy isolated CPU": lambda result: _isolated_rate(
+        result, lambda run: run["ticks"]
+    ),
+    "Device interrupts/s there": lambda result: _isolated_rate(
+        result, lambda run: sum(irq["count"] for irq in run["irqs"])
+    ),
+    "A Guaranteed pod's CPUs": lambda result: _pod(result, "guaranteed")["cpuset"],
+    "Its throttled periods": lambda result: str(
+        max(_pod(result, "guaranteed")[level]["nr_throttled"] for level in ("pod", "container"))
+    ),
+    "A critical pod's share against batch": _critical_share,
+}

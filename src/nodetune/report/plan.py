@@ -1,0 +1,118 @@
+"""A plan as a drawing of the machine, and as JSON."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.kubelet import reserved_millicpus
+from nodetune.model.machine import Core, Machine
+from nodetune.model.plan import Plan
+from nodetune.model.platform import Platform
+from nodetune.planning import advice
+from nodetune.report.text import plain
+
+_CORES_PER_ROW = 48
+_AUTOSCALER_TAG = "k8s.io/cluster-autoscaler/node-template/resources/cpu"
+_DEVICE_NAMES = {"gpu": "GPU", "fast-nic": "fast NIC", "nvme": "NVMe"}
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    machine: Machine
+    plan: Plan
+    allocatable_before: float
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, node: Platform, plan: Plan, problems: list[str]) -> "PlanReport":
+        reserved = reserved_millicpus(node.kubelet.present_settings()) if node.kubelet else 0
+        before = len(node.machine.online) - reserved / 1000
+        return cls(node.machine, plan, before, advice.warnings(node.machine, plan) + problems)
+
+    @property
+    def allocatable_after(self) -> float:
+        return len(self.plan.isolated) or self.allocatable_before
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "housekeeping": str(self.plan.housekeeping),
+            "isolated": str(self.plan.isolated),
+            "kernel_args": self.plan.kernel_args,
+            "warnings": self.warnings,
+            "gpus": [
+                {
+                    "pci": gpu.pci,
+                    "numa_node": gpu.numa_node,
+                    "cpus": str(gpu.cpus & self.plan.isolated),
+                }
+                for gpu in self.machine.gpus
+            ],
+            "reasons": list(self.plan.reasons),
+            "allocatable_cpus": {
+                "before": self.allocatable_before,
+                "after": self.allocatable_after,
+            },
+        }
+
+    def show(self, out: Console, name: str) -> None:
+        machine, plan = self.machine, self.plan
+        size = f"{len(machine.online)} CPUs in {len(machine.cores)} cores, {len(machine.gpus)} GPUs"
+        out.print(plain(f"{name}: {size}", "bold"))
+        self._draw(out)
+        out.print(Text.assemble(("  H", "bold yellow"), f" housekeeping  {plan.housekeeping}"))
+        out.print(Text.assemble(("  i", "green"), f" isolated      {plan.isolated or 'none'}"))
+        if plan.kernel_args:
+            out.print(f"  Kernel arguments: {' '.join(plan.kernel_args)}")
+        out.print("  Why:")
+        for reason in plan.reasons:
+            out.print(f"    - {reason}")
+        before, after = self.allocatable_before, self.allocatable_after
+        out.print(f"  Allocatable CPUs: {before:g} before, {after:g} after")
+        if plan.isolated:
+            reserved = len(plan.housekeeping)
+            out.print(
+                f"    Karpenter: make kubeReserved.cpu and systemReserved.cpu add up to {reserved}"
+            )
+            out.print(f"    Cluster Autoscaler: {_AUTOSCALER_TAG}={after:g}")
+        for warning in self.warnings:
+            out.print(plain(f"  Warning: {warning}", "yellow"))
+
+    def _draw(self, out: Console) -> None:
+        def place(core: Core) -> tuple[int, int]:
+            return core.socket, -1 if core.numa_node is None else core.numa_node
+
+        drawn = set()
+        for (socket, node), group in groupby(sorted(self.machine.cores, key=place), place):
+            cores = list(group)
+            cpus = CpuSet.union(core.cpus for core in cores)
+            out.print(
+                f"  socket {socket}, NUMA node {'unknown' if node < 0 else node}: CPUs {cpus}"
+            )
+            for start in range(0, len(cores), _CORES_PER_ROW):
+                row = Text("    ")
+                for index, core in enumerate(cores[start : start + _CORES_PER_ROW], 1):
+                    row.append(
+                        *(
+                            ("i", "green")
+                            if core.cpus <= self.plan.isolated
+                            else ("H", "bold yellow")
+                        )
+                    )
+                    row.append("" if index % 8 else " ")
+                out.print(row)
+            if node not in drawn:
+                self._list_devices(out, node, "    ")
+            drawn.add(node)
+        self._list_devices(out, None, "  NUMA node unknown: ")
+
+    def _list_devices(self, out: Console, node: int | None, indent: str) -> None:
+        for kind, name in _DEVICE_NAMES.items():
+            here = [d.pci for d in self.machine.devices if (d.kind, d.numa_node) == (kind, node)]
+            if here:
+                out.print(
+                    plain(f"{indent}{name} {' '.join(here)}", "cyan" if kind == "gpu" else "dim")
+                )

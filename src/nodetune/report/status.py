@@ -1,0 +1,50 @@
+"""A node's state against its own plan, with its pods."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from nodetune.knobs import schedule
+from nodetune.knobs.knob import Goal
+from nodetune.model.platform import Platform
+from nodetune.node import pods
+from nodetune.report.outcome import Outcome
+from nodetune.report.text import plain
+
+
+def status_of(node: Platform, observed: dict[str, Any]) -> dict[str, Any]:
+    outcome = Outcome.foreseen(
+        node, schedule(node, Goal(node.plan, switched_off=node.switched_off))
+    )
+    if outcome.changes or outcome.pending:
+        state = "drifted" if outcome.changes else "pending"
+    else:
+        state = "untuned" if node.plan is None else "off" if node.switched_off else "tuned"
+    return {
+        **outcome.as_json(dry=True),
+        "state": state,
+        "notes": outcome.notes + pods.notes(observed),
+        "agent": observed["agent"],
+        "pods": observed["pods"],
+    }
+
+
+def show_status(out: Console, host: str, status: dict[str, Any]) -> None:
+    if status["error"]:
+        out.print(plain(f"{host}: {status['error']}", "bold red"))
+        return
+    out.print(plain(f"{host}: {status['state']}; agent {status['agent']}", "bold"))
+    if status["pods"]:
+        table = Table("Pod", "QoS", "Tier", "Protection", "CPU wait", "Throttled", box=None)
+        table.columns[0].overflow = "fold"
+        for pod in status["pods"]:
+            table.add_row(
+                plain(f"{pod['namespace']}/{pod['name']}"),
+                *(plain(pod[key] or "-") for key in ("qos", "tier", "protection")),
+                *(f"{pod[key]:.0f}%" for key in ("cpu_wait_percent", "throttled_percent")),
+            )
+        out.print(table)
+    for prefix, key in (("drift: ", "changes"), ("pending: ", "pending"), ("", "notes")):
+        for line in status[key]:
+            out.print(plain(f"  {prefix}{line}", "yellow"))

@@ -1,0 +1,129 @@
+"""Options and fixtures of the suite. docs/verify.md says what each check proves."""
+
+from pathlib import Path
+
+import pytest
+
+from nodetune import profiles
+from nodetune.checking.examination import Examination
+from nodetune.errors import InputError, NodetuneError
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("nodetune")
+    group.addoption("--profile", type=Path, help="judge by this profile, not the node's own plan")
+    group.addoption("--quick", action="store_true", help="only read: run no probes")
+    group.addoption("--baseline", type=Path, help="take latency limits from a saved verify --json")
+    group.addoption(
+        "--allow-skip",
+        action="append",
+        default=[],
+        choices=["jitter", "pods"],
+        help="do not fail when this probe cannot run",
+    )
+
+
+def pytest_configure(config):
+    # Left alone, testinfra would test this machine.
+    if not (config.option.hosts or config.option.help):
+        raise pytest.UsageError("name the nodes to verify, as in --hosts=ssh://root@node")
+    config.addinivalue_line("markers", "workload: judges the tenants' pods, not the node")
+    config.nodetune_examinations = {}
+    try:
+        path = config.getoption("profile")
+        config.nodetune_profile = profiles.merge([profiles.read_file(path)]) if path else None
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Reading comes first, so that the probes' own pods are never what is read."""
+
+    def probes(item):
+        return bool({"jitter", "probe_pods"} & set(item.fixturenames))
+
+    items.sort(key=probes)
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if probes(item)])
+        items[:] = [item for item in items if not probes(item)]
+
+
+@pytest.fixture
+def examination(host, pytestconfig):
+    """One per host: testinfra's own fixture lasts only for a module."""
+
+    def shell(command):
+        try:
+            result = host.run(command)
+        except NodetuneError:
+            raise
+        except Exception as error:  # each backend has its own
+            said = getattr(error.args[0], "stderr", error) if error.args else error
+            raise NodetuneError(f"unreachable: {said}") from None
+        return result.stdout, result.stderr
+
+    known = pytestconfig.nodetune_examinations
+    first = host not in known
+    if first:
+        try:
+            known[host] = Examination(shell, pytestconfig.nodetune_profile)
+        except NodetuneError as error:
+            known[host] = error
+    if isinstance(known[host], NodetuneError):
+        if first:
+            pytest.fail(str(known[host]), pytrace=False)
+        pytest.skip("the node could not be examined")
+    return known[host]
+
+
+@pytest.fixture
+def partitioned(examination):
+    if not examination.plan.profile.cpus.partition:
+        pytest.skip("the profile leaves the CPUs unpartitioned")
+    return examination
+
+
+@pytest.fixture
+def tiered(examination):
+    if not examination.plan.profile.tiers.enabled:
+        pytest.skip("the profile turns tiers off")
+    return examination
+
+
+@pytest.fixture
+def jitter(partitioned, pytestconfig):
+    return _probe(partitioned, "jitter", pytestconfig)
+
+
+@pytest.fixture
+def probe_pods(examination, pytestconfig):
+    return _probe(examination, "pods", pytestconfig)["pods"]
+
+
+@pytest.fixture
+def expect_none():
+    """Asserts that a list of faults is empty, and names the first few."""
+
+    def check(faults, most=6):
+        __tracebackhide__ = True
+        faults = list(dict.fromkeys(map(str, faults)))
+        more = [f"and {len(faults) - most} more"] if len(faults) > most else []
+        assert not faults, "; ".join(faults[:most] + more)
+
+    return check
+
+
+@pytest.fixture
+def say(request):
+    """Gives a passing check its figure."""
+    return lambda detail: request.node.user_properties.append(("detail", detail))
+
+
+def _probe(examination, name, config):
+    try:
+        return examination.probe(name)
+    except NodetuneError as error:
+        reason = f"the {name} probe could not run: {error}"
+    if name in config.getoption("allow_skip"):
+        pytest.skip(reason)
+    pytest.fail(f"{reason} (--allow-skip {name} accepts that)", pytrace=False)

@@ -1,0 +1,137 @@
+"""What interrupts a thread that has an isolated CPU, with the node idle and loaded."""
+
+import pytest
+
+from nodetune.checking.baseline import timer_p99_limit_us
+from nodetune.knobs import irqs
+
+MOST_TICKS_PER_S = 5
+MOST_PREEMPTIONS_PER_S = 5
+MOST_STOLEN_PERCENT = 1
+# The slowest kernels tick 100 times a second.
+FEWEST_CONTROL_TICKS_PER_S = 30
+
+
+@pytest.fixture
+def isolated(jitter):
+    return [run for run in jitter["runs"] if run["role"] == "isolated"]
+
+
+@pytest.fixture
+def alone(isolated, pytestconfig):
+    """The runs in which no tenant was using the CPU: shared pods have every right to."""
+    runs = [run for run in isolated if not _tasks(run, "pod", more_often_than=1)]
+    if not runs:
+        reason = "the jitter probe found pods at work on every free isolated CPU"
+        (pytest.skip if "jitter" in pytestconfig.getoption("allow_skip") else pytest.fail)(reason)
+    return runs
+
+
+@pytest.fixture
+def controls(jitter):
+    return [run for run in jitter["runs"] if run["role"] == "control"]
+
+
+def test_jitter_probe_sees_the_noisy_control(controls, say):
+    for run in controls:
+        assert _per_s(run, run["ticks"]) >= FEWEST_CONTROL_TICKS_PER_S, f"{_at(run)}: saw no ticks"
+        names = [task["name"] for task in run["tasks"]]
+        assert "nodetune-noise" in names, f"{_at(run)}: did not see the noise process"
+        assert run["gaps"], f"{_at(run)}: the loop never ran"
+        assert run["gaps"]["max_us"] >= 500, f"{_at(run)}: saw no gap from 2 ms bursts of noise"
+        assert run["timer"], f"{_at(run)}: the timer never ran"
+    say(f"{min(_per_s(run, run['ticks']) for run in controls):.0f} ticks/s or more")
+
+
+def test_busy_isolated_cpus_take_no_ticks(partitioned, alone, expect_none, say):
+    if not partitioned.plan.profile.cpus.nohz_full:
+        pytest.skip("the profile leaves the tick running")
+    runs = [run for run in alone if run["cpu"] != partitioned.node.machine.online.first]
+    expect_none(
+        f"{_at(run)}: {_per_s(run, run['ticks']):.0f} ticks/s{_beside(run)}"
+        for run in runs
+        if _per_s(run, run["ticks"]) > MOST_TICKS_PER_S
+    )
+    say(f"at most {max((_per_s(run, run['ticks']) for run in runs), default=0):.1f} ticks/s")
+
+
+def test_isolated_cpus_take_no_device_interrupts(partitioned, isolated, expect_none):
+    managed = {irq.number for irq in irqs.unmovable(partitioned.node)}
+    expect_none(
+        f"{_at(run)}: {_per_s(run, irq['count']):.3g} interrupts/s "
+        f"from IRQ {irq['irq']}, {irq['name']}"
+        for run in isolated
+        for irq in run["irqs"]
+        # A moved IRQ fires once more where it was. A managed one answers I/O issued on its CPU.
+        if irq["count"] > 1 and not (irq["irq"] in managed and _tasks(run, "pod"))
+    )
+
+
+def test_isolated_cpus_run_no_other_tasks(isolated, expect_none):
+    intrusions = [
+        f"{_at(run)}: {task['name']} (pid {task['pid']}) "
+        f"ran {task['times']} times, for {task['ms']} ms"
+        for run in isolated
+        for owner in ("host", "kernel")
+        for task in _tasks(run, owner, more_often_than=MOST_PREEMPTIONS_PER_S)
+    ]
+    starved = [f"{_at(run)}: the probe never got the CPU" for run in isolated if not run["gaps"]]
+    expect_none(intrusions + starved)
+
+
+def test_isolated_cpus_lose_less_time_than_the_control(jitter, alone, controls, expect_none, say):
+    if jitter["emulated"]:
+        pytest.skip("times mean nothing under emulation")
+    control = min(run["gaps"]["lost_percent"] for run in controls if run["gaps"])
+    lost = [(run, run["gaps"]["lost_percent"]) for run in alone if run["gaps"]]
+    if any(run["steal_percent"] > MOST_STOLEN_PERCENT for run, _ in lost):
+        pytest.skip(
+            f"the hypervisor took up to {max(run['steal_percent'] for run, _ in lost)}% of a CPU"
+        )
+    expect_none(
+        f"{_at(run)}: lost {percent:.1f}% of its time, and the control {control:.1f}%{_beside(run)}"
+        for run, percent in lost
+        if percent > control / 5
+    )
+    say(f"at most {max((percent for _, percent in lost), default=0):.2f}%, against {control:.0f}%")
+
+
+def test_latency_is_within_its_limits(partitioned, alone, pytestconfig, expect_none):
+    limits, baseline = partitioned.limits, pytestconfig.getoption("baseline")
+    p99 = limits.timer_p99_us or (baseline and timer_p99_limit_us(baseline))
+    named = [
+        ("timer", "p99_us", p99),
+        ("timer", "max_us", limits.timer_max_us),
+        ("gaps", "max_us", limits.gap_max_us),
+    ]
+    if not any(limit for _, _, limit in named):
+        pytest.skip("neither the profile nor a baseline gives limits")
+    expect_none(
+        f"{_at(run)}: {loop} {figure[:3]} is {run[loop][figure]} µs, over {limit} µs{_beside(run)}"
+        for run in alone
+        for loop, figure, limit in named
+        if limit and run[loop] and run[loop][figure] > limit
+    )
+
+
+def _at(run):
+    return f"CPU {run['cpu']} ({run['condition']})"
+
+
+def _per_s(run, count):
+    return count / run["seconds"]
+
+
+def _tasks(run, owner, more_often_than=0):
+    """Those that ran more often than that each second, or else for a quarter of the time."""
+    return [
+        task
+        for task in run["tasks"]
+        if task["owner"] == owner
+        and (_per_s(run, task["times"]) > more_often_than or _per_s(run, task["ms"]) > 250)
+    ]
+
+
+def _beside(run):
+    names = [task["name"] for task in run["tasks"][:3]]
+    return f", beside {', '.join(names)}" if names else ""

@@ -1,0 +1,37 @@
+"""The kubelet hands out CPUs as planned."""
+
+from nodetune.model.cpuset import CpuSet
+
+
+def test_kubelet_is_healthy(examination):
+    error = examination.audit["kubelet_error"]
+    assert not error, f"the kubelet's health endpoint: {error}"
+
+
+def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
+    kubelet = partitioned.kubelet
+    # The running kubelet writes its policy there as it starts.
+    policy = kubelet.checkpoint().get("policyName", "unknown")
+    assert policy == "static", f"by its checkpoint, the kubelet's CPU manager policy is {policy}"
+    drift = [
+        c for c in partitioned.drift("kubelet") if getattr(c, "path", "") != kubelet.checkpoint_path
+    ]
+    expect_none([*partitioned.problems("kubelet"), *(f"needs: {change}" for change in drift)])
+
+
+def test_kubelet_checkpoint_fits_its_settings(partitioned):
+    kubelet = partitioned.kubelet
+    fits = kubelet.checkpoint_fits(kubelet.present_settings(), partitioned.node.machine.online)
+    assert fits, f"{kubelet.checkpoint_path} is stale, and would stop the kubelet's next start"
+
+
+def test_pods_inherit_no_cpu_affinity(partitioned, expect_none):
+    housekeeping = partitioned.plan.housekeeping
+    confined = [
+        f"{container['name']} has CPUs {cpuset}, "
+        f"but its threads may use only {cpuset & housekeeping}"
+        for container in partitioned.audit["containers"]
+        if not (cpuset := CpuSet.parse(container["cpuset"])) <= housekeeping
+        and CpuSet.parse(container["affinity"]) == cpuset & housekeeping
+    ]
+    expect_none([*confined, *partitioned.problems("slices")])

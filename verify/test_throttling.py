@@ -1,0 +1,59 @@
+"""Real pods under load: their CPUs, their limits and their shares."""
+
+import pytest
+
+from nodetune.model.cpuset import CpuSet
+
+LEAST_CRITICAL_PERCENT = 90
+FIRST_KUBELET_WITHOUT_QUOTA = (1, 33)
+
+
+def test_pod_probe_sees_the_limited_control_throttled(probe_pods, say):
+    periods, stall_ms = _throttling(probe_pods["control"])
+    assert periods, "a spinning pod with a limit of 100m was never throttled"
+    say(f"{periods} periods, for {stall_ms:.0f} ms each")
+
+
+def test_guaranteed_pod_has_exclusive_cores(partitioned, probe_pods, say):
+    cpus = CpuSet.parse(probe_pods["guaranteed"]["affinity"])
+    shared = cpus & CpuSet.parse(probe_pods["critical"]["cpuset"])
+    assert not shared, f"it shares CPUs {shared} with Burstable pods"
+    assert cpus, "it had no threads"
+    assert cpus <= partitioned.plan.isolated, f"it runs on {cpus}, which are not all isolated"
+    say(f"CPUs {cpus}")
+
+
+def test_guaranteed_pod_is_never_throttled(partitioned, probe_pods):
+    pod = probe_pods["guaranteed"]
+    periods, stall_ms = _throttling(pod)
+    assert pod["container"]["usage_usec"], "it never ran"
+    if periods and (partitioned.kubelet.version or (0, 0)) < FIRST_KUBELET_WITHOUT_QUOTA:
+        pytest.skip("kubelets before 1.33 put a quota on exclusive CPUs too")
+    assert not periods, f"it was throttled in {periods} periods, for {stall_ms:.0f} ms each"
+
+
+def test_burstable_pod_can_use_the_whole_shared_pool(probe_pods, say):
+    pod = probe_pods["critical"]
+    assert pod["affinity"] == pod["cpuset"], (
+        f"its cpuset is {pod['cpuset']}, but its threads may use only {pod['affinity']}"
+    )
+    say(f"CPUs {pod['cpuset']}")
+
+
+def test_batch_pod_is_idle_from_its_first_instruction(tiered, probe_pods):
+    if tiered.node.snapshot.facts.get("nri") == "absent":
+        pytest.skip("this containerd has no NRI, so ordering is not guaranteed")
+    assert probe_pods["batch"]["idle_at_start"], "its first act found cpu.idle unset"
+
+
+def test_critical_pod_wins_the_cpu_from_batch(tiered, probe_pods, say):
+    critical, batch = (probe_pods[role]["pod"]["usage_usec"] for role in ("critical", "batch"))
+    percent = 100 * critical / max(critical + batch, 1)
+    assert percent >= LEAST_CRITICAL_PERCENT, f"it got {percent:.0f}% of a contended CPU"
+    say(f"{percent:.1f}% of a contended CPU")
+
+
+def _throttling(pod):
+    """Periods and the mean stall, at whichever of the pod's and the container's limit bit most."""
+    stat = max(pod["pod"], pod["container"], key=lambda stat: stat["nr_throttled"])
+    return stat["nr_throttled"], stat["throttled_usec"] / 1000 / max(stat["nr_throttled"], 1)
