@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-lab lint
+
+demo: $(READY)
+	$(BIN)/nodetune lab demo --install-packages
+
+test: $(READY)
+	$(BIN)/pytest
+
+# SCENARIOS=core runs the one that CI does.
+SCENARIOS ?= lab
+test-lab: $(READY)
+	$(BIN)/pytest -m $(SCENARIOS) -v tests/lab
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(READY): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "nodetune needs Python 3.11 or later: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv .venv || \
+		{ echo "On Debian and Ubuntu, install python3-venv first"; exit 1; }
+	$(BIN)/pip install --quiet --editable '.[lab,dev]'
+	touch $@

@@ -1,0 +1,2 @@
+_sudo = True
+nodetune = {"tiers": {"batch_namespaces": ["jobs"]}}

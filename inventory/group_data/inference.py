@@ -1,0 +1,1 @@
+nodetune_profile = "inference"

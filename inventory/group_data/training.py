@@ -1,0 +1,1 @@
+nodetune_profile = "training"

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from nodetune.model import archive
+from nodetune.model.example import example_snapshot
+
+
+def test_the_example_is_drawn_with_its_reasons_and_its_cost(nodetune):
+    shown = nodetune("plan", "--machine", "example").stdout
+    for part in (
+        "generated-example",
+        "HHiiiiii",
+        "GPU 0001:10:00.0",
+        "about 4%",
+        "192 before, 184 after",
+    ):
+        assert part in shown
+
+
+def test_json_follows_the_contract_and_out_holds_the_files(nodetune, tmp_path):
+    (tmp_path / "gpu-1.tar.gz").write_bytes(archive.pack(example_snapshot(2, 4, 2)))
+    done = nodetune(
+        "plan",
+        "--machine",
+        "gpu-1.tar.gz",
+        "--profile",
+        "training",
+        "--json",
+        "--out",
+        "out",
+        cwd=tmp_path,
+    )
+    document = json.loads(done.stdout)
+    plan = document["hosts"]["gpu-1"]
+    assert (document["version"], plan["housekeeping"], plan["warnings"]) == (1, "0,4,8,12", [])
+    assert plan["gpus"][1] == {"pci": "0001:10:00.0", "numa_node": 1, "cpus": "5-7,13-15"}
+    assert not [argument for argument in plan["kernel_args"] if "nohz_full" in argument]
+    etc = tmp_path / "out/gpu-1/etc"
+    assert "best-effort" in (etc / "kubernetes/kubelet.conf.d/90-nodetune.conf").read_text()
+    assert "irqaffinity=0,4,8,12" in (etc / "default/grub.d/zzz-nodetune.cfg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["plan"], "--machine example"),
+        (["plan", "--machine", "absent"], "cannot read absent"),
+        (["plan", "--machine", "."], "no CPUs are described"),
+        (["plan", "--machine", "example", "--profile", "absent.toml"], "cannot read the profile"),
+        (["plan", "absent.py"], "no inventory file"),
+        (["verify"], "INVENTORY"),
+        (["lab", "ssh"], "no lab node runs"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause(nodetune, tmp_path, arguments, cause):
+    done = nodetune(*arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr

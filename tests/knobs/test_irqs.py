@@ -1,0 +1,84 @@
+import errno
+
+import pytest
+
+from nodetune.errors import NodetuneError
+from nodetune.knobs import irqs
+from nodetune.model import envfile
+from nodetune.node import files
+
+IRQBALANCE = "/etc/default/irqbalance"
+
+
+def affinities(node):
+    return [node.read(f"/proc/irq/{irq}/smp_affinity_list").strip() for irq in (24, 25, 26)]
+
+
+@pytest.fixture
+def kernel_refuses_irq_25(monkeypatch):
+    """A stand-in for the kernel's refusal, which a plain file never gives to root."""
+    write = files.write_setting
+
+    def refuse_with(code):
+        def refusing(path, value):
+            if "/irq/25/" in path:
+                raise OSError(code, "refused")
+            write(path, value)
+
+        monkeypatch.setattr(files, "write_setting", refusing)
+
+    return refuse_with
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EPERM])
+def test_case_15_a_refused_irq_is_unmovable_and_the_rest_go_on(node, kernel_refuses_irq_25, code):
+    kernel_refuses_irq_25(code)
+    node.apply()
+    assert affinities(node) == ["0,4", "0-7", "0,4"]
+    assert [irq.number for irq in irqs.unmovable(node.look())] == [25]
+    assert node.apply()[0] == []
+    node.reboot()
+    assert irqs.unmovable(node.look()) == []
+
+
+def test_case_16_enospc_is_explained_as_out_of_vectors(node, kernel_refuses_irq_25):
+    kernel_refuses_irq_25(errno.ENOSPC)
+    with pytest.raises(
+        NodetuneError, match=r"out of interrupt vectors.*irq/25.*housekeeping_cores"
+    ):
+        node.apply()
+    assert affinities(node) == ["0,4", "0-7", "0,4"]
+
+
+@pytest.mark.parametrize("theirs", ["IRQBALANCE_BANNED_CPUS=01", "IRQBALANCE_BANNED_CPULIST='0'"])
+def test_case_17_both_of_irqbalances_variables_get_one_ban(node, theirs):
+    node.write(IRQBALANCE, f"{theirs}\n")
+    assert "restart irqbalance.service" in node.apply()[0]
+    assert envfile.parse(node.read(IRQBALANCE)) == {
+        "IRQBALANCE_BANNED_CPUS": "000000ef",
+        "IRQBALANCE_BANNED_CPULIST": "0-3,5-7",
+    }
+    assert node.apply()[0] == []
+    assert "restart irqbalance.service" in node.rollback()[0]
+    assert node.read(IRQBALANCE) == f"{theirs}\n"
+
+
+def test_case_18_irqs_that_come_later_default_to_housekeeping(node):
+    node.apply()
+    assert node.read(irqs.DEFAULT_AFFINITY).strip() == "00000011"
+
+
+def test_an_irq_stays_on_its_devices_numa_node(node):
+    node.write("/proc/irq/25/node", "1\n")
+    node.apply(cpus={"housekeeping": "0,2,4,6"})
+    assert affinities(node) == ["0,2,4,6", "2,6", "0,2,4,6"]
+
+
+def test_rollback_puts_irqs_back_only_within_the_boot_that_moved_them(node):
+    node.apply()
+    node.rollback()
+    assert affinities(node) == ["0-7"] * 3
+    node.apply()
+    node.reboot()
+    node.rollback()
+    assert affinities(node) == ["0,4"] * 3

@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.lab.node import LabNode
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.lab)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, request):
+    """A new node for each module. NODETUNE_LAB_DIR names a running one to use instead."""
+    if folder := os.environ.get("NODETUNE_LAB_DIR"):
+        yield LabNode(Path(folder))
+        return
+    node, failed_before = LabNode(tmp_path_factory.mktemp("lab")), request.session.testsfailed
+    node.up(print, may_install=True)
+    yield node
+    node.down(keep_console=request.session.testsfailed > failed_before)
+
+
+@pytest.fixture(scope="module")
+def tuned_lab(lab):
+    lab.nodetune("apply", "--reboot", "--yes")
+    return lab
+
+
+@pytest.fixture
+def tuned(tuned_lab):
+    """The tuned node, with the test's pods removed afterwards."""
+    yield tuned_lab
+    tuned_lab.remove_pods()

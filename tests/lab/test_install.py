@@ -1,0 +1,36 @@
+"""nodetune as users install it, run from outside the checkout."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def wheel_through_sdist(folder):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    return f"git+{CHECKOUT.as_uri()}"
+
+
+@pytest.mark.parametrize(
+    ("source", "profile", "argument"),
+    [
+        (wheel_through_sdist, "lowest-latency", "isolcpus=domain"),
+        (git_url, "training", "isolcpus=managed_irq"),
+    ],
+)
+def test_it_plans_applies_and_verifies(lab, tmp_path, source, profile, argument):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", source(tmp_path)], check=True)
+    lab.program = (tmp_path / "venv/bin/nodetune",)
+    assert lab.nodetune("plan", "--profile", profile)["housekeeping"] == "0-1"
+    assert lab.nodetune("apply", "--profile", profile, "--reboot", "--yes")["state"] == "changed"
+    running = lab.run("cat /proc/cmdline")
+    assert (argument in running, "nohz_full" in running) == (True, profile != "training")
+    assert "pods" in lab.nodetune("verify")["measurements"]

@@ -1,0 +1,91 @@
+"""The core scenario. Its tests are steps, in order, on one node."""
+
+import pytest
+
+from nodetune.lab.vm import HOST
+from nodetune.model.cpuset import CpuSet
+from tests.lab.node import manifest
+
+pytestmark = pytest.mark.core
+
+FINGERPRINT = """
+find /etc /boot /usr/local | sort
+find /etc /boot/grub/grub.cfg /var/lib/kubelet/config.yaml -type f | sort | xargs md5sum
+"""
+
+
+def suite(lab, *options):
+    return lab.tool(
+        "pytest", "verify/", f"--hosts=ssh://{HOST}", f"--ssh-config={lab.ssh_config}", *options
+    )
+
+
+@pytest.fixture(scope="module")
+def untuned(lab):
+    """The node with a batch pod and habits of its own, and what rollback must come back to."""
+    lab.run(
+        "echo IRQBALANCE_BANNED_CPUS=02 >> /etc/default/irqbalance; systemctl restart irqbalance"
+    )
+    lab.start_pods(manifest("at-boot", tier="batch"))
+    return lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")
+
+
+def test_the_tick_check_fails_before(lab, untuned):
+    done = suite(lab, "-k", "take_no_ticks")
+    assert (done.returncode, "ticks/s" in done.stdout) == (1, True), done.stdout
+
+
+def test_a_dry_run_reports_drift_and_changes_nothing(lab, untuned):
+    assert lab.nodetune("apply", "--dry", expect=3)["cost"] == "reboot"
+    assert lab.nodetune("status")["state"] == "untuned"
+    assert lab.run(FINGERPRINT) == untuned[0]
+
+
+def test_pyinfra_converges_and_leaves_the_disruptive_work_pending(lab, untuned):
+    kubelet = lab.run("pidof kubelet")
+    done = lab.tool("pyinfra", "-y", lab.inventory, "deploys/tune.py")
+    assert done.returncode == 0, done.stderr
+    assert "pending: reboot" in done.stderr
+    assert "pending: restart kubelet" in done.stderr
+    assert lab.nodetune("apply", "--yes", expect=3)["changes"] == []
+    assert lab.run("pidof kubelet") == kubelet
+
+
+def test_the_whole_suite_passes_after_the_reboot(lab):
+    assert lab.nodetune("apply", "--reboot", "--yes")["changes"] == ["reboot"]
+    assert lab.first_act("at-boot")[1], "a batch pod that starts at boot was not idle at once"
+    done = suite(lab)
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_second_apply_changes_and_restarts_nothing(lab):
+    before = lab.invocations(), lab.run(FINGERPRINT)
+    assert lab.nodetune("apply", "--reboot", "--yes")["state"] == "unchanged"
+    assert (lab.invocations(), lab.run(FINGERPRINT)) == before
+
+
+def test_cases_15_17_18_irqs_stay_put_through_a_late_driver_and_irqbalances_passes(lab):
+    lab.run("modprobe -r nvme; modprobe nvme; sleep 25")
+    listing = lab.run(
+        "cd /proc/irq; for q in */nvme0q*; do echo $q `cat ${q%/*}/smp_affinity_list`; done"
+    )
+    rows = {
+        path.split("/")[1]: (path.split("/")[0], cpus)
+        for path, cpus in map(str.split, listing.splitlines())
+    }
+    assert CpuSet.parse(rows["nvme0q0"][1]) <= CpuSet.parse("0-1")
+    managed, cpus = rows["nvme0q8"]
+    assert not CpuSet.parse(cpus) <= CpuSet.parse("0-1")
+    assert "refused" in lab.run(f"echo 0 > /proc/irq/{managed}/smp_affinity_list || echo refused")
+    assert lab.nodetune("status")["state"] == "tuned"
+
+
+def test_rollback_and_a_reboot_leave_the_node_untuned_and_its_kubelet_healthy(lab, untuned):
+    lab.nodetune("rollback", "--reboot", "--yes")
+    assert (lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")) == untuned
+    assert '"policyName":"none"' in lab.run("cat /var/lib/kubelet/cpu_manager_state")
+    assert (
+        lab.run("systemctl is-system-running; ls /var/lib | grep nodetune || true") == "running\n"
+    )
+    assert lab.first_act("at-boot")[:2] == (4, False)
+    assert lab.nodetune("rollback", "--yes")["state"] == "unchanged"

@@ -1,0 +1,171 @@
+"""A stand-in for a node: a folder of files, with systemd and GRUB's generator acted out.
+
+GRUB's drop-ins are sourced by a real shell. tests/lab covers the same ground on a real node.
+"""
+
+import json
+import subprocess
+import uuid
+from pathlib import Path
+
+from nodetune import profiles
+from nodetune.errors import NodetuneError
+from nodetune.knobs import Disturb, preflight, schedule
+from nodetune.knobs.knob import Goal
+from nodetune.model import paths
+from nodetune.model.collect import GRUB_CONFIG, collect
+from nodetune.model.example import example_snapshot
+from nodetune.model.platform import Platform
+from nodetune.model.tree import Folder
+from nodetune.node.executor import Executor
+from nodetune.planning import make_plan
+from nodetune.resources import PACKAGE
+
+CHECKPOINT = "/var/lib/kubelet/cpu_manager_state"
+KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
+_GUEST = PACKAGE / "lab/guest"
+_UNITS = "/usr/lib/systemd/system"
+_FILES = {
+    "/proc/sys/kernel/osrelease": "6.12.0",
+    "/proc/sys/kernel/numa_balancing": "1",
+    "/proc/sys/vm/stat_interval": "1",
+    "/proc/irq/default_smp_affinity": "ff",
+    **{f"/proc/irq/{irq}/smp_affinity_list": "0-7" for irq in (24, 25, 26)},
+    "/sys/devices/system/cpu/nohz_full": "(null)",
+    "/sys/devices/virtual/workqueue/cpumask": "ff",
+    "/sys/fs/cgroup/cgroup.controllers": "cpuset cpu memory",
+    "/sys/fs/cgroup/system.slice/cpu.weight": "100",
+    "/sys/fs/cgroup/system.slice/cpuset.cpus.effective": "0-7",
+    "/usr/sbin/grub-mkconfig": "# reads /etc/default/grub.d",
+    "/etc/default/grub": 'GRUB_CMDLINE_LINUX_DEFAULT="quiet"',
+    "/etc/default/kubelet": "KUBELET_EXTRA_ARGS=",
+    "/etc/default/irqbalance": "#IRQBALANCE_BANNED_CPULIST=",
+    f"{_UNITS}/irqbalance.service": "[Service]\nEnvironmentFile=-/etc/default/irqbalance",
+    f"{_UNITS}/containerd.service": "[Service]\nExecStart=/usr/bin/containerd",
+}
+_FROM_THE_LAB = {
+    f"{_UNITS}/kubelet.service": "kubelet.service",
+    f"{_UNITS}/kubelet.service.d/10-kubeadm.conf": "10-kubeadm.conf",
+    KUBELET_CONFIG: "kubelet-config.yaml",
+    "/etc/containerd/config.toml": "containerd.toml",
+}
+_SERVICES = ("systemd-journald", "kubelet", "containerd", "irqbalance")
+
+
+class StandInNode:
+    def __init__(self, root):
+        self.root = root
+        self.commands = []
+        self.failing = None
+        self.facts = {"root": True, "kubelet_version": "Kubernetes v1.34.3", "nri": "off"}
+        for path, text in {**example_snapshot(2, 2, 0).files, **_FILES}.items():
+            if "/pci/" not in path:
+                self.write(path, text + "\n")
+        for path, name in _FROM_THE_LAB.items():
+            self.write(path, (_GUEST / name).read_text())
+        for folder in ("/etc/systemd/system/multi-user.target.wants", "/run/systemd/units"):
+            self.path(folder).mkdir(parents=True)
+        self.checkpoint("none")
+        self.update_grub()
+        self.reboot()
+
+    def path(self, path):
+        return self.root / path.lstrip("/")
+
+    def read(self, path):
+        return self.path(path).read_text()
+
+    def write(self, path, text):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(path).write_text(text)
+
+    def persistent_files(self):
+        found = [path for top in ("etc", "boot", "usr") for path in (self.root / top).rglob("*")]
+        return {
+            str(path.relative_to(self.root)): path.read_bytes() if path.is_file() else None
+            for path in found
+            if "usr/local" not in str(path) or path.is_file()
+        }
+
+    def checkpoint(self, policy, shared="", **held):
+        entries = {uid: {"main": cpus} for uid, cpus in held.items()}
+        state = {"policyName": policy, "defaultCpuSet": shared, "entries": entries}
+        self.write(CHECKPOINT, json.dumps(state))
+
+    def run_pod(self, gpu=False):
+        uid = str(uuid.uuid4())
+        slice_name = f"kubepods-pod{uid.replace('-', '_')}.slice"
+        self.write(f"/sys/fs/cgroup/kubepods.slice/{slice_name}/cgroup.events", "populated 1\n")
+        if gpu:
+            entries = [{"PodUID": uid, "ResourceName": "nvidia.com/gpu"}]
+            path = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+            self.write(path, json.dumps({"Data": {"PodDeviceEntries": entries}}))
+
+    def look(self):
+        snapshot = collect(Folder(str(self.root)))
+        snapshot.facts.update(self.facts)
+        return Platform(snapshot)
+
+    def goal(self, **tables):
+        node = self.look()
+        profile = profiles.merge([profiles.check(tables, "test")])
+        return Goal(make_plan(node.machine, profile, node.plan), b"program")
+
+    def problems(self, **tables):
+        return "\n".join(preflight.problems(self.look(), self.goal(**tables)))
+
+    def converge(self, goal, disturb=Disturb.WHEN_ABSENT):
+        """Returns what was done and what is pending, as text."""
+        steps = schedule(self.look(), goal, disturb)
+        for step in steps:
+            self.execute(step.now)
+        return [str(c) for s in steps for c in s.now], [str(c) for s in steps for c in s.later]
+
+    def execute(self, changes):
+        return Executor(str(self.root), self._run).execute(changes)
+
+    def apply(self, **tables):
+        return self.converge(self.goal(**tables))
+
+    def rollback(self):
+        return self.converge(Goal(None))
+
+    def start(self, unit):
+        self.stop(unit)
+        self.path(paths.invocation_link(unit)).symlink_to(uuid.uuid4().hex)
+
+    def stop(self, unit):
+        self.path(paths.invocation_link(unit)).unlink(missing_ok=True)
+
+    def reboot(self):
+        self.write("/proc/cmdline", self.read(GRUB_CONFIG).split("/vmlinuz")[1].splitlines()[0])
+        self.write("/proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
+        for service in _SERVICES:
+            self.start(f"{service}.service")
+
+    def update_grub(self, target=None):
+        script = (
+            "set -e; for f in etc/default/grub etc/default/grub.d/*.cfg; do "
+            '[ ! -e "$f" ] || . "./$f"; '
+            'done; printf "%s %s" "$GRUB_CMDLINE_LINUX" "$GRUB_CMDLINE_LINUX_DEFAULT"'
+        )
+        line = subprocess.check_output(["sh", "-c", script], cwd=self.root, text=True)
+        section = f"### BEGIN /etc/grub.d/10_linux ###\n\tlinux /vmlinuz ro {line}\n### END\n"
+        Path(target).write_text(section) if target else self.write(GRUB_CONFIG, section)
+
+    def _run(self, command):
+        line = " ".join(command)
+        self.commands.append(line)
+        if self.failing and self.failing in line:
+            raise NodetuneError(f"`{line}` failed")
+        match command:
+            case ["grub-mkconfig", "-o", target]:
+                self.update_grub(target)
+            case ["systemctl", "restart", unit]:
+                self.start(unit)
+            case ["systemctl", "stop", unit]:
+                self.stop(unit)
+            case ["systemctl", "set-property", "--runtime", unit, assignment]:
+                name, value = assignment.split("=")
+                file = "cpu.weight" if name == "CPUWeight" else "cpuset.cpus.effective"
+                self.write(f"/sys/fs/cgroup/{unit}/{file}", value + "\n")

@@ -1,0 +1,71 @@
+import pytest
+
+from nodetune import profiles
+from nodetune.errors import InputError
+from nodetune.model.profile import Cpus
+
+CLEAN = '[cpus]\nhousekeeping = "0-1,64-65"\nisolation = "domain"\n'
+
+
+def read(tmp_path, content):
+    path = tmp_path / "site.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return profiles.merge([profiles.read_file(path)])
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("0-1,64-65", " 0 - 1, 64 65"),
+        CLEAN.replace("0-1,64-65", "0-127:2/64"),
+        CLEAN.replace("domain", "Domain"),
+        f"version = 1\n{CLEAN}",
+    ],
+)
+def test_a_profile_as_people_write_it_reads_as_the_clean_form(tmp_path, written):
+    assert read(tmp_path, written).cpus == Cpus(housekeeping="0-1,64-65", isolation="domain")
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ("[cpus]\nhouskeeping = '0'", "'cpus.houskeeping'; did you mean cpus.housekeeping"),
+        ("nohz_full = true", "did you mean cpus.nohz_full"),
+        ("[cpus]\nhousekeeping = '$(reboot)'", "cpus.housekeeping: .* is not a CPU"),
+        ('[cpus]\nhousekeeping = "0\\n1"', "cpus.housekeeping: .* is not a CPU"),
+        ("[cpus]\nhousekeeping = '0-99999999999'", "limit of 8192"),
+        ("[cpus]\nhousekeeping = ''", "names no CPU"),
+        ("[cpus]\nhousekeeping = true", "not a CPU list"),
+        ("[cpus]\nhousekeeping = 0\nhousekeeping_cores = 1", "not both"),
+        ("[cpus]\nhousekeeping_cores = 0", "housekeeping_cores: 0 should be a whole number"),
+        ("[cpus]\nhousekeeping_cores = true", "should be a whole number"),
+        ("[cpus]\nisolation = 'full'", "cpus.isolation: 'full' should be 'managed_irq'"),
+        ("[cpus]\nnohz_full = 'maybe'", "cpus.nohz_full"),
+        ("[tiers]\nbatch_namespaces = 'jobs'", "should be a list"),
+        ("[tiers]\nlabel = 'a\"b'", "not a label"),
+        ("cpus = 4", "must be a table"),
+        ("version = 2", "this release reads 1"),
+        ("[cpus", "not valid TOML"),
+        (b"\xe9", "not UTF-8"),
+    ],
+)
+def test_anything_else_is_refused_with_file_key_and_cause(tmp_path, written, cause):
+    with pytest.raises(InputError, match=rf"site\.toml.*{cause}"):
+        read(tmp_path, written)
+
+
+def test_layers_merge_key_by_key_and_a_later_count_replaces_an_earlier_list():
+    layers = [
+        {"cpus": {"housekeeping": 0, "nohz_full": False}},
+        {"cpus": {"housekeeping_cores": 2}},
+    ]
+    merged = profiles.merge(profiles.check(layer, "test") for layer in layers)
+    assert merged.cpus == Cpus(housekeeping_cores=2, nohz_full=False)
+
+
+def test_metrics_beyond_loopback_need_a_token(tmp_path):
+    with pytest.raises(InputError, match="token_file"):
+        read(tmp_path, "[metrics]\naddress = '0.0.0.0'")
