@@ -16,6 +16,7 @@ _MODULE_OF_COMMAND = {
     "rollback": "change",
     "status": "status",
     "verify": "verify",
+    "bench": "bench",
     "lab": "lab",
 }
 _INTERRUPTED = 130

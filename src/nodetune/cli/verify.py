@@ -11,6 +11,7 @@ from nodetune.cli import shared
 from nodetune.deploy.intent import Intent
 from nodetune.errors import NodetuneError
 from nodetune.report import checks
+from nodetune.report.html import report_page
 from nodetune.report.text import console
 
 _PARALLEL_SUITES = 16  # each is a Python process here
@@ -39,6 +40,7 @@ _PARALLEL_SUITES = 16  # each is a Python process here
 )
 @shared.json_option
 @click.option("--junit", type=shared.PATH, metavar="FILE", help="Write JUnit XML.")
+@click.option("--html", type=shared.PATH, metavar="FILE", help="Write a self-contained report.")
 def verify(
     inventory: str,
     profile: Path | None,
@@ -49,6 +51,7 @@ def verify(
     baseline: Path | None,
     as_json: bool,
     junit: Path | None,
+    html: Path | None,
 ) -> int:
     """Check nodes against their plan, and measure jitter and throttling on them."""
     options = ["--quick"] * quick + [f"--allow-skip={probe}" for probe in allow_skip]
@@ -76,6 +79,8 @@ def verify(
         checks.show_checks(console(), results)
     if junit:
         shared.save(junit, checks.junit(results))
+    if html:
+        shared.save(html, report_page(results).encode())
     gating = [
         c for result in results.values() for c in result["checks"] if gate in ("all", c["scope"])
     ]

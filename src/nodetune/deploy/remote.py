@@ -18,7 +18,7 @@ from nodetune.model.snapshot import Snapshot
 
 SNAPSHOT = "nodetune.node.live:snapshot"
 EXECUTE = "nodetune.node.executor:execute"
-_TIMEOUT_S = 900
+_TIMEOUT_S = 1800
 _POLL_S = 3
 
 

@@ -10,7 +10,10 @@ from nodetune.model.platform import Platform
 
 
 def wanted(plan: Plan) -> dict[str, str]:
+    # kcompactd ignores isolation, and would restart a stopped tick twice a second.
+    tickless = {"vm.compaction_proactiveness": "0"} if plan.profile.cpus.nohz_full else {}
     return {
+        **tickless,
         # Its scans unmap a running task's pages to learn where they are used.
         "kernel.numa_balancing": "0",
         "kernel.timer_migration": "1",

@@ -49,7 +49,7 @@ def _recipe_hash() -> str:
 
 
 def _build(work: Path, progress: Progress) -> None:
-    progress("Building the lab image (once; about 5 minutes): fetching the kubelet")
+    progress("Building the lab image (once; a few minutes): fetching the kubelet")
     _fetch_kubernetes(work / "kubernetes")
     for key in ("user_key", "host_key"):
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", work / "image" / key)
@@ -102,7 +102,7 @@ def _run_setup_in_guest(work: Path, disk: Path) -> None:
     arguments = "root=/dev/vda1 rw console=ttyS0 mitigations=off quiet panic=-1"
     command = [
         *qemu.machine(disk, "raw", console),
-        *("-smp", "2", "-no-reboot"),
+        *("-smp", "1", "-no-reboot"),
         *("-kernel", str(next(boot.glob("vmlinuz-*"))), "-initrd", str(next(boot.glob("initrd*")))),
         *("-append", f"{arguments} init=/bin/sh -- /lab-setup/setup.sh"),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bz2
 import gzip
 import io
 import json
@@ -9,7 +10,9 @@ import lzma
 import posixpath
 import tarfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nodetune.errors import InputError
 from nodetune.model import documents
@@ -19,6 +22,11 @@ from nodetune.model.tree import Folder, Tree
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_MEMBERS = 500_000
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _MANIFEST = "/nodetune-capture.json"
 _CPU_FOLDER = "/sys/devices/system/cpu"
 
@@ -48,25 +56,20 @@ def pack(snapshot: Snapshot) -> bytes:
     return gzip.compress(buffer.getvalue(), mtime=0)
 
 
-class _BoundedMember(tarfile.TarInfo):
-    """Checks sizes as headers are read: tarfile loads long names before it yields a member."""
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> _BoundedMember:
-        assert tar.fileobj is not None
-        start = tar.fileobj.tell()
-        header = cls.frombuf(tar.fileobj.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
-        _check_size(tar, start + header.size)
-        header.offset = start
-        member: _BoundedMember = header._proc_member(tar)  # type: ignore[attr-defined]
-        return member
+def _unpacked(path: Path) -> io.BytesIO:
+    """Bounded before tarfile sees it, since tarfile loads a long name of any length."""
+    with path.open("rb") as file:
+        magic = file.read(6)
+    opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), open)
+    with opener(path, "rb") as file:
+        content = file.read(MAX_UNPACKED_BYTES + 1)
+    _check_size(path, len(content))
+    return io.BytesIO(content)
 
 
-def _check_size(tar: tarfile.TarFile, size: int) -> None:
+def _check_size(path: Path, size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
-        raise InputError(
-            f"{tar.name!s} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB"
-        )
+        raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
 
 
 class _Archive(Tree):
@@ -74,11 +77,11 @@ class _Archive(Tree):
         self._files: dict[str, bytes] = {}
         self._links: dict[str, str] = {}
         self._folders: dict[str, set[str]] = {}
-        with tarfile.open(path, tarinfo=_BoundedMember) as tar:
+        with tarfile.open(fileobj=_unpacked(path), mode="r:") as tar:
             size = 0
             for count, member in enumerate(tar, 1):
                 size += member.size
-                _check_size(tar, size)
+                _check_size(path, size)
                 if count > MAX_MEMBERS:
                     raise InputError(f"{path} has over the limit of {MAX_MEMBERS} entries")
                 if ".." in member.name.split("/"):

@@ -48,6 +48,7 @@ _SOFTWARE = (
     "/proc/sys/kernel/numa_balancing",
     "/proc/sys/kernel/timer_migration",
     "/proc/sys/kernel/watchdog_cpumask",
+    "/proc/sys/vm/compaction_proactiveness",
     "/proc/sys/vm/stat_interval",
     "/proc/irq/default_smp_affinity",
     f"{_CPU}/nohz_full",

@@ -14,6 +14,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
 from nodetune.node import files, runtime
+from nodetune.node.agent.originals import Originals
 from nodetune.node.cgroups import ROOT, Cgroups
 from nodetune.tiers import CRITICAL, tier_of
 from nodetune.tiers.protection import UNPROTECTED, Placed, Rating, rate
@@ -73,9 +74,17 @@ class Observer:
         self._usage = {pod.cgroup: self._usage.get(pod.cgroup, _Usage()) for pod, _ in tiered}
         figures = {pod.cgroup: self._measure(pod.cgroup) for pod, _ in tiered}
         exclusive = self._exclusive([pod for pod, _ in tiered])
+        originals = Originals(self._root + paths.AGENT_ORIGINALS)
         placed = [
-            Placed(pod, tier, pod.cgroup in exclusive, figures[pod.cgroup]["throttled_percent"] > 0)
+            Placed(
+                pod,
+                tier,
+                originals.of(pod.cgroup, live).weight,
+                pod.cgroup in exclusive,
+                figures[pod.cgroup]["throttled_percent"] > 0,
+            )
             for pod, tier in tiered
+            if (live := self._cgroups.read(pod.cgroup))
         ]
         obstacle = _obstacle(agent)
         rows = []

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nodetune.model.pod import Pod
 from nodetune.tiers import BATCH, CRITICAL, NORMAL
 
 PROTECTED, PARTIAL, UNPROTECTED = "protected", "partial", "unprotected"
+_IDLE_WEIGHT = 0.3  # the kernel gives an idle group 3 where a weight of 100 is 1024
+_MOST_LEAK = 0.03
 
 
 class Placed(NamedTuple):
     pod: Pod
     tier: str
+    weight: int  # the kubelet's
     exclusive: bool = False  # it has CPUs to itself
     throttled: bool = False  # by its own CPU limit
 
@@ -24,7 +27,7 @@ class Rating(NamedTuple):
     fix: str = ""
 
 
-def rate(subject: Placed, others: Iterable[Placed]) -> Rating:
+def rate(subject: Placed, others: Sequence[Placed]) -> Rating:
     if subject.pod.qos == "BestEffort":
         return Rating(
             UNPROTECTED,
@@ -53,4 +56,18 @@ def rate(subject: Placed, others: Iterable[Placed]) -> Rating:
                 f"the Guaranteed pod {name} competes with the whole Burstable class",
                 f"make this pod Guaranteed, or put {name} in the batch tier",
             )
+    if subject.pod.qos == "Burstable" and (leak := _leak_from_burstable(others)) > _MOST_LEAK:
+        return Rating(
+            PARTIAL,
+            f"batch and BestEffort pods outside its QoS class keep {leak:.0%} of a contended CPU",
+            "raise its CPU request, or make it Guaranteed",
+        )
     return Rating(PROTECTED, "its neighbours yield to it")
+
+
+def _leak_from_burstable(pods: Sequence[Placed]) -> float:
+    """Idle is a tiny share and not zero, which tells against a class that requests little."""
+    burstable = sum(placed.weight for placed in pods if placed.pod.qos == "Burstable")
+    idle = [p for p in pods if p.pod.qos == "Guaranteed" and p.tier == BATCH and not p.exclusive]
+    outside = _IDLE_WEIGHT * len(idle) + any(placed.pod.qos == "BestEffort" for placed in pods)
+    return outside / (outside + burstable) if outside else 0.0

@@ -42,13 +42,17 @@ ctr -n k8s.io images import /tmp/busybox.tar
 kill "$containerd_pid"
 wait "$containerd_pid" || true
 
+# Emulating several CPUs, QEMU 7.2 now and then runs stale code while the kernel patches itself.
+# So a panic reboots, and one standing quota keeps pods' quotas from patching the scheduler.
+mkdir /etc/systemd/system/dbus.service.d
+printf '[Service]\nCPUQuota=800%%\n' > /etc/systemd/system/dbus.service.d/lab.conf
 cat > /etc/default/grub <<'GRUB'
 GRUB_DEFAULT=0
 GRUB_TIMEOUT=0
 GRUB_TERMINAL=serial
 GRUB_DISABLE_RECOVERY=true
 GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0"
-GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off quiet"
+GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off oops=panic panic=1 quiet"
 GRUB
 rm -f /etc/grub.d/05_debian_theme /etc/grub.d/20_linux_xen /etc/grub.d/30_*
 grub-install /dev/vda

@@ -28,7 +28,7 @@ def probe(housekeeping: str, isolated: str, checkpoint: str) -> dict[str, Any]:
     for condition in ("idle", "loaded"):
         for half in (0, 1):
             # Read afresh, since a tenant may have been given CPUs in the meantime.
-            held = _held_by_tenants(checkpoint)
+            held = held_by_tenants(checkpoint)
             hosts = list(CpuSet.parse(housekeeping) - held)
             free = list(CpuSet.parse(isolated) - held)
             if not (hosts and free):
@@ -88,7 +88,7 @@ def measure(
     return results, counts
 
 
-def _held_by_tenants(checkpoint: str) -> CpuSet:
+def held_by_tenants(checkpoint: str) -> CpuSet:
     try:
         entries = json.loads(files.read(checkpoint) or "{}").get("entries") or {}
     except ValueError:

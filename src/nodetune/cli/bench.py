@@ -1,0 +1,83 @@
+"""`nodetune bench`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nodetune.cli import shared
+from nodetune.errors import InputError, NodetuneError
+from nodetune.model import documents
+from nodetune.node import bench as benchmark
+from nodetune.report import bench as report
+from nodetune.report.text import console, plain
+
+Rows = list[dict[str, Any]]
+
+
+@click.command()
+@click.argument("inventory", required=False)
+@shared.limit_option
+@click.option("--quick", is_flag=True, help="Two workloads and three arms, in under 45 s.")
+@click.option(
+    "--baseline", type=shared.PATH, metavar="FILE", help="Compare with a --json saved before apply."
+)
+@click.option("--chart", type=shared.PATH, metavar="FILE", help="Write a chart as SVG.")
+@shared.json_option
+def bench(
+    inventory: str | None,
+    limit: Sequence[str],
+    quick: bool,
+    baseline: Path | None,
+    chart: Path | None,
+    as_json: bool,
+) -> int:
+    """Measure what tiers do under CPU contention, here or on the inventory's hosts."""
+    earlier = _medians(baseline) if baseline else {}
+    by_host = _on_hosts(inventory, limit, quick) if inventory else {"local": benchmark.bench(quick)}
+    errors = {
+        host: str(found) for host, found in by_host.items() if isinstance(found, NodetuneError)
+    }
+    rows = [
+        {"host": host, **row}
+        for host, found in by_host.items()
+        if isinstance(found, list)
+        for row in found
+    ]
+    for row in rows:
+        if before := earlier.get(_case(row)):
+            row["baseline_ratio"] = round(row["median"] / before, 3)
+    if as_json:
+        click.echo(documents.dump({"results": rows, "errors": errors}), nl=False)
+    else:
+        report.show(console(), rows)
+    if chart:
+        shared.save(chart, report.chart(rows).encode())
+    for host, error in errors.items():
+        console(stderr=True).print(plain(f"Error: {host}: {error}", "red"))
+    return int(bool(errors))
+
+
+def _on_hosts(inventory: str, limit: Sequence[str], quick: bool) -> dict[str, Rows | NodetuneError]:
+    remotes = shared.connect(inventory, limit)
+    from nodetune.deploy import fleet
+
+    shared.progress(f"Measuring for about {'40 s' if quick else '10 minutes'}")
+    return fleet.each(remotes, lambda remote: remote.call("nodetune.node.bench:bench", quick=quick))
+
+
+def _case(row: dict[str, Any]) -> tuple[object, ...]:
+    return tuple(row[key] for key in ("host", "workload", "pairing", "arm", "neighbours"))
+
+
+def _medians(path: Path) -> dict[tuple[object, ...], float]:
+    try:
+        rows = documents.load(path.read_bytes(), str(path))["results"]
+        return {_case(row): float(row["median"]) for row in rows}
+    except OSError as error:
+        raise InputError(f"cannot read the baseline {path}: {error.strerror}") from None
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{path} holds no results", hint="save one with `nodetune bench --json`"
+        ) from None

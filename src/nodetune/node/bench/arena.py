@@ -1,0 +1,128 @@
+"""Runs a workload and its neighbours in the benchmark's cgroups, and always removes them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from nodetune.errors import NodetuneError
+from nodetune.model.cpuset import CpuSet
+from nodetune.node import files
+from nodetune.node.bench.hierarchy import Hierarchy
+from nodetune.node.bench.layout import Group
+from nodetune.node.bench.workloads import Window
+from nodetune.node.cgroups import ROOT
+from nodetune.node.probes.jitter import held_by_tenants
+from nodetune.tiers import BATCH, CRITICAL
+
+_CPUS = 2
+
+
+class Arena:
+    def __init__(self) -> None:
+        self._hierarchy = Hierarchy()
+        self.cpus = self._choose_cpus()
+
+    def __enter__(self) -> Arena:
+        # The janitor acts when this pipe closes, which it does however this process ends.
+        reader, self._lifeline = os.pipe()
+        self._janitor = self._fork(functools.partial(self._clean_up_after, reader))
+        os.close(reader)
+        try:
+            self._hierarchy.create_top()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        os.close(self._lifeline)
+        os.waitpid(self._janitor, 0)
+
+    def run(
+        self, groups: list[Group], workload: Callable[[Window], float], seconds: float
+    ) -> dict[str, float]:
+        for group in groups:
+            self._hierarchy.create(group)
+        pids = [self._fork(functools.partial(self._spin, g)) for g in groups if g.role == BATCH]
+        critical = next(group for group in groups if group.role == CRITICAL)
+        reader, writer = os.pipe()
+        measure = functools.partial(self._measure, critical, list(pids), workload, seconds, writer)
+        pids.append(self._fork(measure))
+        os.close(writer)
+        os.waitpid(pids.pop(), 0)
+        self._hierarchy.clear(keep_top=True)
+        for pid in pids:
+            # One that had yet to join its cgroup finds it gone, and ends.
+            os.waitpid(pid, 0)
+        with open(reader) as pipe:
+            result = pipe.read()
+        if not result:
+            raise NodetuneError("the workload ended without a result")
+        return dict(json.loads(result))
+
+    def _measure(
+        self,
+        group: Group,
+        neighbours: list[int],
+        workload: Callable[[Window], float],
+        seconds: float,
+        writer: int,
+    ) -> None:
+        self._hierarchy.join(group)
+        result = {}
+
+        @contextlib.contextmanager
+        def measuring() -> Iterator[None]:
+            started, before = time.monotonic(), self._usage(neighbours)
+            yield
+            for key, value in self._usage(neighbours).items():
+                result[key] = (value - before[key]) / (time.monotonic() - started)
+
+        result["figure"] = workload(Window(seconds, measuring))
+        os.write(writer, json.dumps(result).encode())
+
+    def _usage(self, neighbours: list[int]) -> dict[str, float]:
+        ran = sum(int(files.read(f"/proc/{pid}/schedstat").split()[0]) for pid in neighbours)
+        rows = dict(re.findall(r"(?m)^cpu(\d+)(?: \d+){3} (\d+)", files.read("/proc/stat")))
+        idle = sum(int(rows[str(cpu)]) for cpu in self.cpus)
+        return {"batch_cpus": ran / 1e9, "idle_cpus": idle / os.sysconf("SC_CLK_TCK")}
+
+    def _spin(self, group: Group) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._hierarchy.join(group)
+            while True:
+                pass
+
+    def _clean_up_after(self, lifeline: int) -> None:
+        os.setsid()  # out of reach of the terminal's Ctrl-C
+        os.read(lifeline, 1)
+        self._hierarchy.clear(keep_top=False)
+
+    def _fork(self, work: Callable[[], None]) -> int:
+        pid = os.fork()
+        if pid:
+            return pid
+        try:
+            os.close(self._lifeline)
+            work()
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def _choose_cpus(self) -> list[int]:
+        # A login on a tuned node is held on housekeeping CPUs, and a top-level cgroup is not.
+        everywhere = CpuSet.parse(files.read(f"{ROOT}/cpuset.cpus.effective"))
+        usable = everywhere or CpuSet.of(os.sched_getaffinity(0))
+        unbalanced = CpuSet.parse(files.read("/sys/devices/system/cpu/isolated"))
+        free = list(usable - unbalanced - held_by_tenants("/var/lib/kubelet/cpu_manager_state"))
+        if len(free) < _CPUS:
+            raise NodetuneError(f"bench needs {_CPUS} load-balanced CPUs that no pod holds")
+        return free[-_CPUS:]

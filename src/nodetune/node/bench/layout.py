@@ -1,0 +1,80 @@
+"""The cgroups that the kubelet, and then the agent, would give one case. Pure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nodetune import tiers
+from nodetune.model.pod import Pod
+from nodetune.model.profile import Tiers
+from nodetune.tiers import Setting
+from nodetune.tiers.protection import Placed, rate
+
+_MOST_NEIGHBOURS = 16
+# The critical pod's part of the CPUs. Sixteen neighbours request the rest, so the node is full.
+_CRITICAL_REQUEST = {"Guaranteed": 0.8, "Burstable": 0.25, "BestEffort": 0.0}
+_CLASS_FOLDER = {"Guaranteed": "", "Burstable": "burstable/", "BestEffort": "besteffort/"}
+
+
+class Cell(NamedTuple):
+    workload: str
+    pairing: str  # the critical pod's QoS class, then its neighbours'
+    arm: str
+    neighbours: int
+
+
+class Group(NamedTuple):
+    path: str
+    setting: Setting
+    role: str = ""  # "critical", "batch", or none for a QoS class
+    limit: float | None = None  # in CPUs
+    cpus: tuple[int, ...] = ()
+
+
+def lay_out(cell: Cell, cpus: list[int]) -> list[Group]:
+    requests = _requests(cell, len(cpus))
+    weights = {path: _kubelet_weight(request) for path, request in requests.items()}
+    tier_of = {path: tiers.tier_of(_pod(path), Tiers()) for path in requests}
+    wanted = tiers.settings(tier_of, weights) if cell.arm == "tiers" else {}
+    burstable = sum(request for path, request in requests.items() if _pod(path).qos == "Burstable")
+    groups = [
+        Group("burstable", Setting(_kubelet_weight(burstable))),
+        Group("besteffort", Setting(1)),
+    ]
+    half = len(cpus) // 2
+    for path, request in requests.items():
+        role = tier_of[path]
+        limited = _pod(path).qos == "Guaranteed" or (cell.arm == "limits" and role == tiers.BATCH)
+        own = cpus[half:] if role == tiers.CRITICAL else cpus[:half]
+        setting = wanted.get(path, Setting(weights[path]))
+        allowed = tuple(own if cell.arm == "pinned" else cpus)
+        groups.append(Group(path, setting, role, request if limited else None, allowed))
+    return groups
+
+
+def protection(cell: Cell, cpus: list[int]) -> str | None:
+    """The policy's own rating, made before anything runs."""
+    if cell.arm != "tiers":
+        return None
+    placed = [
+        Placed(_pod(path), tiers.tier_of(_pod(path), Tiers()), _kubelet_weight(request))
+        for path, request in _requests(cell, len(cpus)).items()
+    ]
+    return rate(placed[0], placed).protection
+
+
+def _requests(cell: Cell, cpus: int) -> dict[str, float]:
+    critical, batch = cell.pairing.split("/")
+    request = _CRITICAL_REQUEST[critical] * cpus
+    each = 0.0 if batch == "BestEffort" else (cpus - request) / _MOST_NEIGHBOURS
+    neighbours = {f"{_CLASS_FOLDER[batch]}batch-{n}": each for n in range(cell.neighbours)}
+    return {f"{_CLASS_FOLDER[critical]}critical-0": request, **neighbours}
+
+
+def _pod(path: str) -> Pod:
+    name = path.rpartition("/")[2]
+    return Pod(name, "default", name, path, {Tiers().label: name.partition("-")[0]})
+
+
+def _kubelet_weight(request: float) -> int:
+    return 1 + (max(2, int(request * 1024)) - 2) * 9999 // 262142

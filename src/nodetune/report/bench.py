@@ -1,0 +1,60 @@
+"""Benchmark results as a table and as a chart."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from nodetune.report import pages
+from nodetune.report.text import plain
+
+Row = dict[str, Any]
+
+
+def show(out: Console, rows: list[Row]) -> None:
+    for title, group in _panels(rows).items():
+        table = Table(
+            "Arm", "Neighbours", "Median", "Range", "Of alone", "Batch CPUs", "", box=None
+        )
+        alone = group[0]["median"]
+        for row in group:
+            before = f"{row['baseline_ratio']:.2f}x the baseline" if "baseline_ratio" in row else ""
+            table.add_row(
+                row["arm"],
+                str(row["neighbours"]),
+                _figure(row["median"]),
+                f"{_figure(min(row['runs']))}-{_figure(max(row['runs']))}",
+                f"{row['median'] / alone:.2f}x" if alone else "-",
+                f"{row['batch_cpus']:.2f}",
+                ", ".join(filter(None, [row["protection"], before])),
+            )
+        out.print(plain(title, "bold"))
+        out.print(table)
+    if any(row["workload"] == "feed" for row in rows):
+        out.print("The accelerator in `feed` is a timed stand-in, not a GPU.")
+
+
+def chart(rows: list[Row]) -> str:
+    """A bar for each arm's median, and a line for its range, at the most neighbours."""
+    most = max((row["neighbours"] for row in rows), default=0)
+    panels = {
+        title: [row for row in group if row["neighbours"] in (0, most)]
+        for title, group in _panels(rows).items()
+        if len(group) > 1
+    }
+    return pages.render("bench.svg", panels=panels, neighbours=most, figure=_figure)
+
+
+def _panels(rows: list[Row]) -> dict[str, list[Row]]:
+    several_hosts = len({row["host"] for row in rows}) > 1
+    panels: dict[str, list[Row]] = {}
+    for row in rows:
+        host = f"{row['host']}: " if several_hosts else ""
+        panels.setdefault(f"{host}{row['workload']}, {row['pairing']} ({row['unit']})", []).append(
+            row
+        )
+    return panels
+
+
+def _figure(value: float) -> str:
+    return f"{value:.1f}" if value < 100 else f"{value:.0f}"
