@@ -65,7 +65,6 @@ def compare(
             "median": _median(runs, "figure"),
             "runs": [round(run["figure"], 2) for run in runs],
             "batch_cpus": _median(runs, "batch_cpus"),
-            "idle_cpus": _median(runs, "idle_cpus"),
             "protection": protection(cell, arena.cpus),
         }
         for cell, runs in samples.items()

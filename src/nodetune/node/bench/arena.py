@@ -6,7 +6,6 @@ import contextlib
 import functools
 import json
 import os
-import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -80,19 +79,14 @@ class Arena:
 
         @contextlib.contextmanager
         def measuring() -> Iterator[None]:
-            started, before = time.monotonic(), self._usage(neighbours)
+            started, before = time.monotonic(), _cpu_seconds(neighbours)
             yield
-            for key, value in self._usage(neighbours).items():
-                result[key] = (value - before[key]) / (time.monotonic() - started)
+            result["batch_cpus"] = (_cpu_seconds(neighbours) - before) / (
+                time.monotonic() - started
+            )
 
         result["figure"] = workload(Window(seconds, measuring))
         os.write(writer, json.dumps(result).encode())
-
-    def _usage(self, neighbours: list[int]) -> dict[str, float]:
-        ran = sum(int(files.read(f"/proc/{pid}/schedstat").split()[0]) for pid in neighbours)
-        rows = dict(re.findall(r"(?m)^cpu(\d+)(?: \d+){3} (\d+)", files.read("/proc/stat")))
-        idle = sum(int(rows[str(cpu)]) for cpu in self.cpus)
-        return {"batch_cpus": ran / 1e9, "idle_cpus": idle / os.sysconf("SC_CLK_TCK")}
 
     def _spin(self, group: Group) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -126,3 +120,7 @@ class Arena:
         if len(free) < _CPUS:
             raise NodetuneError(f"bench needs {_CPUS} load-balanced CPUs that no pod holds")
         return free[-_CPUS:]
+
+
+def _cpu_seconds(pids: list[int]) -> float:
+    return sum(int(files.read(f"/proc/{pid}/schedstat").split()[0]) for pid in pids) / 1e9

@@ -1,0 +1,178 @@
+"""The agent, with real pods under a real kubelet."""
+
+import pytest
+
+from nodetune.lab.vm import HOST
+from nodetune.model import paths
+from tests.lab import control_plane
+from tests.lab.node import SPIN, manifest
+
+AGENT = paths.AGENT_UNIT
+ATTACHED = f"test -e {paths.AGENT_ATTACHED}"
+BROKEN = f"/run/systemd/system/{AGENT}.d/broken.conf"
+
+
+def cpu(request, limit=None):
+    return {"requests": {"cpu": request}, **({"limits": {"cpu": limit}} if limit else {})}
+
+
+def pair(lab):
+    return lab.start_pods(manifest("critical", tier="critical"), manifest("batch", tier="batch"))
+
+
+def settings(lab, cgroups):
+    return [lab.setting(cgroup) for cgroup in cgroups]
+
+
+def test_30_of_30_containers_find_their_tier_set(tuned):
+    kinds = [{"tier": "batch"}, {"tier": "critical"}, {"NVIDIA_VISIBLE_DEVICES": "GPU-1"}]
+    tuned.start_pods(*(manifest(f"pod-{n}", **kinds[n % 3]) for n in range(30)))
+    seen = tuned.run("for n in `seq 0 29`; do cat /run/notes/pod-$n; done").splitlines()
+    found = ["idle" if line.split()[1] == "1" else line.split()[0] for line in seen]
+    assert found == ["idle", "10000", "10000"] * 10
+
+
+def test_under_contention_critical_wins_system_is_served_and_limits_hold(tuned):
+    on_7, everywhere = (
+        f"taskset 80 sh -c '{SPIN}'",
+        f"for n in 1 2 3 4 5 6 7 8; do {SPIN} & done; wait",
+    )
+    gate = "until [ -e /notes/go ]; do sleep 1; done; "
+    critical, batch, system, limited, _ = tuned.start_pods(
+        manifest("critical", gate + on_7, "critical", cpu("2"), NVIDIA_VISIBLE_DEVICES="GPU-1"),
+        manifest("batch", gate + f"for n in 1 2 3 4; do {on_7} & done; wait", "batch", cpu("3")),
+        manifest("system", gate + on_7, namespace="kube-system"),
+        manifest("limited", gate + f"taskset 20 sh -c '{SPIN}'", "critical", cpu("50m", "50m")),
+        manifest("flood", f"until [ -e /notes/flood ]; do sleep 1; done; {everywhere}", "critical"),
+    )
+    usage = (
+        f"awk '/usage_usec/ {{print $2}}' {critical}/cpu.stat {batch}/cpu.stat {system}/cpu.stat"
+    )
+    read = list(
+        map(int, tuned.run(f"touch /run/notes/go; sleep 5; {usage}; sleep 10; {usage}").split())
+    )
+    used = [after - before for before, after in zip(read[:3], read[3:], strict=True)]
+    print("critical, batch and system shares:", [round(part / sum(used), 4) for part in used])
+    assert used[0] / sum(used) >= 0.9
+    assert used[2] / sum(used) >= 0.02
+    assert "nr_throttled 0" not in tuned.run(
+        f"cat {limited}/cpu.stat {limited}/*/cpu.stat | sort -k2 -n | grep nr_throttled | tail -1"
+    )
+    pods = {pod["name"]: pod for pod in tuned.nodetune("status")["pods"]}
+    assert pods[f"limited-{HOST}"]["protection"] == "partial"
+    assert pods[f"batch-{HOST}"]["cpu_wait_percent"] > pods[f"critical-{HOST}"]["cpu_wait_percent"]
+
+    tuned.run("touch /run/notes/flood; sleep 5")
+    assert tuned.run("busybox wget -q -T 10 -O- http://127.0.0.1:10248/healthz") == "ok"
+    assert "nodetune_agent_attached 1" in tuned.run(
+        "busybox wget -q -T 10 -O- http://127.0.0.1:9477/metrics"
+    )
+    tuned.start_pods(manifest("late", tier="critical"))
+    assert tuned.first_act("late")[0] > 4
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        f"systemctl kill --signal=KILL {AGENT}; sleep 2",
+        "systemctl restart containerd",
+        "systemctl restart kubelet",
+        # The agent is frozen, so that only the unit properties can keep the settings.
+        f"systemctl kill --signal=STOP {AGENT}; systemctl daemon-reload",
+    ],
+    ids=["kill", "runtime restart", "kubelet restart", "daemon-reload and watchdog"],
+)
+def test_tiers_outlast(tuned, fault):
+    cgroups = pair(tuned)
+    tuned.run(fault)
+    assert settings(tuned, cgroups) == [10000, "idle"]
+    tuned.wait_for(f"{ATTACHED} && ! ps -o stat= -C nodetune-node | grep T")
+    tuned.start_pods(manifest("after", tier="batch"))
+    assert tuned.first_act("after")[1]
+    assert settings(tuned, cgroups) == [10000, "idle"]
+
+
+def test_an_in_place_resize_gives_a_new_original(tuned, tmp_path):
+    [other] = tuned.start_pods(manifest("other", tier="critical", resources=cpu("1")))
+    pod, pods = (
+        manifest("resized", tier="critical", resources=cpu("500m")),
+        "/api/v1/namespaces/default/pods",
+    )
+    with control_plane.joined(tuned, tmp_path) as api:
+        api("POST", pods, {**pod, "spec": {**pod["spec"], "nodeName": HOST}})
+        weight, _, resized = tuned.first_act("resized")
+        assert weight == 20 * 10000 // 39
+        api(
+            "PATCH",
+            f"{pods}/resized/resize",
+            {"spec": {"containers": [{"name": "main", "resources": cpu("2")}]}},
+        )
+        tuned.wait_for(
+            f"grep -x 10000 {resized}/cpu.weight && grep -x {39 * 10000 // 79} {other}/cpu.weight",
+            90,
+        )
+        tuned.run(f"systemctl stop {AGENT}; nodetune-node release")
+        released = settings(tuned, [resized, other])
+        tuned.run(f"systemctl start {AGENT}")
+        assert released == [79, 39]
+
+
+def test_the_default_gate_lets_the_kubelet_start_and_the_strict_one_holds_it(tuned, tmp_path):
+    break_agent = (
+        f"systemctl stop kubelet {AGENT}; mkdir -p `dirname {BROKEN}`; "
+        f"printf '[Service]\\nExecStart=\\nExecStart=/bin/false\\n' > {BROKEN}; "
+        f"systemctl daemon-reload; systemctl start --no-block {AGENT} kubelet"
+    )
+    mend = f"rm {BROKEN}; systemctl daemon-reload; systemctl restart {AGENT}"
+    tuned.run(break_agent)
+    tuned.wait_for_kubelet()
+    tuned.run(mend)
+
+    (tmp_path / "strict.toml").write_text('[tiers]\ngate = "strict"\n')
+    tuned.nodetune("apply", "--yes", "--profile", tmp_path / "strict.toml")
+    assert (
+        tuned.run(f"{break_agent}; sleep 15; systemctl show -P SubState kubelet") == "start-pre\n"
+    )
+    tuned.run(mend)
+    tuned.wait_for_kubelet()
+    tuned.nodetune("apply", "--yes")
+
+
+def test_without_nri_pods_are_still_found_and_status_says_so(tuned):
+    toggle = "sed -i 's/disable = {}/disable = {}/' /etc/containerd/config.toml; "
+    toggle += "systemctl restart containerd"
+    tuned.run(toggle.format("false", "true"))
+    try:
+        critical, batch = pair(tuned)
+        tuned.wait_for(f"grep -x 1 {batch}/cpu.idle && grep -x 10000 {critical}/cpu.weight", 60)
+        assert "ordering is not guaranteed" in str(tuned.nodetune("status", expect=3)["notes"])
+    finally:
+        tuned.run(toggle.format("true", "false"))
+    tuned.wait_for(ATTACHED)
+
+
+def test_off_restores_everything_and_lasts_into_a_boot_with_the_cgroupfs_driver(tuned):
+    cgroups = pair(tuned)
+    tuned.run("nodetune-node off; systemctl daemon-reload")
+    assert settings(tuned, cgroups) == [4, 4]
+    host = "cat /sys/fs/cgroup/system.slice/cpuset.cpus.effective /proc/sys/vm/stat_interval"
+    assert tuned.run(host).split() == ["0-7", "1"]
+
+    tuned.remove_pods()
+    tuned.run("sed -i 's/SystemdCgroup = true/SystemdCgroup = false/' /etc/containerd/config.toml")
+    tuned.run(
+        "sed -i 's/cgroupDriver: systemd/cgroupDriver: cgroupfs/' /var/lib/kubelet/config.yaml"
+    )
+    tuned.reboot()
+    cgroups = pair(tuned)
+    assert "/kubepods/burstable/" in cgroups[0]
+    assert (settings(tuned, cgroups), tuned.run(host).split()) == ([4, 4], ["0-7", "1"])
+    assert tuned.nodetune("status")["state"] == "off"
+
+    tuned.run("nodetune-node on")
+    assert (settings(tuned, cgroups), tuned.run(host).split()) == ([10000, "idle"], ["0-1", "10"])
+    tuned.start_pods(manifest("after", tier="batch"))
+    assert tuned.first_act("after")[1]
+    assert "critical" in tuned.run("nodetune-node status")
+    tuned.nodetune("rollback", "--yes", expect=3)
+    assert settings(tuned, cgroups) == [4, 4]

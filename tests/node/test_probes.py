@@ -1,0 +1,32 @@
+import os
+
+import pytest
+
+from nodetune.node.probes import counters, jitter, loops
+from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.workers import Job
+
+
+def test_a_histogram_is_close_in_bounded_memory():
+    histogram = Histogram()
+    for micros in range(1, 100_001):
+        histogram.add(1000 * micros)
+    summary = histogram.summary()
+    assert summary["p99_us"] == pytest.approx(99_000, rel=0.02)
+    assert (summary["max_us"], len(summary["buckets"]) < 1000) == (100_000, True)
+
+
+def test_interrupts_are_counted_by_cpu_id_and_not_by_column():
+    table = "  CPU0  CPU8\n 43:  {}  {}  PCI-MSIX 1-edge virtio0-input.0\n"
+    table += "LOC:  5  {}  Local timer\nERR: 0\n"
+    grown = counters._growth(table.format(1, 1, 1), table.format(1, 413, 3), [8])
+    assert grown == [("43", "virtio0-input.0", {8: 412}), ("LOC", "timer", {8: 2})]
+
+
+def test_the_probe_names_the_task_that_took_its_cpu():
+    cpu = max(os.sched_getaffinity(0))
+    [gaps], counts = jitter.measure(
+        loops.busy_gaps, [cpu], [Job(loops.noise, cpu)], 0.3, count=True
+    )
+    assert "nodetune-noise" in [task["name"] for task in counts[cpu]["tasks"]]
+    assert gaps["samples"] > 0
