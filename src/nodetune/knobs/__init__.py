@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -58,9 +59,14 @@ class Step:
     later: list[Change]  # these wait for a reboot, or for consent
 
 
-def schedule(node: Platform, goal: Goal, disturb: Disturb = Disturb.WHEN_ABSENT) -> list[Step]:
+def schedule(
+    node: Platform,
+    goal: Goal,
+    disturb: Disturb = Disturb.WHEN_ABSENT,
+    only: Callable[[Knob], bool] = lambda knob: True,
+) -> list[Step]:
     steps: list[Step] = []
-    for knob in TUNING_ORDER if goal.plan else ROLLBACK_ORDER:
+    for knob in filter(only, TUNING_ORDER if goal.plan else ROLLBACK_ORDER):
         boot_has_work = any(step.later and step.knob.at_boot for step in steps)
         step = Step(knob, [], [])
         for change in knob.changes(node, goal):

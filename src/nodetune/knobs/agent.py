@@ -38,10 +38,11 @@ def changes(node: Platform, goal: Goal) -> list[Change]:
 
 def _stop(node: Platform) -> list[Change]:
     stop = Run(f"stop {_UNIT}", ["systemctl", "stop", _UNIT])
-    release = Run("restore the pods' cgroups", [paths.PROGRAM, "release"])
-    if node.is_running(_UNIT):
-        return [stop, release]
-    return [release] if paths.AGENT_ORIGINALS in node.snapshot.files else []
+    found: list[Change] = [stop] if node.is_running(_UNIT) else []
+    has_set_pods = found or paths.AGENT_ORIGINALS in node.snapshot.files
+    if has_set_pods and node.snapshot.facts["program_digest"]:
+        found.append(Run("restore the pods' cgroups", [paths.PROGRAM, "release"]))
+    return found
 
 
 KNOB = Knob("agent", "Tier agent", changes, switchable=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nodetune.errors import InputError, NodetuneError
 from nodetune.knobs import Disturb, Step, schedule, toolkit
-from nodetune.knobs.knob import Goal
+from nodetune.knobs.knob import Goal, Knob
 from nodetune.model import paths
 from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
@@ -23,12 +23,13 @@ def boot() -> None:
     if goal.tiers and not goal.switched_off and not node.is_running("kubelet.service"):
         os.makedirs(os.path.dirname(paths.AGENT_DUE_AT_BOOT), exist_ok=True)
         files.write(paths.AGENT_DUE_AT_BOOT, b"")
+
+    def due(knob: Knob) -> bool:
+        # Without a plan, this boot is finishing a rollback.
+        return knob.at_boot or (node.plan is None and knob is toolkit.KNOB)
+
     # Restarting the kubelet from here would deadlock: it is ordered after this unit.
-    steps = schedule(node, goal, Disturb.NEVER)
-    finishing_rollback = node.plan is None
-    _carry_out(
-        [s for s in steps if s.knob.at_boot or (finishing_rollback and s.knob is toolkit.KNOB)]
-    )
+    _carry_out(schedule(node, goal, Disturb.NEVER, due))
 
 
 def switch(*, off: bool) -> None:
@@ -39,8 +40,8 @@ def switch(*, off: bool) -> None:
         files.write(paths.SWITCHED_OFF, b"")
     else:
         files.remove(paths.SWITCHED_OFF)
-    steps = schedule(node, Goal(node.plan, switched_off=off), Disturb.NEVER)
-    _carry_out([step for step in steps if step.knob.switchable])
+    goal = Goal(node.plan, switched_off=off)
+    _carry_out(schedule(node, goal, Disturb.NEVER, lambda knob: knob.switchable))
 
 
 def _plan_for_this_hardware(node: Platform) -> Plan | None:

@@ -69,6 +69,8 @@ class Enforcer:
         self._originals.keep_only(lambda cgroup: False)
 
     def _learn(self, pod: Pod) -> bool:
+        if not self._observe(pod.cgroup):
+            return False
         known = self.pods.get(pod.cgroup)
         if known and known.has_gpu:  # its other containers, which have none, change nothing
             pod = replace(pod, has_gpu=True)
@@ -77,7 +79,7 @@ class Enforcer:
         if pod != known:
             self.pods[pod.cgroup], self.tiers[pod.cgroup] = pod, tiers.tier_of(pod, self._rules)
             self.revision += 1
-        return self._observe(pod.cgroup)
+        return True
 
     def _observe(self, cgroup: str) -> bool:
         """Reads the cgroup afresh, and forgets the pod if it has gone."""

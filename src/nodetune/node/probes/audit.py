@@ -48,7 +48,8 @@ def audit(isolated: str, healthz: list[Any]) -> dict[str, Any]:
 
 
 def _ask_kubelet(address: str, port: int) -> str | None:
-    deadline = time.monotonic() + _KUBELET_PATIENCE_S
+    running = os.path.islink(paths.invocation_link("kubelet.service"))
+    deadline = time.monotonic() + _KUBELET_PATIENCE_S * running
     while True:
         try:
             if not port:  # its health endpoint is switched off
