@@ -5,7 +5,7 @@ from nodetune.model.cpuset import CpuSet
 
 def test_kubelet_is_healthy(examination):
     error = examination.audit["kubelet_error"]
-    assert not error, f"the kubelet's health endpoint: {error}"
+    assert not error, f"the kubelet does not answer: {error}"
 
 
 def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):

@@ -65,7 +65,7 @@ FAULTS = {
         "policy is none",
         *edit("/etc/default/kubelet", 's/="/="--cpu-manager-policy=none /', RESTART_KUBELET_AFRESH),
     ),
-    "kubelet_is_healthy": ("refused", "systemctl stop kubelet", "systemctl start kubelet"),
+    "kubelet_is_healthy": ("not running", "systemctl stop kubelet", "systemctl start kubelet"),
     "agent_is_running": ("not running", f"systemctl stop {AGENT}", f"systemctl start {AGENT}"),
 }
 

@@ -1,6 +1,7 @@
 """What `apply` or `rollback` did to a host, or would do."""
 
 import difflib
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,7 +98,7 @@ class Outcome:
             *self.notes,
             *filter(None, [self.error]),
         ]:
-            out.print(plain(f"  {remark}"))
+            out.print(plain(textwrap.indent(str(remark), "  ")))
 
 
 def worst(statuses: list[int]) -> int:

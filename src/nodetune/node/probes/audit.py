@@ -48,8 +48,9 @@ def audit(isolated: str, healthz: list[Any]) -> dict[str, Any]:
 
 
 def _ask_kubelet(address: str, port: int) -> str | None:
-    running = os.path.islink(paths.invocation_link("kubelet.service"))
-    deadline = time.monotonic() + _KUBELET_PATIENCE_S * running
+    if not os.path.islink(paths.invocation_link("kubelet.service")):
+        return "kubelet.service is not running"
+    deadline = time.monotonic() + _KUBELET_PATIENCE_S
     while True:
         try:
             if not port:  # its health endpoint is switched off
