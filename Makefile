@@ -13,7 +13,7 @@ test: $(READY)
 # SCENARIOS=core runs the one that CI does.
 SCENARIOS ?= lab
 test-lab: $(READY)
-	$(BIN)/pytest -m $(SCENARIOS) -v tests/lab
+	$(BIN)/pytest -m $(SCENARIOS) -v -rP tests/lab
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ def git_url(folder):
     ("source", "profile", "argument"),
     [
         (wheel_through_sdist, "lowest-latency", "isolcpus=domain"),
-        (git_url, "training", "isolcpus=managed_irq"),
+        (git_url, "inference", "isolcpus=managed_irq"),
     ],
 )
 def test_it_plans_applies_and_verifies(lab, tmp_path, source, profile, argument):
@@ -31,6 +31,6 @@ def test_it_plans_applies_and_verifies(lab, tmp_path, source, profile, argument)
     lab.program = (tmp_path / "venv/bin/nodetune",)
     assert lab.nodetune("plan", "--profile", profile)["housekeeping"] == "0-1"
     assert lab.nodetune("apply", "--profile", profile, "--reboot", "--yes")["state"] == "changed"
-    running = lab.run("cat /proc/cmdline")
-    assert (argument in running, "nohz_full" in running) == (True, profile != "training")
+    [running] = [word for word in lab.run("cat /proc/cmdline").split() if "isolcpus" in word]
+    assert running.startswith(argument)
     assert "pods" in lab.nodetune("verify")["measurements"]

@@ -20,6 +20,17 @@ def suite(lab, *options):
     )
 
 
+def ticks_per_s_alone(lab):
+    """Counted apart from the probe, which spins on more CPUs than an emulator can keep time for."""
+    ticks = "awk '/LOC:/ {print $8}' /proc/interrupts"
+    spin = "systemd-run --slice=-.slice -p RuntimeMaxSec=8 taskset -c 6 sh -c 'while :; do :; done'"
+    before, after = map(
+        int, lab.run(f"{spin}; sleep 2; {ticks}; sleep 5; {ticks}; sleep 2").split()
+    )
+    print("ticks/s:", (after - before) / 5)
+    return (after - before) / 5
+
+
 @pytest.fixture(scope="module")
 def untuned(lab):
     """The node with a batch pod and habits of its own, and what rollback must come back to."""
@@ -31,6 +42,7 @@ def untuned(lab):
 
 
 def test_the_tick_check_fails_before(lab, untuned):
+    assert ticks_per_s_alone(lab) > 100
     done = suite(lab, "-k", "take_no_ticks")
     assert (done.returncode, "ticks/s" in done.stdout) == (1, True), done.stdout
 
@@ -54,6 +66,7 @@ def test_pyinfra_converges_and_leaves_the_disruptive_work_pending(lab, untuned):
 def test_the_whole_suite_passes_after_the_reboot(lab):
     assert lab.nodetune("apply", "--reboot", "--yes")["changes"] == ["reboot"]
     assert lab.first_act("at-boot")[1], "a batch pod that starts at boot was not idle at once"
+    assert ticks_per_s_alone(lab) <= 5
     done = suite(lab)
     assert done.returncode == 0, done.stdout
 
