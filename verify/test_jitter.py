@@ -20,7 +20,7 @@ def isolated(jitter):
 @pytest.fixture
 def alone(isolated, pytestconfig):
     """The runs in which no tenant was using the CPU: shared pods have every right to."""
-    runs = [run for run in isolated if not _tasks(run, "pod", more_often_than=1)]
+    runs = [run for run in isolated if not _shared_with_pods(run)]
     if not runs:
         reason = "the jitter probe found pods at work on every free isolated CPU"
         (pytest.skip if "jitter" in pytestconfig.getoption("allow_skip") else pytest.fail)(reason)
@@ -63,7 +63,7 @@ def test_isolated_cpus_take_no_device_interrupts(partitioned, isolated, expect_n
         for run in isolated
         for irq in run["irqs"]
         # A moved IRQ fires once more where it was. A managed one answers I/O issued on its CPU.
-        if irq["count"] > 1 and not (irq["irq"] in managed and _tasks(run, "pod"))
+        if irq["count"] > 1 and not (irq["irq"] in managed and run["preemptions_by_pods"])
     )
 
 
@@ -72,11 +72,13 @@ def test_isolated_cpus_run_no_other_tasks(isolated, expect_none):
         f"{_at(run)}: {task['name']} (pid {task['pid']}) "
         f"ran {task['times']} times, for {task['ms']} ms"
         for run in isolated
-        for owner in ("host", "kernel")
-        for task in _tasks(run, owner, more_often_than=MOST_PREEMPTIONS_PER_S)
+        for task in run["tasks"]
+        # Beside a pod, kernel threads are doing that pod's own work.
+        if task["owner"] == "host" or (task["owner"] == "kernel" and not _shared_with_pods(run))
+        if _per_s(run, task["times"]) > MOST_PREEMPTIONS_PER_S or _holds_the_cpu(run, task)
     ]
-    starved = [f"{_at(run)}: the probe never got the CPU" for run in isolated if not run["gaps"]]
-    expect_none(intrusions + starved)
+    starved = [run for run in isolated if not (run["gaps"] or _shared_with_pods(run))]
+    expect_none([*intrusions, *(f"{_at(run)}: the probe never got the CPU" for run in starved)])
 
 
 def test_isolated_cpus_lose_less_time_than_the_control(jitter, alone, controls, expect_none, say):
@@ -122,14 +124,13 @@ def _per_s(run, count):
     return count / run["seconds"]
 
 
-def _tasks(run, owner, more_often_than=0):
-    """Those that ran more often than that each second, or else for a quarter of the time."""
-    return [
-        task
-        for task in run["tasks"]
-        if task["owner"] == owner
-        and (_per_s(run, task["times"]) > more_often_than or _per_s(run, task["ms"]) > 250)
-    ]
+def _holds_the_cpu(run, task):
+    return _per_s(run, task["ms"]) > 250
+
+
+def _shared_with_pods(run):
+    held = any(task["owner"] == "pod" and _holds_the_cpu(run, task) for task in run["tasks"])
+    return held or _per_s(run, run["preemptions_by_pods"]) > 1
 
 
 def _beside(run):

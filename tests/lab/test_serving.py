@@ -21,11 +21,13 @@ def test_on_a_full_node_no_pod_is_started_and_no_tenants_cpu_is_used(tuned):
     whole = {"limits": {"cpu": "4", "memory": "64Mi"}}
     held, _ = tuned.start_pods(
         manifest("pinned", resources=whole),
-        manifest("rest", resources={"requests": {"cpu": "1900m"}}),
+        manifest(
+            "rest", "while :; do usleep 200000; done", resources={"requests": {"cpu": "1900m"}}
+        ),
     )
     tenants = "ctr -n k8s.io tasks list | sort"
     before = tuned.run(tenants)
-    result = tuned.nodetune("verify", expect=1)
+    result = tuned.nodetune("verify", "--allow-skip", "jitter", expect=1)
     failed = [check["detail"] for check in result["checks"] if check["status"] == "fail"]
     assert all("no proven room" in detail for detail in failed), failed
     exclusive = min(

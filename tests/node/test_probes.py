@@ -4,6 +4,7 @@ import pytest
 
 from nodetune.node.probes import counters, jitter, loops
 from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.threads import Thread
 from nodetune.node.probes.workers import Job
 
 
@@ -30,3 +31,20 @@ def test_the_probe_names_the_task_that_took_its_cpu():
     )
     assert "nodetune-noise" in [task["name"] for task in counts[cpu]["tasks"]]
     assert gaps["samples"] > 0
+
+
+@pytest.mark.parametrize(("owner", "by_pods"), [("pod", 37), ("host", 0)])
+def test_preemptions_by_a_task_that_has_moved_on_count_against_pods_only(
+    monkeypatch, owner, by_pods
+):
+    monkeypatch.setattr(Thread, "owner", property(lambda thread: thread.name))
+    ran = {-1: ("probe", 6, 40), -2: ("kernel", 6, 3), -3: (owner, 7, 90)}
+    after = {
+        pid: Thread(pid, name, "R", cpu, False, False, 1, times)
+        for pid, (name, cpu, times) in ran.items()
+    }
+    [row] = counters.sharing({}, after, {6: -1}).values()
+    assert ([task["name"] for task in row["tasks"]], row["preemptions_by_pods"]) == (
+        ["kernel"],
+        by_pods,
+    )

@@ -50,21 +50,33 @@ class Counters:
         return {int(row[0][3:]): int(row[_STEAL_COLUMN]) / os.sysconf("SC_CLK_TCK") for row in rows}
 
 
-def other_tasks(
-    before: dict[int, Thread], after: dict[int, Thread], measuring: list[int]
-) -> dict[int, list[dict[str, Any]]]:
-    """By the CPU where each was last seen, which is exact for a task that is pinned."""
-    found: dict[int, list[dict[str, Any]]] = {}
+def sharing(
+    before: dict[int, Thread], after: dict[int, Thread], worker_on: dict[int, int]
+) -> dict[int, dict[str, Any]]:
+    """Who else ran on each worker's CPU, by where each was last seen: exact if it is pinned."""
+    tasks: dict[int, dict[str, Any]] = {}
     for thread in after.values():
         earlier = before.get(thread.id, thread._replace(ran_ns=0, slices=0))
-        if thread.ran_ns > earlier.ran_ns and thread.id not in measuring:
-            ran = {
+        if thread.ran_ns > earlier.ran_ns and thread.id != os.getpid():
+            tasks[thread.id] = {
+                "name": thread.name,
+                "pid": thread.id,
+                "owner": thread.owner,
                 "ms": (thread.ran_ns - earlier.ran_ns) // 10**6,
                 "times": thread.slices - earlier.slices,
             }
-            task = {"name": thread.name, "pid": thread.id, "owner": thread.owner, **ran}
-            found.setdefault(thread.cpu, []).append(task)
-    return {cpu: sorted(tasks, key=lambda task: -task["ms"]) for cpu, tasks in found.items()}
+    pods_ran = any(task["owner"] == "pod" for task in tasks.values())
+    found = {}
+    for cpu, worker in worker_on.items():
+        others = [task for pid, task in tasks.items() if after[pid].cpu == cpu and pid != worker]
+        # Pods' threads roam, so the preemptions that nothing else explains are put down to them.
+        explained = sum(task["times"] for task in others if task["owner"] != "pod")
+        unexplained = max(0, tasks.get(worker, {}).get("times", 0) - explained)
+        found[cpu] = {
+            "tasks": sorted(others, key=lambda task: -task["ms"]),
+            "preemptions_by_pods": unexplained if pods_ran else 0,
+        }
+    return found
 
 
 def _growth(before: str, after: str, cpus: list[int]) -> list[tuple[str, str, dict[int, int]]]:

@@ -12,7 +12,7 @@ from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
 from nodetune.node import commands, files
 from nodetune.node.probes import loops
-from nodetune.node.probes.counters import Counters, other_tasks
+from nodetune.node.probes.counters import Counters, sharing
 from nodetune.node.probes.histogram import Histogram
 from nodetune.node.probes.threads import all_threads
 from nodetune.node.probes.workers import Crew, Job
@@ -70,21 +70,17 @@ def measure(
     count: bool = False,
 ) -> tuple[list[dict[str, Any] | None], dict[int, dict[str, Any]]]:
     crew = Crew([*(Job(loop, cpu) for cpu in cpus), *rivals])
-    counts = {}
     with crew.warm():
         time.sleep(_WARM_UP_S)
-        threads = all_threads() if count else {}
+        threads_before = all_threads() if count else {}
         crew.measure()
         before = Counters()
         time.sleep(seconds)
-        if count:
-            after = Counters()
-            tasks = other_tasks(threads, all_threads(), [os.getpid(), *crew.pids[: len(cpus)]])
+        counts = Counters().since(before, cpus)
+        threads = all_threads() if count else {}
         results = crew.results()[: len(cpus)]
-    if count:
-        counts = {
-            c: {**row, "tasks": tasks.get(c, [])} for c, row in after.since(before, cpus).items()
-        }
+    for cpu, row in sharing(threads_before, threads, dict(zip(cpus, crew.pids))).items():
+        counts[cpu].update(row)
     return results, counts
 
 
