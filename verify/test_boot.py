@@ -2,24 +2,31 @@
 
 import pytest
 
+from nodetune.knobs import boot_args, trial_boot
+from nodetune.knobs.boot_loaders import boot_loader
 from nodetune.model import cmdline
-from nodetune.model.changes import Reboot
-from nodetune.model.collect import GRUB_CONFIG
+from nodetune.model.changes import Forget
 from nodetune.model.cpuset import CpuSet
 
 
 def test_no_reboot_is_pending(examination):
-    pending = [change for change in examination.drift("boot_args") if isinstance(change, Reboot)]
-    running = " ".join(cmdline.owned(examination.node.kernel_args)) or "none of our arguments"
-    planned = " ".join(examination.plan.kernel_args) or "none"
-    assert not pending, f"the kernel runs with {running}, and the plan has {planned}"
+    node = examination.node
+    if not cmdline.carries(node.kernel_args, boot_args.wanted_words(examination.goal)):
+        assert not trial_boot.fell_back(node), trial_boot.FELL_BACK
+        running = cmdline.split_ours(" ".join(node.kernel_args))[0] or "none of our arguments"
+        planned = " ".join(examination.plan.kernel_args) or "none"
+        pytest.fail(f"the kernel runs with {running}, and the plan has {planned}", pytrace=False)
 
 
-def test_next_boot_keeps_the_kernel_arguments(partitioned, expect_none):
-    drift = [change for change in partitioned.drift("boot_args") if not isinstance(change, Reboot)]
-    expect_none([*(f"needs: {change}" for change in drift), *partitioned.problems("boot_args")])
-    first = cmdline.grub_first_entry(partitioned.node.snapshot.files[GRUB_CONFIG])
-    assert cmdline.owned(first) == partitioned.plan.kernel_args, "GRUB's first entry lacks them"
+def test_next_boot_keeps_the_kernel_arguments(examination, expect_none):
+    loader, wanted = boot_loader(examination.node), boot_args.wanted_words(examination.goal)
+    if not wanted:
+        pytest.skip("the profile has no kernel arguments")
+    needs = [
+        f"needs: {change}" for change in loader.changes(wanted) if not isinstance(change, Forget)
+    ]
+    expect_none([*needs, *examination.problems("boot_args")])
+    assert loader.first_entry_carries(wanted), "GRUB's first entry lacks them"
 
 
 def test_isolated_cpus_are_nohz_full(partitioned):
@@ -29,3 +36,16 @@ def test_isolated_cpus_are_nohz_full(partitioned):
     tickless = CpuSet.parse(node.snapshot.value("/sys/devices/system/cpu/nohz_full"))
     missing = partitioned.plan.isolated - tickless - CpuSet.of([node.machine.online.first])
     assert not missing, f"the kernel has not made CPUs {missing} nohz_full"
+
+
+def test_huge_pages_are_reserved(examination, expect_none):
+    wanted = boot_args.huge_pages(examination.plan)
+    if not wanted:
+        pytest.skip("the profile asks for none")
+    snapshot = examination.node.snapshot
+    have = {size: int(snapshot.value(boot_args.huge_pages_path(size)) or 0) for size in wanted}
+    expect_none(
+        f"the kernel has {have[size]} pages of {size >> 10} MiB, and the plan {count}"
+        for size, count in wanted.items()
+        if have[size] < count
+    )

@@ -1,5 +1,6 @@
 """The kubelet hands out CPUs as planned."""
 
+from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 
 
@@ -10,6 +11,8 @@ def test_kubelet_is_healthy(examination):
 
 def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
     kubelet = partitioned.kubelet
+    undone = partitioned.node.snapshot.value(paths.KUBELET_UNDONE)
+    assert not undone, undone
     # The running kubelet writes its policy there as it starts.
     policy = kubelet.checkpoint().get("policyName", "unknown")
     assert policy == "static", f"by its checkpoint, the kubelet's CPU manager policy is {policy}"
@@ -21,7 +24,7 @@ def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
 
 def test_kubelet_checkpoint_fits_its_settings(partitioned):
     kubelet = partitioned.kubelet
-    fits = kubelet.checkpoint_fits(kubelet.present_settings(), partitioned.node.machine.online)
+    fits = kubelet.checkpoint_fits(partitioned.node.machine.online)
     assert fits, f"{kubelet.checkpoint_path} is stale, and would stop the kubelet's next start"
 
 

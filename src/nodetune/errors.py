@@ -16,3 +16,7 @@ class InputError(NodetuneError):
     """Something the user wrote or named cannot be used."""
 
     exit_status = 2
+
+
+class Unreachable(NodetuneError):
+    """A host does not answer."""

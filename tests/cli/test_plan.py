@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from nodetune.model import archive
 from nodetune.model.example import example_snapshot
@@ -58,3 +59,20 @@ def test_bad_input_exits_2_with_the_cause(nodetune, tmp_path, arguments, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_gke_gets_its_node_system_configuration(nodetune, tmp_path):
+    (tmp_path / "p.toml").write_text("[kernel]\nhugepages_1g = 2\nsysctls.vm.max_map_count = 99999")
+    done = nodetune("plan", "--machine", "example", "--gke", "--profile", tmp_path / "p.toml")
+    assert yaml.safe_load(done.stdout) == {
+        "kubeletConfig": {
+            "cpuManagerPolicy": "static",
+            "topologyManager": {"policy": "best-effort"},
+        },
+        "linuxConfig": {
+            "cgroupMode": "CGROUP_MODE_V2",
+            "hugepageConfig": {"hugepage_size1g": 2},
+            "sysctl": {"vm.max_map_count": "99999"},
+        },
+    }
+    assert "# Left out of this plan: kernel arguments." in done.stdout

@@ -1,29 +1,42 @@
 """What a release stored opens whole in every later one. The files in v1/ are never regenerated."""
 
+import json
 from pathlib import Path
 
-from nodetune.model import paths
+from nodetune.knobs import kubelet_way_back
 from nodetune.model.archive import load_machine
 from nodetune.model.machine import Machine
-from nodetune.model.plan import Plan
 from nodetune.node.agent.originals import Originals
 from nodetune.tiers import Setting
 
 V1 = Path(__file__).parent / "v1"
 
 
+def as_a_release_left_it(node):
+    """Tuned, with the trial boot and the verdict on the kubelet still to come."""
+    for path, text in json.loads((V1 / "tuned-node.json").read_text()).items():
+        node.write(path, text)
+
+
 def test_a_plan_still_stands_on_its_hardware(node):
-    plan = Plan.load((V1 / "plan.json").read_text())
+    as_a_release_left_it(node)
+    plan = node.look().plan
     assert (str(plan.housekeeping), plan.profile.tiers.batch_namespaces) == ("0,4", ("jobs",))
+    assert plan.profile.kernel.args == ("iommu=pt",)
     assert plan.fingerprint == node.look().machine.fingerprint
 
 
 def test_a_ledger_still_rolls_back(node):
     before = node.persistent_files()
-    node.apply()
-    node.write(paths.LEDGER, (V1 / "ledger.json").read_text())
+    as_a_release_left_it(node)
     node.rollback()
     assert node.persistent_files() == before
+
+
+def test_the_kubelets_way_back_still_leads_back(node):
+    as_a_release_left_it(node)
+    node.execute(kubelet_way_back.restore(node.look()))
+    assert "cpuManagerPolicy" not in node.look().kubelet.settings()
 
 
 def test_a_capture_still_reads():

@@ -9,7 +9,8 @@ OURS = ["isolcpus=managed_irq,1-3,5-7", "nohz_full=1-3,5-7", "rcu_nocbs=1-3,5-7"
 
 def booted_with(node):
     node.reboot()
-    return [word for word in node.look().kernel_args if word != cmdline.MARKER]
+    ours = [cmdline.MARKER, *cmdline.TRIAL_WORDS.split()]
+    return [word for word in node.look().kernel_args if word not in ours]
 
 
 def test_case_9_a_vendor_drop_in_that_assigns_afresh_does_not_lose_ours(node):
@@ -25,7 +26,7 @@ def test_case_9_a_drop_in_after_ours_is_named_and_the_boot_configuration_is_kept
     with pytest.raises(NodetuneError, match="wrong kernel arguments"):
         node.apply()
     assert node.read(GRUB_CONFIG) == before
-    assert [path.name for path in node.path("/boot/grub").iterdir()] == ["grub.cfg"]
+    assert not list(node.path("/boot/grub").glob(".*"))
 
 
 @pytest.mark.parametrize(

@@ -163,4 +163,4 @@ def test_switching_off_undoes_the_live_knobs_and_keeps_the_rest(node):
     assert f"stop {paths.AGENT_UNIT}" in done
     assert node.read("/sys/devices/virtual/workqueue/cpumask") == "ff\n"
     assert not node.path("/etc/systemd/system/system.slice.d").exists()
-    assert node.look().kubelet.present_settings()["cpuManagerPolicy"] == "static"
+    assert node.look().kubelet.settings()["cpuManagerPolicy"] == "static"

@@ -65,7 +65,7 @@ def test_a_rollback_that_waits_leaves_the_boot_unit_to_finish_it(node):
 def test_case_20_reserved_cgroups_are_cleared_unless_they_are_enforced(node):
     node.write(KUBELET_CONFIG, "systemReservedCgroup: /system\nkubeReservedCgroup: /runtime\n")
     node.apply()
-    settings = node.look().kubelet.present_settings()
+    settings = node.look().kubelet.settings()
     assert (settings["systemReservedCgroup"], settings["kubeReservedCgroup"]) == ("", "")
     node.write(
         KUBELET_CONFIG, "kubeReservedCgroup: /a\nenforceNodeAllocatable: [pods, kube-reserved]"
@@ -89,7 +89,7 @@ def test_case_22_a_single_reserved_cpu_is_a_string(node):
 def test_case_23_our_settings_survive_a_replaced_configuration(node):
     node.apply()
     node.write(KUBELET_CONFIG, "cpuManagerPolicy: none\n")
-    assert node.look().kubelet.present_settings()["cpuManagerPolicy"] == "static"
+    assert node.look().kubelet.settings()["cpuManagerPolicy"] == "static"
 
 
 def test_a_kubelet_with_its_own_drop_in_folder_keeps_its_flags(node):

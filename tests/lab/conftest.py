@@ -13,15 +13,25 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, request):
+def boot(tmp_path_factory, request):
+    """Boots nodes that last for the module."""
+    nodes, failed_before = [], request.session.testsfailed
+
+    def boot_one(**shape):
+        nodes.append(LabNode(tmp_path_factory.mktemp("lab"), **shape))
+        nodes[-1].up(print, may_install=True)
+        return nodes[-1]
+
+    yield boot_one
+    for node in nodes:
+        node.down(keep_console=request.session.testsfailed > failed_before)
+
+
+@pytest.fixture(scope="module")
+def lab(boot):
     """A new node for each module. NODETUNE_LAB_DIR names a running one to use instead."""
-    if folder := os.environ.get("NODETUNE_LAB_DIR"):
-        yield LabNode(Path(folder))
-        return
-    node, failed_before = LabNode(tmp_path_factory.mktemp("lab")), request.session.testsfailed
-    node.up(print, may_install=True)
-    yield node
-    node.down(keep_console=request.session.testsfailed > failed_before)
+    folder = os.environ.get("NODETUNE_LAB_DIR")
+    return LabNode(Path(folder)) if folder else boot()
 
 
 @pytest.fixture(scope="module")

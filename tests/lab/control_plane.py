@@ -1,4 +1,4 @@
-"""A real etcd and kube-apiserver on loopback, which a lab node reaches through `ssh -R`."""
+"""A real Kubernetes control plane on loopback, which lab nodes reach through `ssh -R`."""
 
 import asyncio
 import contextlib
@@ -7,70 +7,112 @@ import secrets
 import socket
 import ssl
 import subprocess
+import threading
 import time
 import urllib.request
 
 import rattler
 
+_FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
+# Pods use the host's network, but a Node is not Ready until it has some other.
+_NETWORK = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "loopback"}]}
 
-@contextlib.contextmanager
-def joined(lab, folder):
-    """Yields a function that calls the API, with the node's kubelet registered there."""
-    asyncio.run(_install(folder))
-    (api, client, peer), token = _free_ports(3), secrets.token_hex()
-    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-    subprocess.run(
-        ["ssh-keygen", "-q", "-t", "rsa", "-m", "PEM", "-N", "", "-f", folder / "key"], check=True
-    )
-    etcd = f"http://127.0.0.1:{client}"
-    commands = [
-        f"bin/etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
-        f"--listen-peer-urls=http://127.0.0.1:{peer}".split(),
-        f"bin/kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --secure-port={api} "
-        "--advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs "
-        "--token-auth-file=tokens.csv --service-account-key-file=key --service-account-issuer=lab "
-        "--service-account-signing-key-file=key --disable-admission-plugins=ServiceAccount".split(),
-        [*lab.ssh_command(), "-N", "-R", f"127.0.0.1:6443:127.0.0.1:{api}"],
-    ]
-    kubeconfig = {
-        "clusters": [
-            {
-                "name": "lab",
-                "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True},
-            }
-        ],
-        "users": [{"name": "lab", "user": {"token": token}}],
-        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
-        "current-context": "lab",
-    }
 
-    def call(method, path, body=None):
+def eventually(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if found := condition():
+                return found
+        time.sleep(1)
+    found = condition()
+    assert found, f"not so after {seconds} s"
+    return found
+
+
+class ControlPlane(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self._folder, self._token = folder, secrets.token_hex()
+        self.kubeconfig = folder / "kubeconfig"
+
+    def start(self, controllers=True):
+        asyncio.run(_install(self._folder))
+        self._port, client, peer = _free_ports(3)
+        self._log = self.enter_context((self._folder / "log").open("w"))
+        (self._folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+        self.kubeconfig.write_text(self._kubeconfig(self._port))
+        key = ["ssh-keygen", "-q", "-t", "rsa", "-m", "PEM", "-N", "", "-f", self._folder / "key"]
+        subprocess.run(key, check=True)
+        etcd = f"http://127.0.0.1:{client}"
+        self._serve(
+            f"etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
+            f"--listen-peer-urls=http://127.0.0.1:{peer} --unsafe-no-fsync"
+        )
+        self._serve(
+            f"kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 "
+            f"--secure-port={self._port} --advertise-address=127.0.0.1 --cert-dir=certs "
+            "--endpoint-reconciler-type=none --token-auth-file=tokens.csv "
+            "--service-account-key-file=key --service-account-signing-key-file=key "
+            "--service-account-issuer=lab --disable-admission-plugins=ServiceAccount"
+        )
+        eventually(lambda: self.call("GET", "/api/v1/namespaces/default"))
+        for program in ("kube-scheduler", "kube-controller-manager") if controllers else ():
+            self._serve(f"{program} --kubeconfig=kubeconfig --secure-port=0 --leader-elect=false")
+
+    def call(self, method, path, body=None):
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {token}", "Content-Type": kind}
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
         data = body and json.dumps(body).encode()
-        request = urllib.request.Request(
-            f"https://127.0.0.1:{api}{path}", data, headers, method=method
-        )
+        url = f"https://127.0.0.1:{self._port}{path}"
         tls = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
-        return json.load(
-            urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open(request)
-        )
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+        return json.load(opener.open(urllib.request.Request(url, data, headers, method=method)))
 
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context((folder / "log").open("w"))
-        for command in commands:
-            process = stack.enter_context(
-                subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-            )
-            stack.callback(process.kill)
-        flags = "/var/lib/kubelet/kubeadm-flags.env"
-        stack.callback(lab.run, f"rm -f {flags}; systemctl restart kubelet")
-        _wait_for(call, "/api/v1/namespaces/default")
-        lab.run("cat > /run/kubeconfig", json.dumps(kubeconfig))
-        lab.run(f"echo KUBELET_KUBEADM_ARGS=--kubeconfig=/run/kubeconfig > {flags}")
-        lab.run("systemctl restart kubelet")
-        _wait_for(call, "/api/v1/nodes/lab-node")
-        yield call
+    def join(self, lab, name):
+        self._keep_tunnel(lab)
+        self.callback(lab.run, f"rm -f {_FLAGS}; systemctl restart kubelet")
+        lab.run("cat > /etc/kubernetes/kubelet.conf", self._kubeconfig(6443))
+        lab.run("mkdir -p /etc/cni/net.d; cat > /etc/cni/net.d/lab.conflist", json.dumps(_NETWORK))
+        flags = f"--kubeconfig=/etc/kubernetes/kubelet.conf --hostname-override={name}"
+        lab.run(f"echo 'KUBELET_KUBEADM_ARGS={flags}' > {_FLAGS}; systemctl restart kubelet")
+        eventually(lambda: self.call("GET", f"/api/v1/nodes/{name}"))
+
+    def _serve(self, command):
+        process = subprocess.Popen(
+            f"bin/{command}".split(), cwd=self._folder, stdout=self._log, stderr=self._log
+        )
+        self.enter_context(process)
+        self.callback(process.kill)
+
+    def _keep_tunnel(self, lab):
+        """Opens it again after each of the node's reboots."""
+        *ssh, host = lab.ssh_command()
+        forward = f"-N -R 127.0.0.1:6443:127.0.0.1:{self._port} -o ServerAliveInterval=5".split()
+        done = threading.Event()
+
+        def keep():
+            while not done.wait(1):
+                with subprocess.Popen([*ssh, *forward, host], stderr=self._log) as tunnel:
+                    while tunnel.poll() is None and not done.wait(1):
+                        pass
+                    tunnel.kill()
+
+        keeper = threading.Thread(target=keep)
+        keeper.start()
+        self.callback(keeper.join)
+        self.callback(done.set)
+
+    def _kubeconfig(self, port):
+        cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+        return json.dumps(
+            {
+                "clusters": [{"name": "lab", "cluster": cluster}],
+                "users": [{"name": "lab", "user": {"token": self._token}}],
+                "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+                "current-context": "lab",
+            }
+        )
 
 
 async def _install(prefix):
@@ -79,14 +121,6 @@ async def _install(prefix):
         ["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(records, prefix, show_progress=False)
-
-
-def _wait_for(call, path):
-    for _ in range(120):
-        with contextlib.suppress(OSError):
-            return call("GET", path)
-        time.sleep(1)
-    return call("GET", path)
 
 
 def _free_ports(count):

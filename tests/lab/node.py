@@ -1,6 +1,7 @@
 """A lab node with the helpers that scenarios share."""
 
 import json
+import runpy
 import subprocess
 import sys
 import time
@@ -10,6 +11,10 @@ from nodetune.lab.vm import HOST, Lab
 
 MANIFESTS = "/etc/kubernetes/manifests"
 SPIN = "while :; do :; done"
+FINGERPRINT = """
+find /etc /boot /usr/local | sort
+find /etc /boot/grub/grub.cfg /var/lib/kubelet/config.yaml -type f | sort | xargs md5sum
+"""
 BURSTABLE = {"requests": {"cpu": "100m"}}
 # Each container's first act is to note its pod's cgroup, with the weight and idle flag there.
 _FIRST_ACT = """
@@ -74,6 +79,28 @@ class LabNode(Lab):
         failed = [check for check in result.get("checks", []) if check["status"] == "fail"]
         assert done.returncode == expect, failed or result
         return result
+
+    def connection(self):
+        """Its data in the inventory."""
+        return runpy.run_path(self.inventory)["lab"][0][1]
+
+    def profile(self, text):
+        (self.folder / "profile.toml").write_text(text)
+        return "--profile", self.folder / "profile.toml"
+
+    def write(self, files):
+        script = (
+            "import json, pathlib, sys\n"
+            "for path, text in json.load(sys.stdin).items():\n"
+            "    pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)\n"
+            "    pathlib.Path(path).write_text(text)"
+        )
+        self.run(f"python3 -c '{script}'", json.dumps(files))
+
+    def commands_run(self):
+        """By the inventory's user, in this boot."""
+        count = "journalctl -b _COMM=sudo -o cat | grep -c '^ *lab : .*USER=root' || true"
+        return int(self.run(count))
 
     def failed_checks(self, *options):
         checks = self.nodetune("verify", *options, expect=1)["checks"]

@@ -4,14 +4,9 @@ import pytest
 
 from nodetune.lab.vm import HOST
 from nodetune.model.cpuset import CpuSet
-from tests.lab.node import manifest
+from tests.lab.node import FINGERPRINT, manifest
 
 pytestmark = pytest.mark.core
-
-FINGERPRINT = """
-find /etc /boot /usr/local | sort
-find /etc /boot/grub/grub.cfg /var/lib/kubelet/config.yaml -type f | sort | xargs md5sum
-"""
 
 
 def suite(lab, *options):

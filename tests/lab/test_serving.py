@@ -1,6 +1,5 @@
 """`verify` is safe on a node with tenants, and reaches nodes as the inventory says."""
 
-import runpy
 import signal
 import subprocess
 import sys
@@ -62,16 +61,15 @@ def test_an_interrupted_probe_leaves_nothing_behind(tuned, ending):
 def with_inventory(tuned):
     """Rewrites the node's entry in the inventory, for the length of a test."""
     original = tuned.inventory.read_text()
-    data = runpy.run_path(tuned.inventory)["lab"][0][1]
+    data = tuned.connection()
     yield lambda **changed: tuned.inventory.write_text(f"lab = [({HOST!r}, {data | changed!r})]")
     tuned.inventory.write_text(original)
 
 
 def test_a_quick_run_costs_at_most_3_commands(tuned):
-    count = "journalctl -b _COMM=sudo -o cat | grep -c '^ *lab : .*USER=root' || true"
-    before = int(tuned.run(count))
+    before = tuned.commands_run()
     tuned.nodetune("verify", "--quick")
-    assert 0 < int(tuned.run(count)) - before <= 3
+    assert 0 < tuned.commands_run() - before <= 3
 
 
 def test_a_sudo_password_works_and_a_missing_one_is_named(tuned, with_inventory):

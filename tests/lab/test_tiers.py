@@ -4,7 +4,7 @@ import pytest
 
 from nodetune.lab.vm import HOST
 from nodetune.model import paths
-from tests.lab import control_plane
+from tests.lab.control_plane import ControlPlane
 from tests.lab.node import SPIN, manifest
 
 AGENT = paths.AGENT_UNIT
@@ -98,7 +98,10 @@ def test_an_in_place_resize_gives_a_new_original(tuned, tmp_path):
         manifest("resized", tier="critical", resources=cpu("500m")),
         "/api/v1/namespaces/default/pods",
     )
-    with control_plane.joined(tuned, tmp_path) as api:
+    with ControlPlane(tmp_path) as plane:
+        plane.start(controllers=False)
+        plane.join(tuned, HOST)
+        api = plane.call
         api("POST", pods, {**pod, "spec": {**pod["spec"], "nodeName": HOST}})
         weight, _, resized = tuned.first_act("resized")
         assert weight == 20 * 10000 // 39

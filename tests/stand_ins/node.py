@@ -10,13 +10,14 @@ from pathlib import Path
 
 from nodetune import profiles
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Disturb, preflight, schedule
+from nodetune.knobs import Disturb, preflight, schedule, trial_boot
 from nodetune.knobs.knob import Goal
-from nodetune.model import paths
+from nodetune.model import cmdline, paths
 from nodetune.model.collect import GRUB_CONFIG, collect
 from nodetune.model.example import example_snapshot
 from nodetune.model.platform import Platform
 from nodetune.model.tree import Folder
+from nodetune.node.confirm import settle_kubelet
 from nodetune.node.executor import Executor
 from nodetune.planning import make_plan
 from nodetune.resources import PACKAGE
@@ -57,7 +58,10 @@ class StandInNode:
         self.root = root
         self.commands = []
         self.failing = None
+        self.kubelet_failure = None
+        self.sysctls = []
         self.facts = {"root": True, "kubelet_version": "Kubernetes v1.34.3", "nri": "off"}
+        self.facts["boot_mount"] = ["/dev/vda1", "ext4"]
         for path, text in {**example_snapshot(2, 2, 0).files, **_FILES}.items():
             if "/pci/" not in path:
                 self.write(path, text + "\n")
@@ -102,7 +106,7 @@ class StandInNode:
             self.write(path, json.dumps({"Data": {"PodDeviceEntries": entries}}))
 
     def look(self):
-        snapshot = collect(Folder(str(self.root)))
+        snapshot = collect(Folder(str(self.root)), self.sysctls)
         snapshot.facts.update(self.facts)
         return Platform(snapshot)
 
@@ -138,10 +142,16 @@ class StandInNode:
         self.path(paths.invocation_link(unit)).unlink(missing_ok=True)
 
     def reboot(self):
-        self.write("/proc/cmdline", self.read(GRUB_CONFIG).split("/vmlinuz")[1].splitlines()[0])
+        line = self.read(GRUB_CONFIG).split("/vmlinuz-6.12.0")[1].splitlines()[0]
+        on_trial = self.path("/boot/grub/nodetune.env").exists()
+        self.write(
+            "/proc/cmdline", line.replace(cmdline.TRIAL_VARIABLE, cmdline.TRIAL_WORDS * on_trial)
+        )
         self.write("/proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
         for service in _SERVICES:
             self.start(f"{service}.service")
+        if on_trial and trial_boot.passed(self.look()):
+            self.execute(trial_boot.release(self.look()))
 
     def update_grub(self, target=None):
         script = (
@@ -150,7 +160,8 @@ class StandInNode:
             'done; printf "%s %s" "$GRUB_CMDLINE_LINUX" "$GRUB_CMDLINE_LINUX_DEFAULT"'
         )
         line = subprocess.check_output(["sh", "-c", script], cwd=self.root, text=True)
-        section = f"### BEGIN /etc/grub.d/10_linux ###\n\tlinux /vmlinuz ro {line}\n### END\n"
+        entry = f"menuentry 'Linux' {{\n\tlinux /vmlinuz-6.12.0 ro {line}\n\tinitrd /initrd\n}}"
+        section = f"### BEGIN /etc/grub.d/10_linux ###\n{entry}\n### END\nsource custom.cfg\n"
         Path(target).write_text(section) if target else self.write(GRUB_CONFIG, section)
 
     def _run(self, command):
@@ -161,6 +172,8 @@ class StandInNode:
         match command:
             case ["grub-mkconfig", "-o", target]:
                 self.update_grub(target)
+            case [paths.PROGRAM, "confirm"]:
+                settle_kubelet(self.look(), lambda kubelet: self.kubelet_failure, self.execute)
             case ["systemctl", "restart", unit]:
                 self.start(unit)
             case ["systemctl", "stop", unit]:

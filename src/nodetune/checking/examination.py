@@ -34,7 +34,8 @@ class Examination:
         self._shell = shell
         self.measurements: dict[str, Any] = {}
         self._failures: dict[str, NodetuneError] = {}
-        self.node = Platform(Snapshot(**self._call("nodetune.node.live:snapshot", {})))
+        asked = {"sysctls": list(profile.kernel.sysctls) if profile else []}
+        self.node = Platform(Snapshot(**self._call("nodetune.node.live:snapshot", asked)))
         if not self.node.snapshot.facts["root"]:
             raise NodetuneError("verify needs root", hint="connect as root, or use sudo")
         stored = self.node.plan
@@ -65,11 +66,8 @@ class Examination:
 
     @cached_property
     def audit(self) -> dict[str, Any]:
-        settings = self.node.kubelet.present_settings() if self.node.kubelet else {}
-        healthz = [
-            settings.get("healthzBindAddress", "127.0.0.1"),
-            int(settings.get("healthzPort", 10248)),
-        ]
+        kubelet = self.node.kubelet
+        healthz = [self.node.distribution.unit, *(kubelet.healthz if kubelet else ("", 0))]
         arguments = {"isolated": str(self.plan.isolated), "healthz": healthz}
         return dict(self._call("nodetune.node.probes.audit:audit", arguments))
 
@@ -90,16 +88,15 @@ class Examination:
         return self._call("nodetune.node.probes.jitter:probe", arguments, _in_probe_unit())
 
     def _pods(self) -> Any:
-        settings, machine = self.kubelet.present_settings(), self.node.machine
+        settings, machine = self.kubelet.settings(), self.node.machine
         manifests = str(settings.get("staticPodPath") or "").rstrip("/")
         if not re.fullmatch(r"/[\w./-]+", manifests):
             raise NodetuneError("the kubelet has no staticPodPath of plain characters")
-        containerd = Service.read(self.node.snapshot, CONTAINERD)
-        if containerd is None or self.audit["kubelet_error"]:
-            raise NodetuneError("it needs containerd and a healthy kubelet")
+        if self.audit["kubelet_error"]:
+            raise NodetuneError("it needs a healthy kubelet")
         arguments = {
             "manifests": manifests,
-            "containerd": containerd_command(self.node.snapshot, containerd),
+            "print_config": self._print_runtime_config(),
             "namespace": self._namespace_for_probes(),
             "label": self.plan.profile.tiers.label,
             "core_cpus": max(len(core.cpus) for core in machine.cores),
@@ -114,6 +111,14 @@ class Examination:
         )
         unit = _in_probe_unit(f"ExecStopPost=/bin/rm -f {links}")
         return self._call("nodetune.node.probes.static_pods:probe", arguments, unit)
+
+    def _print_runtime_config(self) -> list[str]:
+        if self.node.distribution.embeds_runtime:
+            return ["cat", self.node.distribution.embedded_runtime_config]
+        containerd = Service.read(self.node.snapshot, CONTAINERD)
+        if containerd is None:
+            raise NodetuneError("it needs containerd")
+        return [*containerd_command(self.node.snapshot, containerd), "config", "dump"]
 
     def _namespace_for_probes(self) -> str:
         rules = self.plan.profile.tiers

@@ -12,6 +12,7 @@ from nodetune.report.text import console, plain
 _MODULE_OF_COMMAND = {
     "plan": "plan",
     "capture": "plan",
+    "inventory": "inventory",
     "apply": "change",
     "rollback": "change",
     "status": "status",

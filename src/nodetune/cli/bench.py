@@ -61,10 +61,10 @@ def bench(
 
 def _on_hosts(inventory: str, limit: Sequence[str], quick: bool) -> dict[str, Rows | NodetuneError]:
     remotes = shared.connect(inventory, limit)
-    from nodetune.deploy import fleet
+    from nodetune.deploy.parallel import each
 
     shared.progress(f"Measuring for about {'40 s' if quick else '10 minutes'}")
-    return fleet.each(remotes, lambda remote: remote.call("nodetune.node.bench:bench", quick=quick))
+    return each(remotes, lambda remote: remote.call("nodetune.node.bench:bench", quick=quick))
 
 
 def _case(row: dict[str, Any]) -> tuple[object, ...]:

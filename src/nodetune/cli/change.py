@@ -18,29 +18,37 @@ from nodetune.report.text import console
 
 if TYPE_CHECKING:
     from nodetune.deploy.remote import Remote
-    from nodetune.rollout import Rollout
+    from nodetune.rollout.host import Host
 
-_POSITIVE = click.IntRange(min=1)
+
+def _number(flag: str, default: int, metavar: str, summary: str) -> Any:
+    kind = click.IntRange(min=1)
+    return click.option(
+        flag, type=kind, default=default, metavar=metavar, show_default=True, help=summary
+    )
+
+
 _OPTIONS = [
     click.argument("inventory"),
     shared.limit_option,
     click.option("--dry", is_flag=True, help="Show the changes and their cost; make none."),
-    click.option("--reboot", is_flag=True, help="Reboot nodes that need it and run no GPU pod."),
+    click.option("--reboot", is_flag=True, help="Drain and reboot the nodes that need it."),
+    _number("--reboot-timeout", 900, "SECONDS", "How long a node may take to come back."),
+    _number("--max-unavailable", 1, "N", "How many nodes to change at once, after the first."),
+    shared.kubeconfig_option,
+    shared.context_option,
+    click.option("--drain/--no-drain", default=True, help="Cordon and drain nodes of a cluster."),
+    _number("--drain-timeout", 600, "SECONDS", "How long a node's pods may take to leave."),
     click.option(
-        "--reboot-timeout",
-        type=_POSITIVE,
-        default=900,
-        metavar="SECONDS",
+        "--gpu-pods",
+        type=click.Choice(["defer", "wait", "evict"], case_sensitive=False),
+        default="defer",
         show_default=True,
-        help="How long a node may take to come back.",
+        help="What to do about a node that runs GPU pods.",
     ),
+    _number("--gpu-timeout", 86400, "SECONDS", "How long to wait for a node's GPU pods."),
     click.option(
-        "--max-unavailable",
-        type=_POSITIVE,
-        default=1,
-        metavar="N",
-        show_default=True,
-        help="How many nodes to change at once.",
+        "--evict-unmanaged", is_flag=True, help="Also evict pods that no controller would recreate."
     ),
     click.option("--yes", "-y", is_flag=True, help="Do not ask before changing nodes."),
     click.option("--allow-local", is_flag=True, help="Allow changes to this machine itself."),
@@ -71,53 +79,57 @@ def rollback(**options: Any) -> int:
 
 def _change(
     steps: Callable[[Intent, Platform], list[Step]],
-    confirm: "Callable[[Remote], None]",
+    check: "Callable[[Remote], None]",
     *,
     inventory: str,
     limit: Sequence[str],
     profile: Path | None,
     dry: bool,
-    reboot: bool,
-    reboot_timeout: int,
-    max_unavailable: int,
     yes: bool,
     allow_local: bool,
     as_json: bool,
+    **allowed: Any,
 ) -> int:
     remotes = shared.connect(inventory, limit)
     from nodetune.rollout import Rollout
+    from nodetune.rollout.host import Host
+    from nodetune.rollout.options import Options
 
-    intents = {remote.name: Intent.of(remote.host, profile) for remote in remotes}
-
-    def steps_for(remote: "Remote", node: Platform) -> list[Step]:
-        intent = intents[remote.name]
+    def steps_for(intent: Intent, node: Platform) -> list[Step]:
         replace(intent, allow_local=intent.allow_local or allow_local or dry).require_remote(node)
         return steps(intent, node)
 
-    rollout = Rollout(steps_for, shared.progress, confirm, reboot, reboot_timeout, max_unavailable)
-    rollout.survey(remotes)
+    options = Options(**allowed)
+    hosts = [
+        Host(remote, Intent.of(remote.host, profile), steps_for, check, options, shared.progress)
+        for remote in remotes
+    ]
+    rollout = Rollout(hosts, options)
+    rollout.survey()
     if not dry:
         if not yes:
-            _ask(rollout)
-        rollout.run(remotes)
+            _ask([host for host in hosts if host.has_work])
+        rollout.run()
+    outcomes = {host.remote.name: host.outcome for host in hosts}
     if as_json:
-        shared.print_hosts({name: o.as_json(dry=dry) for name, o in rollout.outcomes.items()})
+        shared.print_hosts({name: outcome.as_json(dry=dry) for name, outcome in outcomes.items()})
     else:
-        for name, outcome in rollout.outcomes.items():
+        for name, outcome in outcomes.items():
             outcome.show(console(), name, dry=dry, diffs=dry)
-    return worst([outcome.exit_status(dry=dry) for outcome in rollout.outcomes.values()])
+    return worst([outcome.exit_status(dry=dry) for outcome in outcomes.values()])
 
 
-def _ask(rollout: "Rollout") -> None:
-    hosts = [name for name in rollout.outcomes if rollout.has_work(name)]
+def _ask(hosts: "list[Host]") -> None:
     if not hosts:
         return
     if not sys.stdin.isatty():
         raise InputError("there is no terminal to confirm the changes on", hint="pass --yes")
-    for name in hosts:
-        rollout.outcomes[name].show(console(stderr=True), name, dry=True)
-    rebooting = ", rebooting them without a drain where needed" if rollout.reboot else ""
-    if not click.confirm(f"Change {len(hosts)} host(s){rebooting}?", err=True):
+    for host in hosts:
+        host.outcome.show(console(stderr=True), host.remote.name, dry=True)
+    drains = [host.drain is not None for host in hosts if host.disrupts]
+    costs = {"draining {}": drains.count(True), "rebooting {} without a drain": drains.count(False)}
+    said = "".join(f", {cost.format(count)}" for cost, count in costs.items() if count)
+    if not click.confirm(f"Change {len(hosts)} host(s){said}?", err=True):
         raise NodetuneError("nothing was changed")
 
 
@@ -132,7 +144,6 @@ def _have_healthy_kubelet(remote: "Remote") -> None:
 def _require_checks(remote: "Remote", *selection: str) -> None:
     from nodetune.checking import runner
 
-    shared.progress(f"{remote.name}: checking")
     checks = runner.verify(remote, None, ["--quick", *selection])["checks"]
     if failed := [f"{c['id']}: {c['detail']}" for c in checks if c["status"] == "fail"]:
         raise NodetuneError(

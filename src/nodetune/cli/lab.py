@@ -8,6 +8,7 @@ import click
 
 from nodetune.cli import shared
 from nodetune.lab.demo import run_demo
+from nodetune.lab.image import RELEASES
 from nodetune.lab.vm import Lab
 from nodetune.report.text import console, plain
 
@@ -32,9 +33,16 @@ def lab() -> None:
 @lab.command()
 @_folder
 @_install
-def up(folder: Path, install_packages: bool) -> None:
+@click.option(
+    "--release",
+    type=click.Choice(RELEASES),
+    default=RELEASES[0],
+    show_default=True,
+    help="Of Debian.",
+)
+def up(folder: Path, install_packages: bool, release: str) -> None:
     """Boot a node, and write DIR/inventory.py for it."""
-    node = Lab(folder)
+    node = Lab(folder, release=release)
     node.up(shared.progress, may_install=install_packages)
     console().print(plain(node.inventory))
 

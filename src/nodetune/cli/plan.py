@@ -19,6 +19,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
 from nodetune.model.snapshot import Snapshot
 from nodetune.planning import make_plan
+from nodetune.report.gke import node_system_config
 from nodetune.report.outcome import worst
 from nodetune.report.plan import PlanReport
 from nodetune.report.text import console, plain
@@ -34,6 +35,7 @@ Planned = dict[str, PlanReport | NodetuneError]
 @shared.profile_option
 @shared.limit_option
 @click.option("--out", type=shared.PATH, metavar="DIR", help="Write the files it would install.")
+@click.option("--gke", is_flag=True, help="Print GKE's node system configuration for the plan.")
 @shared.json_option
 def plan(
     inventory: str | None,
@@ -41,9 +43,12 @@ def plan(
     profile: Path | None,
     limit: Sequence[str],
     out: Path | None,
+    gke: bool,
     as_json: bool,
 ) -> int:
     """Show how a node's CPUs would be split, and why."""
+    if gke and as_json:
+        raise click.UsageError("give --gke or --json, not both")
     if machine and not inventory:
         planned = _plan_saved(machine, profile, out)
     elif inventory and not machine:
@@ -58,6 +63,10 @@ def plan(
                 for name, found in planned.items()
             }
         )
+    elif gke:
+        reports = [found for found in planned.values() if isinstance(found, PlanReport)]
+        configs = dict.fromkeys(node_system_config(r.machine, r.plan) for r in reports)
+        click.echo("---\n".join(configs), nl=False)
     else:
         for name, found in planned.items():
             if isinstance(found, PlanReport):
@@ -72,7 +81,7 @@ def plan(
 def capture(inventory: str, limit: Sequence[str], out: Path) -> int:
     """Save each node's hardware, for `plan --machine`."""
     remotes = shared.connect(inventory, limit)
-    from nodetune.deploy import fleet
+    from nodetune.deploy.parallel import each
     from nodetune.deploy.remote import Remote
 
     def save(remote: Remote) -> None:
@@ -80,7 +89,7 @@ def capture(inventory: str, limit: Sequence[str], out: Path) -> int:
         shared.save(path, archive.pack(Snapshot(**remote.call("nodetune.node.live:hardware"))))
         console().print(plain(path))
 
-    return _report({name: error for name, error in fleet.each(remotes, save).items() if error})
+    return _report({name: error for name, error in each(remotes, save).items() if error})
 
 
 def _plan_saved(path: Path, profile_file: Path | None, out: Path | None) -> Planned:
@@ -104,13 +113,13 @@ def _plan_hosts(
     inventory: str, limit: Sequence[str], profile: Path | None, out: Path | None
 ) -> Planned:
     remotes = shared.connect(inventory, limit)
-    from nodetune.deploy import fleet
+    from nodetune.deploy.parallel import each
     from nodetune.deploy.remote import Remote
 
     intents = {remote.name: Intent.of(remote.host, profile) for remote in remotes}
 
     def plan_host(remote: Remote) -> PlanReport:
-        node = remote.look()
+        node = remote.look(intents[remote.name].sysctls)
         planned = intents[remote.name].plan(node)
         _write_files(out, remote.name, node, planned)
         if not node.snapshot.facts["root"]:
@@ -118,7 +127,7 @@ def _plan_hosts(
         problems = preflight.problems(node, Goal(planned))
         return PlanReport.of(node, planned, [f"apply would refuse: {p}" for p in problems])
 
-    return fleet.each(remotes, plan_host)
+    return each(remotes, plan_host)
 
 
 def _write_files(out: Path | None, name: str, node: Platform, planned: Plan) -> None:

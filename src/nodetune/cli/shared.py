@@ -21,6 +21,10 @@ limit_option = click.option(
 profile_option = click.option(
     "--profile", type=PATH, metavar="FILE", help="A TOML profile, or the name of a shipped one."
 )
+kubeconfig_option = click.option(
+    "--kubeconfig", type=PATH, metavar="FILE", help="In place of $KUBECONFIG or ~/.kube/config."
+)
+context_option = click.option("--context", metavar="NAME", help="The kubeconfig's context.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 

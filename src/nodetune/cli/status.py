@@ -22,7 +22,7 @@ _EXIT_STATUS = {"failed": 1, "drifted": PENDING_STATUS, "pending": PENDING_STATU
 def status(inventory: str, limit: Sequence[str], as_json: bool) -> int:
     """Show each node's state, and its pods' tiers, CPU wait and throttling. Only reads."""
     remotes = shared.connect(inventory, limit)
-    from nodetune.deploy import fleet
+    from nodetune.deploy.parallel import each
     from nodetune.deploy.remote import Remote
 
     def look(remote: Remote) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def status(inventory: str, limit: Sequence[str], as_json: bool) -> int:
 
     hosts = {
         name: Outcome(error=found).as_json(dry=True) if isinstance(found, NodetuneError) else found
-        for name, found in fleet.each(remotes, look).items()
+        for name, found in each(remotes, look).items()
     }
     if as_json:
         shared.print_hosts(hosts)

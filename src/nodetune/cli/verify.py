@@ -60,7 +60,7 @@ def verify(
         options.append(f"--baseline={baseline}")
     remotes = shared.connect(inventory, limit)
     from nodetune.checking import runner
-    from nodetune.deploy import fleet
+    from nodetune.deploy.parallel import each
     from nodetune.deploy.remote import Remote
 
     intents = {remote.name: Intent.of(remote.host, profile) for remote in remotes}
@@ -71,7 +71,7 @@ def verify(
 
     results = {
         name: runner.failed_host(found) if isinstance(found, NodetuneError) else found
-        for name, found in fleet.each(remotes, examine, _PARALLEL_SUITES).items()
+        for name, found in each(remotes, examine, _PARALLEL_SUITES).items()
     }
     if as_json:
         shared.print_hosts(results)

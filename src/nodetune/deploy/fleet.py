@@ -7,18 +7,13 @@ from pyinfra_cli.inventory import make_inventory  # first, so that it patches be
 import fnmatch
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-from gevent.pool import Pool
 from pyinfra.api import Config, Inventory, State
 from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 
 from nodetune.deploy.remote import Remote
-from nodetune.errors import InputError, NodetuneError
-
-Result = TypeVar("Result")
-_PARALLEL = 32
+from nodetune.errors import InputError
 
 
 def load(source: str, limits: Sequence[str] = ()) -> list[Remote]:
@@ -48,20 +43,6 @@ def load(source: str, limits: Sequence[str] = ()) -> list[Remote]:
             chosen |= matching
         hosts = [host for host in hosts if host.name in chosen]
     return [Remote(host) for host in hosts]
-
-
-def each(
-    remotes: Iterable[Remote], work: Callable[[Remote], Result], parallel: int = _PARALLEL
-) -> dict[str, Result | NodetuneError]:
-    """Runs `work` on the hosts at once. One host's failure is its result, and stops no other."""
-
-    def attempt(remote: Remote) -> tuple[str, Result | NodetuneError]:
-        try:
-            return remote.name, work(remote)
-        except NodetuneError as error:
-            return remote.name, error
-
-    return dict(Pool(parallel).imap(attempt, remotes))
 
 
 def _read(source: str) -> Inventory:

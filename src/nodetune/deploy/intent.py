@@ -48,6 +48,11 @@ class Intent:
             _consent(host, "nodetune_allow_local"),
         )
 
+    @property
+    def sysctls(self) -> list[str]:
+        """Those that a snapshot must include."""
+        return list(self.profile.kernel.sysctls) if self.profile else []
+
     def plan(self, node: Platform) -> Plan:
         return make_plan(node.machine, self.profile or Profile(), node.plan)
 

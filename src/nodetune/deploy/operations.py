@@ -19,8 +19,8 @@ from nodetune.model.snapshot import Snapshot
 
 
 class NodeSnapshot(FactBase[Snapshot]):
-    def command(self) -> str:
-        return bundle.command(SNAPSHOT, {})
+    def command(self, sysctls: list[str]) -> str:
+        return bundle.command(SNAPSHOT, {"sysctls": sysctls})
 
     def process(self, output: Iterable[str]) -> Snapshot:
         return Snapshot(**bundle.answer("\n".join(output)))
@@ -48,7 +48,7 @@ def rollback() -> None:
 def _converge(steps_for: Callable[[Intent, Platform], list[Step]], profile: Path | None) -> None:
     try:
         intent = Intent.of(current_host, profile)
-        snapshot = current_host.get_fact(NodeSnapshot)
+        snapshot = current_host.get_fact(NodeSnapshot, sysctls=intent.sysctls)
         if snapshot is None:  # pyinfra has said why, and has failed the host
             return
         node = Platform(snapshot)

@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from paramiko import SSHException
@@ -11,7 +12,7 @@ from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
 from pyinfra.api.exceptions import PyinfraError
 
 from nodetune import bundle
-from nodetune.errors import NodetuneError
+from nodetune.errors import NodetuneError, Unreachable
 from nodetune.model.changes import Change, encode
 from nodetune.model.platform import Platform
 from nodetune.model.snapshot import Snapshot
@@ -49,26 +50,26 @@ class Remote:
                 hint='for sudo, set "_sudo_password" in the inventory',
             ) from None
         except (PyinfraError, SSHException, OSError) as error:
-            raise NodetuneError(f"unreachable: {error or type(error).__name__}") from None
+            raise Unreachable(f"unreachable: {error or type(error).__name__}") from None
         return succeeded, output.stdout, output.stderr
 
     def call(self, target: str, **arguments: Any) -> Any:
         _, stdout, stderr = self.run(bundle.command(target, None), bundle.pack(arguments))
         return bundle.answer(stdout, stderr)
 
-    def look(self) -> Platform:
-        return Platform(Snapshot(**self.call(SNAPSHOT)))
+    def look(self, sysctls: Sequence[str] = ()) -> Platform:
+        return Platform(Snapshot(**self.call(SNAPSHOT, sysctls=sysctls)))
+
+    def claim(self) -> None:
+        """Keeps other runs from changing the host, for as long as this connection lasts."""
+        self.call("nodetune.node.lock:claim")
 
     def execute(self, changes: list[Change]) -> list[str]:
         return list(self.call(EXECUTE, **execute_arguments(changes)))
 
     def reboot(self, boot_id: str, deadline_s: int) -> None:
         """Returns once the node has a new boot id and has finished starting."""
-        # On a timer, so that the command answers before the connection goes.
-        timer = "systemd-run --quiet --on-active=3 --timer-property=AccuracySec=100ms"
-        scheduled, _, said = self.run(f"{timer} systemctl reboot")
-        if not scheduled:
-            raise NodetuneError(f"cannot reboot: {said}")
+        self.call("nodetune.node.lock:reboot")
         deadline = time.monotonic() + deadline_s
         started = (
             f'[ "$(cat /proc/sys/kernel/random/boot_id)" != {shlex.quote(boot_id)} ] && '

@@ -7,7 +7,7 @@ from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import Goal, Knob, render
 from nodetune.model import paths
 from nodetune.model.changes import MANAGER, Change, Restart, Run, Write
-from nodetune.model.collect import KUBELET
+from nodetune.model.distribution import KUBELET
 from nodetune.model.platform import Platform
 
 _UNIT = paths.AGENT_UNIT
@@ -16,8 +16,11 @@ _GATE = f"{paths.UNIT_FOLDER}/{KUBELET}.d/90-nodetune-gate.conf"
 
 def changes(node: Platform, goal: Goal) -> list[Change]:
     claims = Claims(node, KNOB.name)
+    # nodeadm starts the runtime and the kubelet itself, late in the boot.
+    wanted_by = KUBELET if node.distribution.name == "nodeadm" else paths.BOOT_TARGET
     if goal.tiers:
-        claims.file(f"{paths.UNIT_FOLDER}/{_UNIT}", render(_UNIT))
+        text = render(_UNIT, distribution=node.distribution, wanted_by=wanted_by)
+        claims.file(f"{paths.UNIT_FOLDER}/{_UNIT}", text)
         if goal.tiers.profile.tiers.gate == "strict":
             claims.file(_GATE, render("kubelet-gate.conf", gate=_GATE))
     files = claims.changes()
@@ -25,7 +28,7 @@ def changes(node: Platform, goal: Goal) -> list[Change]:
     loaded = [c for c in files if isinstance(c, Write) and (c.seen or c.path == _GATE)]
     for write in loaded:
         write.read_by = [MANAGER, _UNIT]
-    found = [*files, *units.enabled(node, _UNIT, bool(goal.tiers))]
+    found = [*files, *units.enabled(node, _UNIT, bool(goal.tiers), wanted_by)]
     if goal.tiers is None or goal.switched_off:
         return [*_stop(node), *found]
     if loaded or node.is_stale(MANAGER):

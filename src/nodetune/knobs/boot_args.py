@@ -1,68 +1,89 @@
-"""Kernel arguments, through a drop-in for GRUB's generator."""
+"""Kernel arguments, huge pages among them."""
 
 from __future__ import annotations
 
 import re
 
-from nodetune.knobs.claims import Claims
-from nodetune.knobs.knob import Goal, Knob, render
+from nodetune.knobs import trial_boot
+from nodetune.knobs.boot_loaders import boot_loader
+from nodetune.knobs.knob import Goal, Knob
 from nodetune.model import cmdline
-from nodetune.model.changes import Change, Reboot, RebuildGrub
-from nodetune.model.collect import GRUB_CONFIG
+from nodetune.model.changes import Change, Reboot
+from nodetune.model.collect import HUGE_PAGES
+from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
 
-# Read last: vendors' drop-ins assign the line afresh, and digits sort before their letters.
-DROP_IN = "/etc/default/grub.d/zzz-nodetune.cfg"
 _MAX_COMMAND_LINE = 2047
-_ASSIGNS_AFRESH = re.compile(r"(?m)^\s*(?:export )?(GRUB_CMDLINE_LINUX_DEFAULT)=(?!.*\$\{?\1)")
+_MOST_MEMORY_IN_HUGE_PAGES = 0.8
+
+
+def wanted_words(goal: Goal) -> list[str]:
+    return cmdline.marked(goal.plan.isolation_args, goal.plan.extra_args) if goal.plan else []
+
+
+def huge_pages(plan: Plan) -> dict[int, int]:
+    """How many the plan wants, by their size in KiB."""
+    kernel = plan.profile.kernel
+    return {
+        size: n
+        for size, n in {2048: kernel.hugepages_2m, 1 << 20: kernel.hugepages_1g}.items()
+        if n
+    }
+
+
+def huge_pages_path(size_kib: int) -> str:
+    return f"{HUGE_PAGES}/hugepages-{size_kib}kB/nr_hugepages"
 
 
 def changes(node: Platform, goal: Goal) -> list[Change]:
-    wanted = goal.partition.kernel_args if goal.partition else []
-    claims = Claims(node, KNOB.name)
-    if wanted:
-        keys = "|".join(key.replace("_", "[_-]") for key in cmdline.OWNED_KEYS)
-        claims.file(DROP_IN, render("grub.cfg", keys=keys, arguments=[*wanted, cmdline.MARKER]))
-    found = claims.changes()
-    if not cmdline.grub_carries(node.snapshot.files.get(GRUB_CONFIG, ""), wanted):
-        found.append(RebuildGrub(wanted))
-    if wanted and cmdline.owned(node.kernel_args) != wanted:
-        found.append(Reboot("to load the kernel arguments"))
-    if not wanted and cmdline.MARKER in node.kernel_args:
-        found.append(Reboot("to drop the kernel arguments"))
-    return found
+    wanted = wanted_words(goal)
+    entries = boot_loader(node).changes(wanted)
+    # The way back is there before the entries change, and until they are safe again.
+    if cmdline.carries(node.kernel_args, wanted):
+        return [*entries, *trial_boot.release(node)]
+    if not wanted:
+        return [*entries, *trial_boot.release(node), Reboot("to drop the kernel arguments")]
+    obstacle = trial_boot.obstacle(node)
+    risk = f" (with no trial boot, since {obstacle})" if obstacle else ""
+    return [*trial_boot.arm(node, wanted), *entries, Reboot(f"to load the kernel arguments{risk}")]
 
 
 def problems(node: Platform, goal: Goal) -> list[str]:
-    plan, snapshot = goal.partition, node.snapshot
-    if plan is None:
+    plan, wanted = goal.plan, wanted_words(goal)
+    if not (plan and wanted):
         return []
-    found = []
-    entries = cmdline.grub_entries(snapshot.files.get(GRUB_CONFIG, ""))
-    if not (entries and snapshot.facts.get("grub_reads_drop_ins")):
-        found.append(
-            f"the boot loader is unsupported: nodetune needs a {GRUB_CONFIG} that is generated "
-            "from /etc/default/grub.d, as on Debian and Ubuntu; or set cpus.partition = false"
-        )
+    found = boot_loader(node).problems()
     # The kernel accepts the argument either way, but has this file only where it works.
-    if plan.profile.cpus.nohz_full and "/sys/devices/system/cpu/nohz_full" not in snapshot.files:
+    tickless = goal.partition and plan.profile.cpus.nohz_full
+    if tickless and "/sys/devices/system/cpu/nohz_full" not in node.snapshot.files:
         found.append(
             "nohz_full is unsupported: this kernel was built without CONFIG_NO_HZ_FULL; "
             "set cpus.nohz_full = false"
         )
-    found += [
-        f"{path} assigns the kernel command line afresh after nodetune's drop-in; rename it"
-        for path, text in snapshot.files.items()
-        if path.startswith("/etc/default/grub.d/")
-        and path > DROP_IN
-        and _ASSIGNS_AFRESH.search(text)
-    ]
-    others = [word for word in node.kernel_args if not cmdline.owned([word])]
-    if len(" ".join([*others, *plan.kernel_args, cmdline.MARKER])) > _MAX_COMMAND_LINE:
+    others = cmdline.split_ours(" ".join(node.kernel_args))[1]
+    if len(" ".join([others, *wanted, cmdline.TRIAL_WORDS])) > _MAX_COMMAND_LINE:
         found.append(
             f"the kernel command line would pass {_MAX_COMMAND_LINE} characters; "
-            "choose housekeeping CPUs in fewer ranges"
+            "choose housekeeping CPUs in fewer ranges, or fewer kernel.args"
         )
+    return found + _huge_page_problems(node, huge_pages(plan), others)
+
+
+def _huge_page_problems(node: Platform, pages: dict[int, int], other_args: str) -> list[str]:
+    found = [
+        f"this machine has no huge pages of {size >> 10} MiB"
+        for size in pages
+        if huge_pages_path(size) not in node.snapshot.files
+    ]
+    if pages and re.search(r"\bhugepages=", other_args):
+        found.append("the kernel command line already has hugepages=; remove that, or ours")
+    asked = sum(size * count for size, count in pages.items())
+    for total in re.findall(r"MemTotal:\s*(\d+)", node.snapshot.value("/proc/meminfo")):
+        if asked > _MOST_MEMORY_IN_HUGE_PAGES * int(total):
+            found.append(
+                f"huge pages would take {asked >> 10} MiB of {int(total) >> 10} MiB; "
+                f"ask for at most {_MOST_MEMORY_IN_HUGE_PAGES:.0%} of memory"
+            )
     return found
 
 

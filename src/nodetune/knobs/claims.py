@@ -43,7 +43,8 @@ class Claims:
         assert self._syntax
         present = self._node.snapshot.files.get(path)
         entry = self._unclaimed.pop(path, None)
-        if all(self._syntax.get(present or "", key) == value for key, value in wanted.items()):
+        dropped = set(entry.keys if entry else []) - set(wanted)
+        if not dropped and all(self._syntax.get(present or "", k) == v for k, v in wanted.items()):
             return
         original = self._without_our_keys(present, entry) if entry else present
         text = original or ""
@@ -51,6 +52,18 @@ class Claims:
             text = self._syntax.set(text, key, value)
         record = Entry(self._knob, "file", original, list(wanted), digest(to_bytes(text)))
         self._changes.append(replace(self._write(path, text, record), check=list(check)))
+
+    def adopt(self, path: str, key: str, original: str) -> None:
+        """Takes on a file into which someone else has copied our key."""
+        written = digest(to_bytes(self._node.snapshot.files[path]))
+        self.held[path] = self._unclaimed[path] = Entry(
+            self._knob, "file", original, [key], written
+        )
+
+    def theirs(self, path: str) -> str:
+        """Someone else's file as it would be without our keys."""
+        present, entry = self._node.snapshot.files.get(path), self.held.get(path)
+        return (self._without_our_keys(present, entry) if entry else present) or ""
 
     def setting(self, path: str, value: str, *, holds: bool, per_boot: bool = False) -> None:
         """A value in the running kernel. The kernel may refuse one that is per boot."""

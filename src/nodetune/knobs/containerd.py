@@ -5,14 +5,16 @@ from __future__ import annotations
 from tomlkit.exceptions import TOMLKitError
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import units
+from nodetune.knobs import nodeadm, units
 from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import Goal, Knob
 from nodetune.knobs.syntax import Toml
 from nodetune.model.changes import Change
-from nodetune.model.collect import CONTAINERD, containerd_config_path
+from nodetune.model.collect import CONTAINERD, containerd_config_path, containerd_imports
 from nodetune.model.platform import Platform
 from nodetune.model.service import Service
+
+_DISABLE = "plugins/io.containerd.nri.v1.nri/disable"
 
 
 def changes(node: Platform, goal: Goal) -> list[Change]:
@@ -20,11 +22,11 @@ def changes(node: Platform, goal: Goal) -> list[Change]:
     service = Service.read(node.snapshot, CONTAINERD)
     try:
         if goal.tiers and service and (claims.held or node.snapshot.facts.get("nri") == "off"):
-            path = containerd_config_path(service)
-            held = claims.held.get(path)
+            path = _deciding_file(node, containerd_config_path(service))
             check = [service.command[0], "--config", "{}", "config", "dump"]
-            theirs = held.original if held else node.snapshot.files.get(path)
-            claims.keys(path, _nri_keys(theirs or ""), check)
+            claims.keys(path, _nri_keys(claims.theirs(path)), check)
+            config = Toml().set("", _DISABLE, "false")
+            nodeadm.keep_across_boots(claims, node, "containerd", {"config": config})
         return units.then_restart(node, CONTAINERD, claims.changes(), disturbs="gpu-pods")
     except TOMLKitError as error:
         raise NodetuneError(f"containerd's configuration is not valid TOML: {error}") from None
@@ -33,24 +35,36 @@ def changes(node: Platform, goal: Goal) -> list[Change]:
 def problems(node: Platform, goal: Goal) -> list[str]:
     if goal.tiers is None:
         return []
-    nri = node.snapshot.facts.get("nri")
+    nri, strict = node.snapshot.facts.get("nri"), goal.tiers.profile.tiers.gate == "strict"
+    if node.distribution.embeds_runtime:
+        name = node.distribution.name
+        return [f'tiers.gate = "strict" cannot hold the kubelet inside {name}'] if strict else []
     if Service.read(node.snapshot, CONTAINERD) is None:
         return [
             f"the runtime is unsupported: tiers need {CONTAINERD}; or set tiers.enabled = false"
         ]
     if nri == "broken":
         return ["`containerd config dump` fails on the node; mend containerd's configuration first"]
-    if nri == "absent" and goal.tiers.profile.tiers.gate == "strict":
+    if nri == "absent" and strict:
         return ['tiers.gate = "strict" needs NRI, which came with containerd 1.7']
     return []
 
 
+def _deciding_file(node: Platform, config: str) -> str:
+    """An import overrules the main file, and the GPU Operator's can be a copy of every setting."""
+    snapshot = node.snapshot
+    imported = [
+        path for found in containerd_imports(snapshot, config) for path in snapshot.matching(found)
+    ]
+    return [config, *(path for path in imported if Toml().get(snapshot.files[path], _DISABLE))][-1]
+
+
 def _nri_keys(config: str) -> dict[str, str]:
     if not config.strip():
-        return {"version": "2", "plugins/io.containerd.nri.v1.nri/disable": "false"}
+        return {"version": "2", _DISABLE: "false"}
     # A file that names no version is version 1, where plugins go by their short names.
-    short = Toml().get(config, "version") in (None, "1")
-    return {f"plugins/{'nri' if short else 'io.containerd.nri.v1.nri'}/disable": "false"}
+    short = Toml().get(config, "version") in (None, "1") and not Toml().get(config, _DISABLE)
+    return {"plugins/nri/disable" if short else _DISABLE: "false"}
 
 
-KNOB = Knob("containerd", "NRI in containerd", changes, problems)
+KNOB = Knob("containerd", "NRI in containerd", changes, problems, at_boot=True)

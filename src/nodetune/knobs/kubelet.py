@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-import yaml
-
-from nodetune.knobs import units
+from nodetune.knobs import kubelet_way_back, nodeadm, units
 from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import Goal, Knob, render
 from nodetune.knobs.syntax import FlagsInVariable
-from nodetune.model import envfile
+from nodetune.model import envfile, paths
 from nodetune.model.changes import Change, Remove, Restart
-from nodetune.model.collect import KUBELET
-from nodetune.model.kubelet import FLAG_OF_SETTING, OUR_DROP_IN, Kubelet
+from nodetune.model.kubelet import FLAG_OF_SETTING, Kubelet
 from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
 from nodetune.planning.advice import wants_topology_manager
 
-_EXTRA_ARGS = "KUBELET_EXTRA_ARGS"
-_EXTRA_ARGS_FILES = ("/etc/default/kubelet", "/etc/sysconfig/kubelet")
+_DROP_IN = "90-nodetune.conf"
+_ARGS_FILES = ("/etc/default/kubelet", "/etc/sysconfig/kubelet", "/etc/eks/kubelet/environment")
 _FIRST_WITH_DROP_INS = (1, 30)
+# The first release in which each needs no feature gate.
+_FIRST_WITH_OPTION = {
+    "full-pcpus-only": (1, 23),
+    "strict-cpu-reservation": (1, 33),
+    "prefer-align-cpus-by-uncorecache": (1, 34),
+}
 # The kubelet refuses each of these beside reservedSystemCPUs.
 _RESERVED_CGROUPS = {
     "kubeReservedCgroup": "kube-reserved",
@@ -30,28 +33,24 @@ _RESERVED_CGROUPS = {
 
 def changes(node: Platform, goal: Goal) -> list[Change]:
     kubelet, plan = node.kubelet, goal.partition
-    claims = Claims(node, KNOB.name, syntax=FlagsInVariable(_EXTRA_ARGS))
+    found = _file_changes(node, plan)
     if kubelet is None:
-        return claims.changes()
-    ours: dict[str, Any] = {}
-    if plan:
-        text = _drop_in(node, kubelet, plan)
-        ours = yaml.safe_load(text)
-        claims.file(f"{kubelet.drop_in_folder}/{OUR_DROP_IN}", text)
-        args_file = _extra_args_file(kubelet)
-        if args_file and (args_file in claims.held or "config-dir" not in kubelet.flags):
-            claims.keys(args_file, {"--config-dir": kubelet.drop_in_folder})
-    found = claims.changes()
-    if (plan or found) and not kubelet.checkpoint_fits(kubelet.settings(ours), node.machine.online):
+        return found
+    if (plan or found) and not _after(node, found).checkpoint_fits(node.machine.online):
         # First, because a kubelet starts under any settings when there is no checkpoint.
         path = kubelet.checkpoint_path
         found.insert(0, Remove(path, keep_as=f"{path}.nodetune-old"))
-    in_use = node.is_running(KUBELET) or bool(node.running_pods)
-    if node.is_stale(KUBELET) or (in_use and units.alters_files(found)):
-        # The files wait with the restart. Written ahead of it, they would disagree with the
-        # checkpoint, and the kubelet would not survive its next restart.
-        return [Restart(KUBELET, "pods", while_stopped=found)]
-    return found
+    unit, saved = node.distribution.unit, kubelet_way_back.save(node, goal, found)
+    in_use = node.is_running(unit) or bool(node.running_pods)
+    restarting = node.is_stale(unit) or (in_use and units.alters_files(found))
+    # The files wait with the restart. Written ahead of it, they would disagree with the
+    # checkpoint, and the kubelet would not survive its next restart.
+    found = [Restart(unit, "pods", [*saved, *found])] if restarting else [*saved, *found]
+    return [
+        *kubelet_way_back.clear(node, goal),
+        *found,
+        *kubelet_way_back.confirm(node, goal, restarting=restarting, saving=bool(saved)),
+    ]
 
 
 def problems(node: Platform, goal: Goal) -> list[str]:
@@ -59,28 +58,114 @@ def problems(node: Platform, goal: Goal) -> list[str]:
     if plan is None:
         return []
     if kubelet is None:
-        return [f"there is no {KUBELET}; install the kubelet first (k3s and RKE2 are unsupported)"]
-    found = []
-    if kubelet.version is None:
-        found.append("the kubelet's version is unknown: `kubelet --version` fails on the node")
-    elif kubelet.version < _FIRST_WITH_DROP_INS:
-        found.append("kubelet {}.{} reads no drop-ins; upgrade to 1.30".format(*kubelet.version))
-    if "config-dir" not in kubelet.flags and not _extra_args_file(kubelet):
-        found.append(
-            f"the kubelet has no --config-dir, and takes no {_EXTRA_ARGS} from "
-            f"{' or '.join(_EXTRA_ARGS_FILES)}; start it with --config-dir"
+        return ["there is no kubelet.service, and neither k3s nor RKE2; install the kubelet first"]
+    found = _version_problems(kubelet, plan)
+    if unreachable := _unreachable(kubelet):
+        return [*found, unreachable]
+    return found + _overruled(_after(node, _file_changes(node, plan)), _wanted(node, plan))
+
+
+def _file_changes(node: Platform, plan: Plan | None) -> list[Change]:
+    kubelet, distribution = node.kubelet, node.distribution
+    claims = Claims(node, KNOB.name, syntax=FlagsInVariable(distribution.args_variable))
+    if not (kubelet and plan):
+        return claims.changes()
+    settings, args_file = _wanted(node, plan), _args_file(kubelet)
+    if distribution.name == "aks" and args_file:
+        # Its flags would overrule a drop-in.
+        claims.keys(args_file, {f"--{FLAG_OF_SETTING[k]}": _flag(v) for k, v in settings.items()})
+        return claims.changes()
+    folder = kubelet.drop_in_folder
+    claims.file(f"{folder}/{_DROP_IN}", render("kubelet.conf", settings=settings))
+    if args_file and (args_file in claims.held or "config-dir" not in kubelet.flags):
+        claims.keys(args_file, {"--config-dir": folder})
+    nodeadm.keep_across_boots(claims, node, "kubelet", {"flags": [f"--config-dir={folder}"]})
+    return claims.changes()
+
+
+def _wanted(node: Platform, plan: Plan) -> dict[str, Any]:
+    theirs, asked = _after(node, _file_changes(node, None)).settings(), plan.profile.kubelet
+    wanted: dict[str, Any] = {
+        "cpuManagerPolicy": "static",
+        "reservedSystemCPUs": str(plan.housekeeping),
+        **{key: "" for key in _RESERVED_CGROUPS if theirs.get(key)},
+    }
+    if asked.policy_options:
+        others = theirs.get("cpuManagerPolicyOptions") or {}
+        wanted["cpuManagerPolicyOptions"] = {
+            **others,
+            **dict.fromkeys(asked.policy_options, "true"),
+        }
+    if asked.topology_policy:
+        wanted["topologyManagerPolicy"] = asked.topology_policy
+    elif not theirs.get("topologyManagerPolicy") and wants_topology_manager(node.machine):
+        wanted["topologyManagerPolicy"] = "best-effort"
+    if not theirs.get("staticPodPath"):
+        wanted["staticPodPath"] = paths.PROBE_MANIFESTS
+    return wanted
+
+
+def _after(node: Platform, found: list[Change]) -> Kubelet:
+    kubelet = node.after(found).kubelet
+    assert kubelet
+    return kubelet
+
+
+def _flag(value: str | dict[str, str]) -> str:
+    return value if isinstance(value, str) else ",".join(f"{k}={v}" for k, v in value.items())
+
+
+def _args_file(kubelet: Kubelet) -> str | None:
+    """The file from which the unit takes extra flags, where setting them there loses none."""
+    service, variable = kubelet.service, kubelet.distribution.args_variable
+    files = [path for path in service.environment_files if path in _ARGS_FILES]
+    if not (files and service.expands(variable)):
+        return None
+    in_file = envfile.parse(kubelet.snapshot.files.get(files[-1], "")).get(variable, "")
+    return files[-1] if service.environment.get(variable, "") == in_file else None
+
+
+def _version_problems(kubelet: Kubelet, plan: Plan) -> list[str]:
+    version = kubelet.version
+    if version is None:
+        return ["the kubelet's version is unknown: `kubelet --version` fails on the node"]
+    options = plan.profile.kubelet.policy_options
+    needs = {f"has no policy option {name}": _FIRST_WITH_OPTION[name] for name in options}
+    if kubelet.distribution.name != "aks":
+        needs["reads no drop-ins"] = _FIRST_WITH_DROP_INS
+    return [
+        "kubelet {}.{} {}; upgrade to {}.{}".format(*version, lack, *first)
+        for lack, first in needs.items()
+        if version < first
+    ]
+
+
+def _unreachable(kubelet: Kubelet) -> str | None:
+    """Why our settings could not get to it."""
+    distribution, folder = kubelet.distribution, kubelet.drop_in_folder
+    if distribution.embeds_runtime:
+        if kubelet.snapshot.matching(f"{folder}/00-*") and "root-dir" not in kubelet.flags:
+            return None
+        return (
+            f"{distribution.name} must be 1.32 or later, have started once, and use the default "
+            f"data-dir and kubelet root-dir, so that it reads {folder}"
         )
-    return found + _overruled(kubelet, yaml.safe_load(_drop_in(node, kubelet, plan)))
+    if _args_file(kubelet) or ("config-dir" in kubelet.flags and distribution.name != "aks"):
+        return None
+    return (
+        f"the kubelet has no --config-dir, and takes no {distribution.args_variable} from "
+        f"{' or '.join(_ARGS_FILES[:2])}; start it with --config-dir"
+    )
 
 
 def _overruled(kubelet: Kubelet, ours: dict[str, Any]) -> list[str]:
-    found = []
-    settings = kubelet.settings(ours)
-    for key, flag in FLAG_OF_SETTING.items():
-        if key in ours and settings[key] != ours[key]:
-            by = f"its flag --{flag}={settings[key]}"
-            if flag not in kubelet.flags:
-                by = f"a later drop-in in {kubelet.drop_in_folder}"
+    found, settings = [], kubelet.settings()
+    for key, value in ours.items():
+        if settings.get(key) != value:
+            flag = FLAG_OF_SETTING[key]
+            by = f"a later drop-in in {kubelet.drop_in_folder}"
+            if flag in kubelet.flags:
+                by = f"its flag --{flag}={kubelet.flags[flag]}"
             found.append(f"the kubelet's {key} is overruled by {by}; remove that")
     for key, name in _RESERVED_CGROUPS.items():
         if key in ours and name in (settings.get("enforceNodeAllocatable") or []):
@@ -88,28 +173,11 @@ def _overruled(kubelet: Kubelet, ours: dict[str, Any]) -> list[str]:
                 f"the kubelet cannot reserve CPUs while it enforces {key}; "
                 f"take {name} out of enforceNodeAllocatable"
             )
+    if (settings.get("cgroupRoot") or "/") != "/":
+        found.append(
+            "a kubelet with a cgroupRoot is unsupported: its pods would count as host services"
+        )
     return found
-
-
-def _drop_in(node: Platform, kubelet: Kubelet, plan: Plan) -> str:
-    theirs = kubelet.settings({})
-    unset = theirs.get("topologyManagerPolicy") in (None, "")
-    return render(
-        "kubelet.conf",
-        reserved=plan.housekeeping,
-        topology_manager=unset and wants_topology_manager(node.machine),
-        cleared=[key for key in _RESERVED_CGROUPS if theirs.get(key)],
-    )
-
-
-def _extra_args_file(kubelet: Kubelet) -> str | None:
-    """The file from which the unit takes extra flags, where setting them there loses none."""
-    service = kubelet.service
-    files = [path for path in service.environment_files if path in _EXTRA_ARGS_FILES]
-    if not files or f"${_EXTRA_ARGS}" not in service.exec_start.split():
-        return None
-    in_file = envfile.parse(kubelet.snapshot.files.get(files[-1], "")).get(_EXTRA_ARGS, "")
-    return files[-1] if service.environment.get(_EXTRA_ARGS, "") == in_file else None
 
 
 KNOB = Knob("kubelet", "kubelet CPU manager", changes, problems, at_boot=True)

@@ -17,6 +17,11 @@ _TUNED_KEYS = ("isolated_cores", "banned_cpus", "default_irq_smp_affinity", "cpu
 
 
 def problems(node: Platform, goal: Goal) -> list[str]:
+    if node.distribution.name == "gke":
+        return [
+            "GKE builds its nodes anew and would lose any change; "
+            "`nodetune plan --gke` prints the node system configuration to use"
+        ]
     found = _system_problems(node)
     for knob in TUNING_ORDER:
         try:
@@ -36,6 +41,9 @@ def _system_problems(node: Platform) -> list[str]:
     # RHEL 9 calls its kernel 5.14 and has what we need backported.
     if version < _OLDEST_KERNEL and ".el9" not in release:
         found.append(f"Linux {release} lacks cpu.idle; upgrade to 5.15 or later")
+    processor = snapshot.facts.get("processor")
+    if processor not in (None, "x86_64", "aarch64"):
+        found.append(f"the processor {processor} is unsupported: nodetune knows x86-64 and Arm64")
     controllers = snapshot.value("/sys/fs/cgroup/cgroup.controllers").split()
     if not {"cpu", "cpuset"} <= set(controllers):
         found.append(

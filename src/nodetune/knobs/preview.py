@@ -6,7 +6,7 @@ from nodetune.knobs import schedule
 from nodetune.knobs.knob import Goal
 from nodetune.model import paths
 from nodetune.model.changes import Write, flatten
-from nodetune.model.collect import KUBELET, KUBELET_DROP_INS
+from nodetune.model.distribution import KUBELET, KUBELET_DROP_INS
 from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
 from nodetune.model.snapshot import Snapshot
@@ -26,5 +26,7 @@ def installed_files(node: Platform, plan: Plan) -> dict[str, str]:
     bare = Platform(Snapshot(files, node.snapshot.links, node.snapshot.facts))
     changes = flatten([c for step in schedule(bare, Goal(plan)) for c in step.now + step.later])
     return {
-        c.path: c.text for c in changes if isinstance(c, Write) and c.record and not c.record.keys
+        c.path: c.text
+        for c in changes
+        if isinstance(c, Write) and c.record and not c.record.keys and c.record.knob != "trial_boot"
     }

@@ -8,7 +8,7 @@ from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import Goal, Knob, render
 from nodetune.model import paths
 from nodetune.model.changes import Change
-from nodetune.model.collect import CONTAINERD, KUBELET
+from nodetune.model.collect import CONTAINERD
 from nodetune.model.platform import Platform
 from nodetune.model.service import Service
 
@@ -40,7 +40,9 @@ def problems(node: Platform, goal: Goal) -> list[str]:
     sources += [
         f"CPUAffinity= in {path}"
         for path, text in node.snapshot.files.items()
-        if re.search(r"/systemd/system(\.conf|/(kubelet|containerd)\.service)", path)
+        if re.search(
+            r"/systemd/system(\.conf|/(kubelet|containerd|k3s[a-z-]*|rke2-[a-z]+)\.service)", path
+        )
         and re.search(r"(?m)^\s*CPUAffinity\s*=\s*\S", text.rpartition("CPUAffinity=\n")[2])
     ]
     return [
@@ -50,9 +52,9 @@ def problems(node: Platform, goal: Goal) -> list[str]:
 
 def _host_units(node: Platform) -> list[str]:
     """Adds the top-level slices that some platforms keep the kubelet and the runtime in."""
-    services = (Service.read(node.snapshot, unit) for unit in (KUBELET, CONTAINERD))
+    services = (Service.read(node.snapshot, unit) for unit in (node.distribution.unit, CONTAINERD))
     named = {name for service in services if service for name in service.settings.get("Slice", [])}
-    own = {name for name in named if re.fullmatch(r"(?!kube)\w+\.slice", name)}
+    own = {name for name in named if re.fullmatch(r"(?!kubepods)\w+\.slice", name)}
     return sorted({*_UNITS, *own})
 
 

@@ -1,15 +1,21 @@
-"""Kernel housekeeping that would otherwise visit isolated CPUs."""
+"""Kernel housekeeping that would otherwise visit isolated CPUs, and a profile's own sysctls."""
 
 from __future__ import annotations
 
 from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import Goal, Knob, render
 from nodetune.model.changes import Change
+from nodetune.model.collect import sysctl_path
 from nodetune.model.plan import Plan
 from nodetune.model.platform import Platform
 
 
 def wanted(plan: Plan) -> dict[str, str]:
+    isolation = _for_isolation(plan) if plan.profile.cpus.partition else {}
+    return {**isolation, **plan.profile.kernel.sysctls}
+
+
+def _for_isolation(plan: Plan) -> dict[str, str]:
     # kcompactd ignores isolation, and would restart a stopped tick twice a second.
     tickless = {"vm.compaction_proactiveness": "0"} if plan.profile.cpus.nohz_full else {}
     return {
@@ -24,14 +30,24 @@ def wanted(plan: Plan) -> dict[str, str]:
 
 def changes(node: Platform, goal: Goal) -> list[Change]:
     claims = Claims(node, KNOB.name)
-    if goal.live_partition:
-        values = wanted(goal.live_partition)
-        claims.file("/etc/sysctl.d/zz-nodetune.conf", render("sysctl.conf", values=values))
+    if goal.plan and not goal.switched_off and (values := wanted(goal.plan)):
         for name, value in values.items():
-            path = f"/proc/sys/{name.replace('.', '/')}"
+            path = sysctl_path(name)
             if path in node.snapshot.files:
-                claims.setting(path, value, holds=node.snapshot.value(path) == value)
+                claims.setting(
+                    path, value, holds=node.snapshot.value(path).split() == value.split()
+                )
+        # Last, so that a value which the kernel refuses is not left for the next boot.
+        claims.file("/etc/sysctl.d/zz-nodetune.conf", render("sysctl.conf", values=values))
     return claims.changes()
 
 
-KNOB = Knob("sysctls", "Sysctls", changes, at_boot=True, switchable=True)
+def problems(node: Platform, goal: Goal) -> list[str]:
+    return [
+        f"this kernel has no sysctl {name} that can be read; check its name, or load its module"
+        for name in (goal.plan.profile.kernel.sysctls if goal.plan else {})
+        if sysctl_path(name) not in node.snapshot.files
+    ]
+
+
+KNOB = Knob("sysctls", "Sysctls", changes, problems, at_boot=True, switchable=True)

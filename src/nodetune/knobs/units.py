@@ -7,9 +7,11 @@ from nodetune.model.changes import Change, Enable, Forget, Restart
 from nodetune.model.platform import Platform
 
 
-def enabled(node: Platform, unit: str, wanted: bool) -> list[Change]:
-    present = paths.enabling_link(unit) in node.snapshot.links
-    return [] if present == wanted else [Enable(unit, wanted)]
+def enabled(
+    node: Platform, unit: str, wanted: bool, wanted_by: str = paths.BOOT_TARGET
+) -> list[Change]:
+    present = paths.enabling_link(unit, wanted_by) in node.snapshot.links
+    return [] if present == wanted else [Enable(unit, wanted, wanted_by)]
 
 
 def alters_files(changes: list[Change]) -> bool:

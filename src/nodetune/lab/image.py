@@ -14,7 +14,7 @@ from nodetune.lab import qemu
 from nodetune.lab.tools import DEBIAN_KEYRING, Progress, run
 
 _GUEST_FILES = Path(__file__).parent / "guest"
-_SUITE = "trixie"
+RELEASES = ("trixie", "bookworm")
 _KUBERNETES = "kubernetes-node 1.34.*"
 _PACKAGES = (
     "systemd-sysv,udev,dbus,linux-image-cloud-amd64,grub-pc-bin,grub2-common,openssh-server,"
@@ -24,31 +24,31 @@ _DISK_MIB = 4096
 _INSTALL_DEADLINE_S = 900
 
 
-def base_image(progress: Progress) -> Path:
+def base_image(release: str, progress: Progress) -> Path:
     """The folder that holds disk.raw, and the SSH keys that go with it."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nodetune"
     cache.mkdir(parents=True, exist_ok=True, mode=0o700)
-    image = cache / f"lab-{_recipe_hash()}"
+    image = cache / f"lab-{_recipe_hash(release)}"
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not image.exists():
             work = cache / "building"
             shutil.rmtree(work, ignore_errors=True)
             (work / "image").mkdir(parents=True)
-            _build(work, progress)
+            _build(work, release, progress)
             (work / "image").rename(image)
             shutil.rmtree(work)
     return image
 
 
-def _recipe_hash() -> str:
-    digest = hashlib.sha256(f"{_SUITE} {_KUBERNETES} {_PACKAGES} {_DISK_MIB}".encode())
+def _recipe_hash(release: str) -> str:
+    digest = hashlib.sha256(f"{release} {_KUBERNETES} {_PACKAGES} {_DISK_MIB}".encode())
     for path in sorted(_GUEST_FILES.iterdir()):
         digest.update(path.name.encode() + path.read_bytes())
     return digest.hexdigest()[:12]
 
 
-def _build(work: Path, progress: Progress) -> None:
+def _build(work: Path, release: str, progress: Progress) -> None:
     progress("Building the lab image (once; a few minutes): fetching the kubelet")
     _fetch_kubernetes(work / "kubernetes")
     for key in ("user_key", "host_key"):
@@ -59,10 +59,10 @@ def _build(work: Path, progress: Progress) -> None:
         for key in ("user_key.pub", "host_key", "host_key.pub"):
             setup.add(work / "image" / key, f"lab-setup/{key}")
 
-    progress(f"Building the lab image: installing Debian {_SUITE}")
+    progress(f"Building the lab image: installing Debian {release}")
     run(
         *("mmdebstrap", "--variant=minbase", f"--keyring={DEBIAN_KEYRING}"),
-        *(f"--include={_PACKAGES}", "--dpkgopt=force-unsafe-io", _SUITE, work / "root.tar"),
+        *(f"--include={_PACKAGES}", "--dpkgopt=force-unsafe-io", release, work / "root.tar"),
     )
 
     progress("Building the lab image: writing the disk")

@@ -19,23 +19,23 @@ def option_value(path: Path) -> str:
     return str(path).replace(",", ",,")
 
 
-def machine(disk: Path, disk_format: str, console: Path) -> list[str]:
+def machine(disk: Path, disk_format: str, console: Path, cache: str = "unsafe") -> list[str]:
     processor = "kvm -cpu host" if kvm_works() else "tcg,thread=multi -cpu Nehalem"
     return [
         *f"qemu-system-x86_64 -machine q35 -accel {processor} -m {_MEMORY_MIB}".split(),
         *("-nodefaults", "-display", "none", "-device", "virtio-rng-pci"),
         *("-chardev", f"file,id=console,path={option_value(console)}"),
         *("-serial", "chardev:console"),
-        *("-drive", f"file={option_value(disk)},format={disk_format},if=virtio,cache=unsafe"),
+        *("-drive", f"file={option_value(disk)},format={disk_format},if=virtio,cache={cache}"),
     ]
 
 
-def topology() -> list[str]:
-    """Two sockets, each a NUMA node of two cores with two threads."""
-    options = ["-smp", "8,sockets=2,cores=2,threads=2"]
-    for node, cpus in enumerate(["0-3", "4-7"]):
-        options += ["-object", f"memory-backend-ram,id=ram{node},size={_MEMORY_MIB // 2}M"]
-        options += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=ram{node}"]
+def topology(sockets: int) -> list[str]:
+    """Each socket is a NUMA node of two cores with two threads."""
+    options = ["-smp", f"{4 * sockets},sockets={sockets},cores=2,threads=2"]
+    for node in range(sockets):
+        options += ["-object", f"memory-backend-ram,id=ram{node},size={_MEMORY_MIB // sockets}M"]
+        options += ["-numa", f"node,nodeid={node},cpus={4 * node}-{4 * node + 3},memdev=ram{node}"]
     return options
 
 

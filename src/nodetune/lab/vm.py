@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nodetune.errors import InputError, NodetuneError
 from nodetune.lab import qemu, tools
-from nodetune.lab.image import base_image
+from nodetune.lab.image import RELEASES, base_image
 from nodetune.lab.tools import Progress
 
 HOST = "lab-node"
@@ -22,7 +22,11 @@ _KUBELET_ANSWERS = "busybox wget -q -O- http://127.0.0.1:10248/healthz"
 
 
 class Lab:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, *, release: str = RELEASES[0], sockets: int = 2, syncs: bool = False
+    ) -> None:
+        """With `syncs`, the disk keeps what the guest has synced through a power cut."""
+        self.release, self.sockets, self._syncs = release, sockets, syncs
         self.folder = folder.resolve()
         self.inventory = self.folder / "inventory.py"
         self.ssh_config = self.folder / "ssh_config"
@@ -39,18 +43,23 @@ class Lab:
         if self.inventory.exists() and not self._disk.exists():
             raise InputError(f"{self.inventory} is not the lab's", hint="choose another --dir")
         tools.ensure_installed(progress, may_install=may_install)
-        image = base_image(progress)
+        self._image = base_image(self.release, progress)
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         tools.run(
             *("qemu-img", "create", "-f", "qcow2", "-F", "raw"),
-            *("-b", image / "disk.raw", self._disk),
+            *("-b", self._image / "disk.raw", self._disk),
         )
+        self.power_on(progress)
+
+    def power_on(self, progress: Progress) -> None:
         port = _free_port()
-        self._write_access_files(image, port)
+        self._write_access_files(self._image, port)
         progress(f"Booting the lab node ({'KVM' if qemu.kvm_works() else 'emulated'})")
         tools.run(
-            *qemu.machine(self._disk, "qcow2", self.console),
-            *qemu.topology(),
+            *qemu.machine(
+                self._disk, "qcow2", self.console, "writeback" if self._syncs else "unsafe"
+            ),
+            *qemu.topology(self.sockets),
             *qemu.devices(port),
             *("-daemonize", "-pidfile", self._pid_file),
         )
@@ -60,10 +69,15 @@ class Lab:
             self.down(keep_console=True)
             raise
 
-    def down(self, *, keep_console: bool = False) -> None:
-        pid = self._pid()
-        if pid is not None:
+    def cut_power(self) -> None:
+        if (pid := self._pid()) is not None:
             os.kill(pid, signal.SIGKILL)
+        # Its hold on the disk outlasts its command line.
+        while pid and _has_threads(pid):
+            time.sleep(0.1)
+
+    def down(self, *, keep_console: bool = False) -> None:
+        self.cut_power()
         if not self._disk.exists():
             return
         ours = [self._pid_file, self._key, self._known_hosts, self.inventory, self.ssh_config]
@@ -133,6 +147,14 @@ class Lab:
             "_sudo": True,
         }
         self.inventory.write_text(f"lab = [({HOST!r}, {data!r})]\n")
+
+
+def _has_threads(pid: int) -> bool:
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+    return not ("State:\tZ" in status and "Threads:\t1\n" in status)
 
 
 def _free_port() -> int:

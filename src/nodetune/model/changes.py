@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Union
 
+from nodetune.model import paths
 from nodetune.model.ledger import Entry
 
 # The stamp of a unit that we stopped and have yet to start.
@@ -66,6 +67,7 @@ class Forget:
 class Enable:
     unit: str
     enabled: bool
+    wanted_by: str = paths.BOOT_TARGET
 
     def __str__(self) -> str:
         return f"{'enable' if self.enabled else 'disable'} {self.unit}"
@@ -88,6 +90,7 @@ class Run:
     command: list[str]
     disturbs: str = ""
     refreshes: str | None = None  # the stale stamp that this clears
+    locks: bool = False  # it takes the executor's lock itself, so it runs after the other changes
 
     def __str__(self) -> str:
         return self.summary

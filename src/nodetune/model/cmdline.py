@@ -1,13 +1,30 @@
-"""Kernel command lines, as running and as GRUB would pass them."""
+"""Kernel command lines, and how to tell our words in them from other people's."""
 
 from __future__ import annotations
 
 import re
 
+from nodetune.model.snapshot import digest
+
 OWNED_KEYS = ("isolcpus", "nohz_full", "rcu_nocbs", "irqaffinity")
 # Tells our arguments from the same keys set by someone else. The kernel ignores dotted names.
 MARKER = "nodetune.tuned"
-_LINUX_LINE = re.compile(r"(?m)^\s*linux(?:efi|16)?\s+\S+(.*)$")
+# Closes a profile's extra arguments, which begin at the marker. Its digest shows when they change.
+_SIGNATURE = "nodetune.extra="
+# GRUB puts these in place of the variable on a trial boot, and nothing on any other.
+TRIAL_VARIABLE = "$nodetune_trial"
+TRIAL_MARKER = "nodetune.trial"
+TRIAL_WORDS = f"panic=10 {TRIAL_MARKER}"
+# On the command line of a node that has fallen back to its old arguments.
+FALLBACK_MARKER = "nodetune.fallback"
+
+_KEYS = "|".join(key.replace("_", "[_-]") for key in OWNED_KEYS)
+# For re and for sed -E alike, between spaces.
+OWNED_PATTERN = f"({_KEYS})(=[^ ]*)?"
+_OURS = re.compile(
+    rf"(?:^|\s+)(?:{OWNED_PATTERN}|{MARKER}(?: .* {_SIGNATURE}\w+)?|{TRIAL_WORDS}"
+    rf"|{re.escape(TRIAL_VARIABLE)})(?=\s|$)"
+)
 
 
 def arguments(line: str) -> list[str]:
@@ -16,25 +33,32 @@ def arguments(line: str) -> list[str]:
 
 
 def owned(words: list[str]) -> list[str]:
-    return [word for word in words if word.partition("=")[0].replace("-", "_") in OWNED_KEYS]
+    return [word for word in words if re.fullmatch(OWNED_PATTERN, word)]
 
 
-def grub_entries(config: str) -> list[list[str]]:
-    """The arguments of each of this system's own entries, except those for recovery."""
-    sections = re.findall(r"(?s)### BEGIN \S*/10_linux\w* ###(.*?)### END", config)
-    lines = _LINUX_LINE.findall("\n".join(sections))
-    entries = [arguments(line) for line in lines]
-    return [words for words in entries if not {"single", "recovery"} & set(words)]
+def marked(isolation: list[str], extra: list[str]) -> list[str]:
+    """The words that we put on a command line."""
+    if not extra:
+        return [*isolation, MARKER] if isolation else []
+    signature = _SIGNATURE + digest(" ".join([*isolation, *extra]).encode())[:8]
+    return [*isolation, MARKER, *extra, signature]
 
 
-def grub_carries(config: str, wanted: list[str]) -> bool:
-    """With nothing wanted, whether the configuration is free of what we put there."""
-    entries = grub_entries(config)
+def carries(words: list[str], wanted: list[str]) -> bool:
+    """With nothing wanted, whether the words are free of what we put there."""
     if not wanted:
-        return not any(MARKER in words for words in entries)
-    return bool(entries) and all(owned(words) == wanted for words in entries)
+        return MARKER not in words
+    return (
+        set(wanted) - {MARKER} <= set(words)
+        and owned(wanted) in ([], owned(words))
+        and _signatures(words) == _signatures(wanted)
+    )
 
 
-def grub_first_entry(config: str) -> list[str]:
-    """Whoever generated it: this is the one that GRUB boots unless it is told otherwise."""
-    return next((arguments(line) for line in _LINUX_LINE.findall(config)), [])
+def split_ours(line: str) -> tuple[str, str]:
+    """Our words and the owned keys, whoever set them; and the rest."""
+    return "".join(m[0] for m in _OURS.finditer(line)).strip(), _OURS.sub("", line).lstrip()
+
+
+def _signatures(words: list[str]) -> list[str]:
+    return [word for word in words if word.startswith(_SIGNATURE)]

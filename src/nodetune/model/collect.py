@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import json
+import posixpath
 import re
+from collections.abc import Sequence
 
 from nodetune.model import paths
+from nodetune.model.distribution import KUBELET, RANCHER_UNITS, Distribution
 from nodetune.model.ledger import Ledger
 from nodetune.model.service import Service, parse_flags, unit_patterns
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
 
-KUBELET = "kubelet.service"
 CONTAINERD = "containerd.service"
 IRQBALANCE = "irqbalance.service"
-KUBELET_DROP_INS = "/etc/kubernetes/kubelet.conf.d"
 GRUB_CONFIG = "/boot/grub/grub.cfg"
+GRUB2_CONFIG = "/boot/grub2/grub.cfg"
+GRUB_DEFAULTS = "/etc/default/grub"
+BLS_ENTRIES = "/boot/loader/entries"
+KERNEL_CMDLINE = "/etc/kernel/cmdline"
+NODEADM_DROP_INS = "/etc/eks/nodeadm.d"
+HUGE_PAGES = "/sys/kernel/mm/hugepages"
 
 _CPU = "/sys/devices/system/cpu"
 # Nothing here identifies a host or can hold a secret, so a capture is safe to share.
@@ -62,6 +70,19 @@ _SOFTWARE = (
     "/sys/fs/cgroup/kubepods*/*/cgroup.events",
     "/sys/fs/cgroup/kubepods*/*/*pod*/cgroup.events",
     GRUB_CONFIG,
+    GRUB2_CONFIG,
+    "/boot/grub*/custom.cfg",
+    GRUB_DEFAULTS,
+    f"{BLS_ENTRIES}/*.conf",
+    KERNEL_CMDLINE,
+    f"{_CPU}/cpufreq/policy*/scaling_*governor*",
+    f"{_CPU}/cpu*/power/pm_qos_resume_latency_us",
+    f"{HUGE_PAGES}/*/nr_hugepages",
+    "/proc/meminfo",
+    "/proc/sys/kernel/hostname",
+    "/etc/machine-id",
+    "/sys/class/dmi/id/product_uuid",
+    f"{NODEADM_DROP_INS}/*nodetune*",
     "/etc/default/grub.d/*.cfg",
     "/etc/sysctl.d/*nodetune*",
     "/etc/systemd/system.conf",
@@ -73,12 +94,19 @@ _SOFTWARE = (
     paths.PLAN,
     paths.LEDGER,
     paths.SWITCHED_OFF,
+    paths.KUBELET_WAY_BACK,
+    paths.KUBELET_UNDONE,
+    paths.CHECKS_FAILED,
     paths.AGENT_DUE_AT_BOOT,
     paths.AGENT_STATUS,
     paths.AGENT_ORIGINALS,
     paths.FIRST_ATTACH,
 )
-_LINKS = (paths.invocation_link("*.service"), f"{paths.UNIT_FOLDER}/*.wants/nodetune-*")
+_LINKS = (
+    paths.invocation_link("*.service"),
+    paths.enabling_link("nodetune-*", "*"),
+    *map(paths.enabling_link, RANCHER_UNITS),
+)
 _TUNED_PROFILES = [
     f"{base}{folder}/*/tuned.conf"
     for base in ("/usr/lib/tuned", "/etc/tuned")
@@ -100,21 +128,21 @@ def collect_hardware(tree: Tree) -> Snapshot:
     return snapshot
 
 
-def collect(tree: Tree) -> Snapshot:
+def collect(tree: Tree, sysctls: Sequence[str] = ()) -> Snapshot:
+    """`sysctls` are those that a profile names, beside the ones in the node's own plan."""
     snapshot = collect_hardware(tree)
-    snapshot.add(tree, *_SOFTWARE)
+    snapshot.add(tree, *_SOFTWARE, *map(sysctl_path, [*sysctls, *_planned_sysctls(tree)]))
     snapshot.add_links(tree, *_LINKS)
     if paths.invocation_link("tuned.service") in snapshot.links:
         snapshot.add(tree, *_TUNED_PROFILES)
-    services = {unit: _add_service(snapshot, tree, unit) for unit in (KUBELET, CONTAINERD)}
+    _add_kubelet(snapshot, tree)
     _add_service(snapshot, tree, IRQBALANCE)
-    if kubelet := services[KUBELET]:
-        _add_kubelet_files(snapshot, tree, parse_flags(kubelet.command))
-    if containerd := services[CONTAINERD]:
-        snapshot.add(tree, containerd_config_path(containerd))
-    for path, entry in Ledger.load(snapshot.files.get(paths.LEDGER), "").entries.items():
-        if entry.kind == "file":
-            snapshot.add(tree, path)
+    if containerd := _add_service(snapshot, tree, CONTAINERD):
+        config = containerd_config_path(containerd)
+        snapshot.add(tree, config)
+        snapshot.add(tree, *containerd_imports(snapshot, config))
+    ledger = Ledger.load(snapshot.files.get(paths.LEDGER), "")
+    snapshot.add(tree, *(path for path in ledger.entries if path not in snapshot.files))
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)
     snapshot.facts["grub_reads_drop_ins"] = b"default/grub.d" in (
@@ -126,6 +154,19 @@ def collect(tree: Tree) -> Snapshot:
 def containerd_config_path(service: Service) -> str:
     flags = parse_flags(service.command)
     return flags.get("config") or flags.get("c") or "/etc/containerd/config.toml"
+
+
+def containerd_imports(snapshot: Snapshot, config: str) -> list[str]:
+    """The patterns of the files that a configuration imports, as the GPU Operator makes it do."""
+    listed = "".join(
+        re.findall(r"(?ms)^\s*imports\s*=\s*\[(.*?)\]", snapshot.files.get(config, ""))
+    )
+    names = re.findall(r"""["']([^"']+)["']""", listed)
+    return [posixpath.normpath(posixpath.join(posixpath.dirname(config), name)) for name in names]
+
+
+def sysctl_path(name: str) -> str:
+    return f"/proc/sys/{name.replace('.', '/')}"
 
 
 def containerd_command(snapshot: Snapshot, service: Service) -> list[str]:
@@ -145,14 +186,29 @@ def _add_service(snapshot: Snapshot, tree: Tree, unit: str) -> Service | None:
     return Service.read(snapshot, unit)
 
 
-def _add_kubelet_files(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
+def _add_kubelet(snapshot: Snapshot, tree: Tree) -> None:
+    service = _add_service(snapshot, tree, KUBELET)
+    distribution = Distribution.read(snapshot)
+    if distribution.embeds_runtime:
+        service = _add_service(snapshot, tree, distribution.unit)
+        snapshot.add(tree, distribution.embedded_runtime_config, *distribution.rancher_configs)
+    if service is None:
+        return
+    flags = {} if distribution.embeds_runtime else parse_flags(service.command)
     root = kubelet_root(flags)
     snapshot.add(
         tree,
         flags.get("config", "/"),
-        f"{KUBELET_DROP_INS}/*.conf",
-        f"{flags.get('config-dir', KUBELET_DROP_INS).rstrip('/')}/*.conf",
+        f"{distribution.drop_ins}/*.conf",
+        f"{flags.get('config-dir', distribution.drop_ins).rstrip('/')}/*.conf",
         f"{root}/cpu_manager_state",
         f"{root}/dra_manager_state",
         f"{root}/device-plugins/kubelet_internal_checkpoint",
     )
+
+
+def _planned_sysctls(tree: Tree) -> list[str]:
+    try:
+        return list(json.loads(tree.read(paths.PLAN) or b"")["profile"]["kernel"]["sysctls"])
+    except (ValueError, KeyError, TypeError):  # whoever loads the plan says what is wrong with it
+        return []

@@ -10,12 +10,13 @@ from typing import Any
 import yaml
 
 from nodetune.errors import NodetuneError
-from nodetune.model.collect import KUBELET, KUBELET_DROP_INS, kubelet_root
+from nodetune.model.collect import kubelet_root
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.distribution import Distribution
 from nodetune.model.service import Service, parse_flags
 from nodetune.model.snapshot import Snapshot
 
-OUR_DROP_IN = "90-nodetune.conf"
+GPU_RESOURCE = re.compile(r"^nvidia\.com/|gpu")
 FLAG_OF_SETTING = {
     "cpuManagerPolicy": "cpu-manager-policy",
     "cpuManagerPolicyOptions": "cpu-manager-policy-options",
@@ -28,6 +29,9 @@ FLAG_OF_SETTING = {
     "enforceNodeAllocatable": "enforce-node-allocatable",
     "staticPodPath": "pod-manifest-path",
     "maxPods": "max-pods",
+    "cgroupRoot": "cgroup-root",
+    "healthzPort": "healthz-port",
+    "healthzBindAddress": "healthz-bind-address",
 }
 
 
@@ -36,16 +40,34 @@ class Kubelet:
     service: Service
     flags: dict[str, str]
     snapshot: Snapshot
+    distribution: Distribution
 
     @classmethod
     def read(cls, snapshot: Snapshot) -> Kubelet | None:
-        service = Service.read(snapshot, KUBELET)
+        distribution = Distribution.read(snapshot)
+        service = Service.read(snapshot, distribution.unit)
         if service is None:
             return None
+        if distribution.embeds_runtime:
+            return cls(
+                service, _rancher_flags(snapshot, distribution, service), snapshot, distribution
+            )
         # A wrapper script can add flags that only the running process shows.
         running = parse_flags(snapshot.facts.get("kubelet_command", []))
         hidden = {} if re.match(r"\S*/kubelet(\s|$)", service.exec_start) else running
-        return cls(service, {**parse_flags(service.command), **hidden}, snapshot)
+        return cls(service, {**parse_flags(service.command), **hidden}, snapshot, distribution)
+
+    @property
+    def joined(self) -> bool:
+        """Whether it takes pods from an API server."""
+        return self.distribution.embeds_runtime or bool(self.flags.get("kubeconfig"))
+
+    @property
+    def healthz(self) -> tuple[str, int]:
+        settings = self.settings()
+        return settings.get("healthzBindAddress") or "127.0.0.1", int(
+            settings.get("healthzPort", 10248)
+        )
 
     @property
     def version(self) -> tuple[int, int] | None:
@@ -54,27 +76,18 @@ class Kubelet:
 
     @property
     def drop_in_folder(self) -> str:
-        return self.flags.get("config-dir", KUBELET_DROP_INS).rstrip("/")
+        return self.flags.get("config-dir", self.distribution.drop_ins).rstrip("/")
 
     @property
     def checkpoint_path(self) -> str:
         return f"{kubelet_root(self.flags)}/cpu_manager_state"
 
-    def drop_ins(self) -> dict[str, dict[str, Any]]:
-        """Other people's drop-ins by name, in the order in which the kubelet reads them."""
-        names = self.snapshot.children(self.drop_in_folder)
-        return {
-            name: self._document(f"{self.drop_in_folder}/{name}")
-            for name in names
-            if name != OUR_DROP_IN
-        }
-
-    def settings(self, ours: dict[str, Any]) -> dict[str, Any]:
-        """What the kubelet would run with, if our drop-in held `ours`."""
-        drop_ins = {**self.drop_ins(), OUR_DROP_IN: ours}
-        merged = self._document(self.flags.get("config", ""))
-        for name in sorted(drop_ins):
-            for key, value in drop_ins[name].items():
+    def settings(self) -> dict[str, Any]:
+        """What it would run with if it started now."""
+        merged = _document(self.snapshot, self.flags.get("config", ""))
+        names = self.snapshot.children(self.drop_in_folder) if "config-dir" in self.flags else []
+        for name in names:
+            for key, value in _document(self.snapshot, f"{self.drop_in_folder}/{name}").items():
                 both_maps = isinstance(value, dict) and isinstance(merged.get(key), dict)
                 merged[key] = {**merged[key], **value} if both_maps else value
         for key, flag in FLAG_OF_SETTING.items():
@@ -83,11 +96,8 @@ class Kubelet:
                 merged[key] = dict(re.findall(r"([^,=]+)=([^,]*)", value)) or value
         return merged
 
-    def present_settings(self) -> dict[str, Any]:
-        return self.settings(self._document(f"{self.drop_in_folder}/{OUR_DROP_IN}"))
-
     def checkpoint(self) -> dict[str, Any]:
-        return self._json(self.checkpoint_path)
+        return _json(self.snapshot, self.checkpoint_path)
 
     def exclusive_cpus(self) -> dict[str, CpuSet]:
         """The CPUs that each pod holds for itself, by UID."""
@@ -96,10 +106,11 @@ class Kubelet:
             for uid, containers in (self.checkpoint().get("entries") or {}).items()
         }
 
-    def checkpoint_fits(self, settings: dict[str, Any], online: CpuSet) -> bool:
-        """Whether a kubelet with these settings would start on the checkpoint that is there."""
+    def checkpoint_fits(self, online: CpuSet) -> bool:
+        """Whether it would start on the checkpoint that is there."""
         if self.checkpoint_path not in self.snapshot.files:
             return True
+        settings = self.settings()
         checkpoint, policy = self.checkpoint(), settings.get("cpuManagerPolicy") or "none"
         if checkpoint.get("policyName") != policy:
             return False
@@ -116,35 +127,57 @@ class Kubelet:
     def gpu_pod_uids(self) -> set[str]:
         """Pods that a device plugin or a DRA driver has given a GPU; some may have ended."""
         root = kubelet_root(self.flags)
-        devices = self._json(f"{root}/device-plugins/kubelet_internal_checkpoint").get("Data", {})
+        devices = _json(self.snapshot, f"{root}/device-plugins/kubelet_internal_checkpoint").get(
+            "Data", {}
+        )
         uids = {
             entry["PodUID"]
             for entry in devices.get("PodDeviceEntries") or []
-            if re.search(r"^nvidia\.com/|gpu", entry["ResourceName"])
+            if GPU_RESOURCE.search(entry["ResourceName"])
         }
-        claims = self._json(f"{root}/dra_manager_state").get("Data") or "{}"
+        claims = _json(self.snapshot, f"{root}/dra_manager_state").get("Data") or "{}"
         for claim in json.loads(claims).get("ClaimInfoStateList") or []:
             if any("gpu" in driver for driver in claim.get("DriverState") or {}):
                 uids.update(claim.get("PodUIDs") or {})
         return uids
 
-    def _document(self, path: str) -> dict[str, Any]:
-        text = self.snapshot.files.get(path, "")
-        try:
-            # YAML forbids the tabs that JSON files are often indented with.
-            document = self._json(path) or yaml.safe_load(text) or {}
-        except yaml.YAMLError as error:
-            raise NodetuneError(f"{path} is not valid YAML: {error}") from None
-        if not isinstance(document, dict):
-            raise NodetuneError(f"{path} is not a kubelet configuration")
-        return document
 
-    def _json(self, path: str) -> dict[str, Any]:
-        try:
-            document = json.loads(self.snapshot.files.get(path, ""))
-        except ValueError:
-            return {}
-        return document if isinstance(document, dict) else {}
+def _document(snapshot: Snapshot, path: str) -> dict[str, Any]:
+    try:
+        # YAML forbids the tabs that JSON files are often indented with.
+        document = _json(snapshot, path) or yaml.safe_load(snapshot.files.get(path, "")) or {}
+    except yaml.YAMLError as error:
+        # The error's own text quotes the line, which can hold a token.
+        line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
+        raise NodetuneError(f"{path} is not valid YAML, at line {line}") from None
+    if not isinstance(document, dict):
+        raise NodetuneError(f"{path} is not a table of settings")
+    return document
+
+
+def _json(snapshot: Snapshot, path: str) -> dict[str, Any]:
+    try:
+        document = json.loads(snapshot.files.get(path, ""))
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _rancher_flags(
+    snapshot: Snapshot, distribution: Distribution, service: Service
+) -> dict[str, str]:
+    """The kubelet's flags come as `kubelet-arg`, in configuration files and on the command line."""
+    arguments: list[object] = []
+    for pattern in distribution.rancher_configs:
+        for path in snapshot.matching(pattern):
+            for key, value in _document(snapshot, path).items():
+                if key in ("kubelet-arg", "kubelet-arg+"):
+                    earlier = arguments if key.endswith("+") else []
+                    arguments = [*earlier, *(value if isinstance(value, list) else [value])]
+    arguments += re.findall(r"--kubelet-arg[= ](\S+)", " ".join(service.command))
+    flags = parse_flags([f"--{argument}" for argument in arguments])
+    # Whatever folder is named there, its files are copied into this one.
+    return {**flags, "config-dir": distribution.drop_ins}
 
 
 def reserved_millicpus(settings: dict[str, Any]) -> int:

@@ -4,11 +4,23 @@ PROGRAM = "/usr/local/bin/nodetune-node"
 PLAN = "/etc/nodetune/plan.json"
 LEDGER = "/var/lib/nodetune/ledger.json"
 SWITCHED_OFF = "/var/lib/nodetune/off"
+# The kubelet's files as they were before a change that it has yet to prove it can run with.
+KUBELET_WAY_BACK = "/var/lib/nodetune/kubelet-way-back.json"
+# Says why that change was undone, and keeps the boot unit from making it again.
+KUBELET_UNDONE = "/var/lib/nodetune/kubelet-undone"
+# Makes the next run check this node again before it goes on to others.
+CHECKS_FAILED = "/var/lib/nodetune/checks-failed"
+CONFIRM_UNIT = "nodetune-confirm.service"
 APPLY_UNIT = "nodetune-apply.service"
 AGENT_UNIT = "nodetune-agent.service"
 UNIT_FOLDER = "/etc/systemd/system"
+BOOT_TARGET = "multi-user.target"
 
 LOCK = "/run/nodetune/lock"
+# Names the process of the run that is changing this node.
+HOLDER = "/run/nodetune/holder.json"
+# For verify's pods, where the kubelet had no folder of static pods.
+PROBE_MANIFESTS = "/run/nodetune/manifests"
 # One file per unit whose running process has not read its present configuration.
 STALE_UNITS = "/run/nodetune/stale"
 # Present when the plan asked for the agent as this boot began.
@@ -25,5 +37,5 @@ def invocation_link(unit: str) -> str:
     return f"/run/systemd/units/invocation:{unit}"
 
 
-def enabling_link(unit: str) -> str:
-    return f"{UNIT_FOLDER}/multi-user.target.wants/{unit}"
+def enabling_link(unit: str, wanted_by: str = BOOT_TARGET) -> str:
+    return f"{UNIT_FOLDER}/{wanted_by}.wants/{unit}"

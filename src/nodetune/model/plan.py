@@ -20,6 +20,17 @@ class Plan:
 
     @property
     def kernel_args(self) -> list[str]:
+        return [*self.isolation_args, *self.extra_args]
+
+    @property
+    def extra_args(self) -> list[str]:
+        kernel = self.profile.kernel
+        pages = {"2M": kernel.hugepages_2m, "1G": kernel.hugepages_1g}
+        pairs = [(f"hugepagesz={size}", f"hugepages={n}") for size, n in pages.items() if n]
+        return [*(word for pair in pairs for word in pair), *kernel.args]
+
+    @property
+    def isolation_args(self) -> list[str]:
         cpus = self.profile.cpus
         if not cpus.partition:
             return []

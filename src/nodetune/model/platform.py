@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 
 from nodetune.model import cmdline, paths
-from nodetune.model.changes import MANAGER, STOPPED
+from nodetune.model.changes import MANAGER, STOPPED, Change, Remove, Write
+from nodetune.model.distribution import Distribution
 from nodetune.model.kubelet import Kubelet
 from nodetune.model.ledger import Ledger
 from nodetune.model.machine import Machine
@@ -24,6 +26,10 @@ class Platform:
     @cached_property
     def machine(self) -> Machine:
         return Machine.read(self.snapshot)
+
+    @cached_property
+    def distribution(self) -> Distribution:
+        return Distribution.read(self.snapshot)
 
     @cached_property
     def kubelet(self) -> Kubelet | None:
@@ -50,6 +56,16 @@ class Platform:
     @cached_property
     def running_gpu_pods(self) -> set[str]:
         return self.running_pods & self.kubelet.gpu_pod_uids() if self.kubelet else set()
+
+    def after(self, changes: list[Change]) -> Platform:
+        """The node with its files as these changes would leave them."""
+        files = dict(self.snapshot.files)
+        for change in changes:
+            if isinstance(change, Write):
+                files[change.path] = change.text
+            elif isinstance(change, Remove):
+                files.pop(change.path, None)
+        return Platform(replace(self.snapshot, files=files))
 
     def program_differs(self, program: bytes | None) -> bool:
         return program is not None and digest(program) != self.snapshot.facts.get("program_digest")

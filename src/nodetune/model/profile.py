@@ -1,7 +1,7 @@
 """What the operator asks for. Every key is optional; docs/profiles.md explains each."""
 
 # pydantic reads these annotations at run time, and nodes run Python 3.9: hence no `X | None`.
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
 SYSTEM_NAMESPACES = (
@@ -38,6 +38,32 @@ class Tiers:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    args: tuple[str, ...] = ()
+    sysctls: dict[str, str] = field(default_factory=dict)
+    hugepages_2m: int = 0
+    hugepages_1g: int = 0
+
+
+@dataclass(frozen=True)
+class Power:
+    governor: Optional[str] = None
+    max_wake_latency_us: Optional[int] = None
+
+
+PolicyOption = Literal[
+    "full-pcpus-only", "strict-cpu-reservation", "prefer-align-cpus-by-uncorecache"
+]
+TopologyPolicy = Literal["none", "best-effort", "restricted", "single-numa-node"]
+
+
+@dataclass(frozen=True)
+class KubeletPolicy:
+    policy_options: tuple[PolicyOption, ...] = ()
+    topology_policy: Optional[TopologyPolicy] = None
+
+
+@dataclass(frozen=True)
 class Metrics:
     address: str = "127.0.0.1"
     port: int = 9477
@@ -57,17 +83,17 @@ class Profile:
     tiers: Tiers = Tiers()
     metrics: Metrics = Metrics()
     limits: Limits = Limits()
+    kernel: Kernel = Kernel()
+    power: Power = Power()
+    kubelet: KubeletPolicy = KubeletPolicy()
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Profile":
         """Reads what `asdict` wrote into a plan, which was checked before it was stored."""
-        tiers: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in stored["tiers"].items()
+        tables = {
+            name: type(getattr(cls, name))(
+                **{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+            )
+            for name, values in stored.items()
         }
-        return cls(
-            Cpus(**stored["cpus"]),
-            Tiers(**tiers),
-            Metrics(**stored["metrics"]),
-            Limits(**stored["limits"]),
-        )
+        return cls(**tables)

@@ -48,6 +48,10 @@ class Service:
     def exec_start(self) -> str:
         return (self.settings.get("ExecStart") or [""])[-1].lstrip("-+!:")
 
+    def expands(self, variable: str) -> bool:
+        """Whether the variable's words become arguments."""
+        return f"${variable}" in self.exec_start.split()
+
     @property
     def command(self) -> list[str]:
         words: list[str] = []

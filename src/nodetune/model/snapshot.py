@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import hashlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,9 @@ class Snapshot:
     def value(self, path: str) -> str:
         """The content of a one-value file; empty where there is no such file."""
         return self.files.get(path, "").strip(" \t\r\n\0")
+
+    def matching(self, pattern: str) -> list[str]:
+        return sorted(fnmatch.filter(self.files, pattern))
 
     def children(self, folder: str) -> list[str]:
         prefix = f"{folder}/"

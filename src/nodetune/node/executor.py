@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import posixpath
 from collections.abc import Callable
@@ -12,19 +11,20 @@ from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model import changes as kinds
-from nodetune.model import cmdline, paths
+from nodetune.model import grub, paths
 from nodetune.model.changes import Change
 from nodetune.model.collect import GRUB_CONFIG
 from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import digest, to_bytes, to_text
 from nodetune.model.tree import Folder
-from nodetune.node import commands, files
+from nodetune.node import commands, files, lock
 
 # What the kernel answers for an IRQ that it manages itself, or cannot move at all.
 _UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL)
 
 
 def execute(changes: list[dict[str, Any]]) -> list[str]:
+    lock.claim()
     return Executor("/").execute([kinds.decode(change) for change in changes])
 
 
@@ -42,9 +42,11 @@ class Executor:
         umask = os.umask(0o022)
         try:
             os.makedirs(self._real(paths.STALE_UNITS), exist_ok=True)
-            with open(self._real(paths.LOCK), "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                self._execute_locked(changes)
+            unlocked = [c for c in changes if isinstance(c, kinds.Run) and c.locks]
+            with lock.exclusive(self._real(paths.LOCK)):
+                self._execute_locked([change for change in changes if change not in unlocked])
+            for change in unlocked:
+                self._do_run(change)
         finally:
             os.umask(umask)
         if self._out_of_vectors:
@@ -76,6 +78,10 @@ class Executor:
             getattr(self, f"_do_{type(change).__name__.lower()}")(change)
         except OSError as error:
             raise NodetuneError(f"cannot {change}: {error.strerror}") from None
+        if isinstance(change, kinds.RebuildGrub) or getattr(change, "path", "").startswith(
+            "/boot/"
+        ):
+            files.empty_journal(self._real("/boot"))
         released = isinstance(change, (kinds.Write, kinds.Set)) and change.record is None
         if released or isinstance(change, (kinds.Remove, kinds.Forget)):
             self._ledger.entries.pop(change.path, None)  # type: ignore[union-attr]
@@ -123,12 +129,15 @@ class Executor:
 
     def _do_enable(self, change: kinds.Enable) -> None:
         # The link that `systemctl enable` makes, without the daemon-reload that it brings.
-        link = self._tree.prefix + self._tree.resolve_parent(paths.enabling_link(change.unit))
+        path = paths.enabling_link(change.unit, change.wanted_by)
+        link = self._tree.prefix + self._tree.resolve_parent(path)
         os.makedirs(os.path.dirname(link), exist_ok=True)
         files.remove(link)
         if change.enabled:
             os.symlink(f"{paths.UNIT_FOLDER}/{change.unit}", link)
         files.sync(os.path.dirname(link))
+        if change.wanted_by != paths.BOOT_TARGET and not os.listdir(os.path.dirname(link)):
+            os.rmdir(os.path.dirname(link))
 
     def _do_restart(self, change: kinds.Restart) -> None:
         stamp = self._real(f"{paths.STALE_UNITS}/{change.unit}")
@@ -153,9 +162,7 @@ class Executor:
         with files.replacing(self._real(GRUB_CONFIG)) as aside:
             self._run(["grub-mkconfig", "-o", aside])
             config = files.read(aside)
-            if not (
-                cmdline.grub_entries(config) and cmdline.grub_carries(config, change.kernel_args)
-            ):
+            if not (grub.entries(config) and grub.carries(config, change.kernel_args)):
                 raise NodetuneError(
                     f"GRUB generated the wrong kernel arguments, so {GRUB_CONFIG} is unchanged",
                     hint="look for a file in /etc/default/grub.d that sorts after nodetune's",

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 from collections.abc import Iterator
+
+_EXT4_IOC_CHECKPOINT = 0x4004662B
 
 
 @contextlib.contextmanager
@@ -52,6 +55,16 @@ def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def empty_journal(folder: str) -> None:
+    """GRUB replays no journal, so it cannot see a rename that was only synced. For ext4 alone."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(descriptor, _EXT4_IOC_CHECKPOINT, bytes(4))
     finally:
         os.close(descriptor)
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model.collect import (
     CONTAINERD,
-    KUBELET,
     collect,
     collect_hardware,
     containerd_command,
 )
+from nodetune.model.distribution import KUBELET, Distribution
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
@@ -23,8 +24,8 @@ from nodetune.node import commands, files
 _ROOT = Folder("/")
 
 
-def snapshot() -> dict[str, Any]:
-    taken = take()
+def snapshot(sysctls: Sequence[str] = ()) -> dict[str, Any]:
+    taken = take(sysctls)
     taken.facts.update(_ask_programs(taken))
     return asdict(taken)
 
@@ -33,10 +34,12 @@ def hardware() -> dict[str, Any]:
     return asdict(collect_hardware(_ROOT))
 
 
-def take() -> Snapshot:
+def take(sysctls: Sequence[str] = ()) -> Snapshot:
     """Everything but the answers of other programs, which are slow to start."""
-    taken = collect(_ROOT)
+    taken = collect(_ROOT, sysctls)
     taken.facts["root"] = os.geteuid() == 0
+    taken.facts["processor"] = os.uname().machine
+    taken.facts["boot_mount"] = _boot_mount()
     taken.facts["kubelet_command"] = _kubelet_command()
     taken.facts["read_only_irqs"] = [
         int(irq)
@@ -62,21 +65,40 @@ def _kubelet_command() -> list[str]:
     return []
 
 
+def _boot_mount() -> list[str]:
+    """The device and the kind of file system that hold GRUB's folder."""
+    mounts = [line.split() for line in files.read("/proc/self/mounts").splitlines()]
+    places = {place: [device, kind] for device, place, kind, *_ in mounts}
+    holders = (places.get(place) for place in ("/boot/grub", "/boot/grub2", "/boot", "/"))
+    return next(filter(None, holders), [])
+
+
 def _ask_programs(taken: Snapshot) -> dict[str, str]:
-    facts = {}
-    if kubelet := Service.read(taken, KUBELET):
+    facts, distribution = {}, Distribution.read(taken)
+    kubelet = Service.read(taken, distribution.unit)
+    containerd = Service.read(taken, CONTAINERD)
+    if kubelet:
         words = [*taken.facts["kubelet_command"], *kubelet.command]
-        program = next((word for word in words if word.endswith("/bin/kubelet")), "kubelet")
+        names = ("/bin/kubelet", f"/bin/{distribution.name}")
+        program = next((word for word in words if word.endswith(names)), "kubelet")
         try:
             facts["kubelet_version"] = commands.run([program, "--version"], 60).strip()
         except NodetuneError:
             facts["kubelet_version"] = ""
-    if (containerd := Service.read(taken, CONTAINERD)) and containerd.command:
+    if distribution.embeds_runtime:
+        # Its containerd is 2.x, where NRI is on unless a template of the operator's turns it off.
+        config = taken.files.get(distribution.embedded_runtime_config, "")
+        facts["nri"] = "absent" if _nri_in(config) == "off" else "on"
+    elif containerd and containerd.command:
         # The dump can hold registry passwords, so only this one answer leaves the node.
         try:
             dump = commands.run([*containerd_command(taken, containerd), "config", "dump"], 60)
-            match = re.search(r"""(?s)nri\.v1\.nri["']\][^[]*?\bdisable = (\w+)""", dump)
-            facts["nri"] = {"true": "off", "false": "on"}[match[1]] if match else "absent"
+            facts["nri"] = _nri_in(dump)
         except NodetuneError:
             facts["nri"] = "broken"
     return facts
+
+
+def _nri_in(config: str) -> str:
+    match = re.search(r"""(?s)nri\.v1\.nri["']\][^[]*?\bdisable = (true|false)""", config)
+    return {"true": "off", "false": "on"}[match[1]] if match else "absent"

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import Disturb, Step, schedule, toolkit
+from nodetune.knobs import Disturb, Step, kubelet, schedule, toolkit
 from nodetune.knobs.knob import Goal, Knob
 from nodetune.model import paths
 from nodetune.model.plan import Plan
@@ -20,11 +20,13 @@ from nodetune.planning import make_plan
 def boot() -> None:
     node = Platform(live.take())
     goal = Goal(_plan_for_this_hardware(node), switched_off=node.switched_off)
-    if goal.tiers and not goal.switched_off and not node.is_running("kubelet.service"):
+    if goal.tiers and not goal.switched_off and not node.is_running(node.distribution.unit):
         os.makedirs(os.path.dirname(paths.AGENT_DUE_AT_BOOT), exist_ok=True)
         files.write(paths.AGENT_DUE_AT_BOOT, b"")
 
     def due(knob: Knob) -> bool:
+        if knob is kubelet.KNOB and node.plan and paths.KUBELET_UNDONE in node.snapshot.files:
+            return False
         # Without a plan, this boot is finishing a rollback.
         return knob.at_boot or (node.plan is None and knob is toolkit.KNOB)
 

@@ -10,9 +10,10 @@ from nodetune.errors import NodetuneError
 
 _COMMANDS = {
     "status": "show the plan, the agent and each pod's tier",
-    "off": "restore pod cgroups, IRQs, workqueues, sysctls and slices, until `on`",
+    "off": "restore pod cgroups, IRQs, workqueues, sysctls, power settings and slices, until `on`",
     "on": "tune again after `off`",
     "boot": "what nodetune-apply.service runs",
+    "confirm": "what nodetune-confirm.service runs",
     "agent": "what nodetune-agent.service runs",
     "release": "restore the pod cgroups that a stopped agent had set",
 }
@@ -42,6 +43,10 @@ def _run(command: str) -> None:
         from nodetune.node.agent.service import release
 
         release()
+    elif command == "confirm":
+        from nodetune.node.confirm import confirm
+
+        confirm()
     elif command == "status":
         from nodetune.node.status import print_status
 

@@ -65,7 +65,7 @@ class Observer:
     def __init__(self, root: str = "") -> None:
         self._root = root
         self._cgroups = Cgroups(root + ROOT)
-        self._finder = runtime.PodFinder(root + runtime.BUNDLES)
+        self._finder = runtime.PodFinder(root)
         self._usage: dict[str, _Usage] = {}
 
     def observe(self, *, agent_running: bool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,9 @@ from nodetune.model.pod import Pod, cgroup_of_parent, uid_of_cgroup
 from nodetune.node import commands, files
 from nodetune.tiers.gpu import has_gpu
 
-BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
+_STATE, _RANCHER_STATE = "/run/containerd", "/run/k3s/containerd"
+_BUNDLES = "io.containerd.runtime.v2.task/k8s.io"
+_RKE2_CTR = "/var/lib/rancher/rke2/bin/ctr"
 _CRI = "io.kubernetes.cri"
 
 
@@ -37,8 +40,18 @@ class Container:
         return has_gpu(self.spec.get("process", {}).get("env") or [], devices, [])
 
 
-def containers(bundles: str = BUNDLES) -> Iterator[Container]:
-    for path in sorted(glob.glob(f"{bundles}/*/config.json")):
+def ctr() -> list[str]:
+    """containerd's client, set to the kubelet's containers. k3s and RKE2 bring their own."""
+    socket = f"{_RANCHER_STATE}/containerd.sock"
+    if not os.path.exists(socket):
+        return ["ctr", "-n", "k8s.io"]
+    program = [_RKE2_CTR] if os.path.exists(_RKE2_CTR) else ["k3s", "ctr"]
+    return [*program, "--address", socket, "-n", "k8s.io"]
+
+
+def containers(root: str = "") -> Iterator[Container]:
+    patterns = [f"{root}{state}/{_BUNDLES}/*/config.json" for state in (_STATE, _RANCHER_STATE)]
+    for path in sorted(path for pattern in patterns for path in glob.glob(pattern)):
         try:
             spec = json.loads(files.read(path))
             cgroups_path = spec["linux"]["cgroupsPath"]
@@ -55,13 +68,13 @@ def containers(bundles: str = BUNDLES) -> Iterator[Container]:
 
 
 class PodFinder:
-    def __init__(self, bundles: str = BUNDLES) -> None:
-        self._bundles = bundles
+    def __init__(self, root: str = "") -> None:
+        self._root = root
         self._labels: dict[str, dict[str, str]] = {}
 
     def find(self, known: frozenset[str] = frozenset()) -> list[Pod]:
         """The running pods, but for those whose UID is known."""
-        found = [c for c in containers(self._bundles) if uid_of_cgroup(c.pod_cgroup) not in known]
+        found = [c for c in containers(self._root) if uid_of_cgroup(c.pod_cgroup) not in known]
         with_gpu = {container.pod_cgroup for container in found if container.has_gpu}
         sandboxes = [container for container in found if container.is_sandbox]
         self._labels = {
@@ -85,7 +98,7 @@ def _pod_of(sandbox: Container, labels: dict[str, str]) -> Pod:
 def _labels_of(sandbox: Container) -> dict[str, str]:
     """Labels are in containerd's database only. An empty answer is asked for again next time."""
     try:
-        info = commands.run(["ctr", "-n", "k8s.io", "containers", "info", sandbox.id], 20)
+        info = commands.run([*ctr(), "containers", "info", sandbox.id], 20)
         return dict(json.loads(info)["Labels"])
     except (NodetuneError, ValueError, KeyError, TypeError):
         return {}

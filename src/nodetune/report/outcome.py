@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Step
+from nodetune.knobs import Step, trial_boot
 from nodetune.model import paths
 from nodetune.model.changes import Change, Reboot, Restart, Run, Set, Write, flatten
 from nodetune.model.platform import Platform
@@ -16,6 +16,8 @@ from nodetune.report.text import plain
 
 PENDING_STATUS = 3
 _IRQS_LISTED = 4
+# The one is not text, and the other holds whole files of other people's.
+_NOT_SHOWN = (paths.PROGRAM, paths.KUBELET_WAY_BACK)
 
 
 @dataclass
@@ -25,21 +27,25 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     error: NodetuneError | None = None
     rebooted: bool = False
+    cordoned: bool = False
     diffs: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def foreseen(cls, node: Platform, steps: list[Step]) -> "Outcome":
         outcome = cls([c for s in steps for c in s.now], [c for s in steps for c in s.later])
         for change in flatten(outcome.changes + outcome.pending):
-            if isinstance(change, Write) and change.path != paths.PROGRAM:
+            if isinstance(change, Write) and change.path not in _NOT_SHOWN:
                 before = node.snapshot.files.get(change.path, "").splitlines()
                 # No context lines: other people's files can hold secrets.
                 lines = list(difflib.unified_diff(before, change.text.splitlines(), n=0))[2:]
                 outcome.diffs[change.path] = [line for line in lines if line[0] in "+-"]
         if any(isinstance(change, Restart | Run) for change in outcome.pending):
             outcome.notes.append(
-                "pods are running, so restarts wait for a reboot, or for nodetune_allow_restarts"
+                "pods are running, so restarts wait for a drain, a reboot "
+                "or nodetune_allow_restarts"
             )
+        if trial_boot.fell_back(node) and any(isinstance(c, Reboot) for c in outcome.pending):
+            outcome.notes.append(trial_boot.FELL_BACK)
         if node.switched_off and node.plan:
             outcome.notes.append("switched off on the node; `nodetune-node on` ends that")
         return outcome
@@ -60,7 +66,7 @@ class Outcome:
     def state(self, *, dry: bool) -> str:
         if self.error:
             return "failed"
-        if self.pending or (dry and self.changes):
+        if self.pending or self.cordoned or (dry and self.changes):
             return "pending"
         return "changed" if self.changes or self.rebooted else "unchanged"
 
@@ -76,6 +82,7 @@ class Outcome:
             "pending": [str(change) for change in self.pending],
             "error": self.error and str(self.error),
             "cost": self.cost,
+            "cordoned": self.cordoned,
             "notes": self.notes,
         }
 
@@ -97,6 +104,7 @@ class Outcome:
             *["rebooted"] * self.rebooted,
             *self.notes,
             *filter(None, [self.error]),
+            *["it stays cordoned until a run sees it pass its checks"] * self.cordoned,
         ]:
             out.print(plain(textwrap.indent(str(remark), "  ")))
 

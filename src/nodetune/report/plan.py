@@ -29,7 +29,7 @@ class PlanReport:
 
     @classmethod
     def of(cls, node: Platform, plan: Plan, problems: list[str]) -> "PlanReport":
-        reserved = reserved_millicpus(node.kubelet.present_settings()) if node.kubelet else 0
+        reserved = reserved_millicpus(node.kubelet.settings()) if node.kubelet else 0
         before = len(node.machine.online) - reserved / 1000
         return cls(node.machine, plan, before, advice.warnings(node.machine, plan) + problems)
 

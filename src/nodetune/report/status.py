@@ -7,6 +7,8 @@ from rich.table import Table
 
 from nodetune.knobs import schedule
 from nodetune.knobs.knob import Goal
+from nodetune.model import paths
+from nodetune.model.changes import Forget
 from nodetune.model.platform import Platform
 from nodetune.node import pods
 from nodetune.report.outcome import Outcome
@@ -17,6 +19,13 @@ def status_of(node: Platform, observed: dict[str, Any]) -> dict[str, Any]:
     outcome = Outcome.foreseen(
         node, schedule(node, Goal(node.plan, switched_off=node.switched_off))
     )
+    # A file that has gone, such as an old kernel's entry, is no drift.
+    outcome.changes = [change for change in outcome.changes if not isinstance(change, Forget)]
+    outcome.notes += filter(None, [node.snapshot.value(paths.KUBELET_UNDONE)])
+    if node.plan and node.plan.profile.tiers.enabled and node.distribution.embeds_runtime:
+        outcome.notes.append(
+            "one unit runs the runtime and the kubelet: ordering is not guaranteed"
+        )
     if outcome.changes or outcome.pending:
         state = "drifted" if outcome.changes else "pending"
     else:

@@ -1,97 +1,123 @@
-"""Brings hosts to their goal in batches: change, reboot if asked, and confirm."""
+"""Changes a fleet: a canary, then batches, until the first failure."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import TypeVar
 
-from nodetune.deploy import fleet
-from nodetune.deploy.intent import is_this_machine
-from nodetune.deploy.remote import Remote
-from nodetune.errors import NodetuneError
-from nodetune.knobs import Step
+from nodetune.deploy.parallel import PARALLEL, each
+from nodetune.errors import NodetuneError, Unreachable
 from nodetune.model.platform import Platform
-from nodetune.report.outcome import Outcome
+from nodetune.rollout.cluster import Cluster, Member, match
+from nodetune.rollout.drain import Drain
+from nodetune.rollout.host import Host
+from nodetune.rollout.options import Options
 
-StepsFor = Callable[[Remote, Platform], list[Step]]
+Result = TypeVar("Result")
 
 
-@dataclass
 class Rollout:
-    steps_for: StepsFor
-    progress: Callable[[str], None]
-    confirm: Callable[[Remote], None]  # raises where a changed node is not as it should be
-    reboot: bool = False
-    reboot_timeout_s: int = 900
-    max_unavailable: int = 1
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    def __init__(self, hosts: list[Host], options: Options) -> None:
+        self.hosts = {host.remote.name: host for host in hosts}
+        self._options = options
+        # Nodes that a rollout has cordoned, with their hosts' names where those are in this run.
+        self._cordoned: dict[str, str | None] = {}
 
-    def survey(self, remotes: list[Remote]) -> None:
+    def survey(self) -> None:
         """Looks at every host, and changes none."""
+        options = self._options
+        named = (
+            Cluster(options.kubeconfig, options.context)
+            if options.kubeconfig or options.context
+            else None
+        )
+        nodes = self._each(list(self.hosts.values()), Host.survey)
+        joined = {
+            name: node for name, node in nodes.items() if node.kubelet and node.kubelet.joined
+        }
+        if joined and options.drain:
+            self._find_in_cluster(named, joined)
+        sound = [host for host in self.hosts.values() if not host.outcome.error]
+        self._each(sound, lambda host: host.vet(nodes[host.remote.name]))
+        for host in sound:
+            if host.unfinished:
+                host.outcome.notes.append("an earlier run has yet to see it pass its checks")
 
-        def look(remote: Remote) -> Outcome:
-            node = remote.look()
-            return Outcome.foreseen(node, self.steps_for(remote, node))
+    def run(self) -> None:
+        # Unfinished hosts come first, and those whose GPU pods may yet end come last.
+        waiting = [host for host in self.hosts.values() if host.has_work]
+        waiting.sort(key=lambda host: (not host.unfinished, host.has_gpu_pods))
+        proven = False
+        while waiting:
+            down = self._out_of_service(waiting)
+            room = self._options.max_unavailable - len(down)
+            size = max(room, 1) if proven else 1
+            batch, waiting = waiting[:size], waiting[size:]
+            if room < 1 and batch[0].disrupts and not batch[0].cordoned:
+                why = f"--max-unavailable is taken up by {', '.join(down)}"
+                batch[0].outcome.postpone(f"not started, because {why}")
+                continue
+            disrupting = [host.remote.name for host in batch if host.disrupts or host.unfinished]
+            changed = self._each(batch, Host.converge, len(batch))
+            # A small change to one host says nothing of a reboot of the next.
+            canaries = disrupting if any(host.disrupts for host in waiting) else changed
+            proven = proven or any(changed.get(name) for name in canaries)
+            if any(host.outcome.error for host in batch):
+                for host in waiting:
+                    host.outcome.postpone("not started, because another host failed")
+                break
+        for host in self.hosts.values():
+            host.outcome.cordoned = host.cordoned
 
-        for name, found in fleet.each(remotes, look).items():
-            self.outcomes[name] = (
-                Outcome(error=found) if isinstance(found, NodetuneError) else found
-            )
+    def _find_in_cluster(self, cluster: Cluster | None, nodes: dict[str, Platform]) -> None:
+        members: list[Member] = []
+        no_access = None
+        try:
+            cluster = cluster or Cluster(None, None)
+            members = cluster.members()
+        except NodetuneError as error:
+            no_access = error
+        self._cordoned = {member.name: None for member in members if member.rollout}
+        for name, node in nodes.items():
+            host = self.hosts[name]
+            try:
+                if no_access or cluster is None:
+                    raise NodetuneError(str(no_access))
+                member = match(members, node)
+            except NodetuneError as error:
+                fix = "pass --kubeconfig and --context, or drain it yourself and pass --no-drain"
+                refusal = NodetuneError(f"it cannot be drained: {error}", hint=fix)
+                if host.disrupts:
+                    host.outcome.error = refusal
+                    host.outcome.postpone("nothing was changed")
+                elif host.outcome.pending:
+                    host.outcome.notes.append(str(refusal))
+                continue
+            host.drain = Drain(cluster, member.name, self._options, host.say)
+            host.cordoned = host.outcome.cordoned = bool(member.rollout)
+            self._cordoned[member.name] = name
 
-    def has_work(self, name: str) -> bool:
-        outcome = self.outcomes[name]
-        return not outcome.error and bool(outcome.changes or (self.reboot and outcome.pending))
+    def _out_of_service(self, waiting: list[Host]) -> list[str]:
+        """A canary that never came back must hold up the next run, too."""
+        coming = {host.remote.name for host in waiting}
+        cordoned = [
+            name or node
+            for node, name in self._cordoned.items()
+            if name is None or (self.hosts[name].cordoned and name not in coming)
+        ]
+        silent = [
+            n for n, host in self.hosts.items() if isinstance(host.outcome.error, Unreachable)
+        ]
+        # A silent host cannot be matched to its Node, so it may be in both lists.
+        return max(cordoned, silent, key=len)
 
-    def run(self, remotes: list[Remote]) -> None:
-        """Stops after a batch in which a host failed; the hosts after it stay pending."""
-        waiting = [remote for remote in remotes if self.has_work(remote.name)]
-        for start in range(0, len(waiting), self.max_unavailable):
-            batch = waiting[start : start + self.max_unavailable]
-            results = fleet.each(batch, self._converge, len(batch))
-            for name, error in results.items():
-                self.outcomes[name].error = error
-            if any(results.values()):
-                for remote in waiting[start + len(batch) :]:
-                    self.outcomes[remote.name].postpone("not started, because another host failed")
-                return
-
-    def _converge(self, remote: Remote) -> None:
-        outcome = self.outcomes[remote.name] = Outcome()
-        # The survey may be minutes old by now, and pods may have started since.
-        node = remote.look()
-        self._change(remote, node, outcome)
-        if self.reboot and outcome.pending:
-            node = remote.look() if outcome.changes else node
-            if obstacle := _reboot_obstacle(node):
-                outcome.notes.append(obstacle)
-                return
-            self.progress(f"{remote.name}: rebooting")
-            remote.reboot(node.boot_id, self.reboot_timeout_s)
-            outcome.rebooted = True
-            self._change(remote, remote.look(), outcome)
-            if outcome.pending:
-                raise NodetuneError(
-                    f"still pending after a reboot: {'; '.join(map(str, outcome.pending))}",
-                    hint="check that the node boots from the GRUB configuration in /boot/grub",
-                )
-        if not outcome.pending and not node.switched_off:
-            self.confirm(remote)
-
-    def _change(self, remote: Remote, node: Platform, outcome: Outcome) -> None:
-        steps = self.steps_for(remote, node)
-        foreseen = Outcome.foreseen(node, steps)
-        outcome.pending, outcome.notes = foreseen.pending, foreseen.notes
-        for step in steps:
-            if step.now:
-                self.progress(f"{remote.name}: {step.knob.title}")
-                unmovable = remote.execute(step.now)
-                outcome.changes += [c for c in step.now if getattr(c, "path", "") not in unmovable]
-                outcome.notes += [
-                    f"unmovable, by the kernel's choice: {path}" for path in unmovable
-                ]
-
-
-def _reboot_obstacle(node: Platform) -> str | None:
-    if is_this_machine(node):
-        return "not rebooted, because nodetune is running on it; reboot it yourself"
-    if node.running_gpu_pods:
-        return "not rebooted, because GPU pods are running; drain it and run again"
-    return None
+    def _each(
+        self, hosts: list[Host], work: Callable[[Host], Result], parallel: int = PARALLEL
+    ) -> dict[str, Result]:
+        """The results of the hosts that did not fail."""
+        remotes = [host.remote for host in hosts]
+        results = {}
+        for name, found in each(remotes, lambda r: work(self.hosts[r.name]), parallel).items():
+            if isinstance(found, NodetuneError):
+                self.hosts[name].outcome.error = found
+            else:
+                results[name] = found
+        return results

@@ -53,7 +53,7 @@ class Agent:
         self._weights = systemd.UnitWeights(self._cgroups)
         originals = Originals(root + paths.AGENT_ORIGINALS)
         self._enforcer = Enforcer(profile.tiers, self._cgroups, originals, self._weights.set)
-        self._finder = runtime.PodFinder(root + runtime.BUNDLES)
+        self._finder = runtime.PodFinder(root)
         self._searches = ThreadPoolExecutor(max_workers=1)
         self._search: Future[list[Pod]] | None = None
         self._connection: nri.Connection | None = None

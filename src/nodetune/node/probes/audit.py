@@ -5,14 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import re
-import socket
 import time
 from typing import Any
 
-from nodetune.errors import NodetuneError
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import commands, files, runtime
+from nodetune.node import files, health, runtime
 from nodetune.node.agent.originals import Originals
 from nodetune.node.cgroups import Cgroups
 from nodetune.node.pods import Observer
@@ -47,25 +45,13 @@ def audit(isolated: str, healthz: list[Any]) -> dict[str, Any]:
     }
 
 
-def _ask_kubelet(address: str, port: int) -> str | None:
-    if not os.path.islink(paths.invocation_link("kubelet.service")):
-        return "kubelet.service is not running"
+def _ask_kubelet(unit: str, address: str, port: int) -> str | None:
+    if not os.path.islink(paths.invocation_link(unit)):
+        return f"{unit} is not running"
     deadline = time.monotonic() + _KUBELET_PATIENCE_S
-    while True:
-        try:
-            if not port:  # its health endpoint is switched off
-                commands.run(["systemctl", "is-active", "kubelet.service"], 30)
-                return None
-            with socket.create_connection((address, port), timeout=10) as connection:
-                connection.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
-                status = connection.recv(4096).decode(errors="replace").partition("\r")[0]
-            if " 200 " in status:
-                return None
-        except (OSError, NodetuneError) as error:
-            status = str(error)
-        if time.monotonic() > deadline:
-            return status or "no answer"
+    while (error := health.kubelet_error(unit, address, port)) and time.monotonic() < deadline:
         time.sleep(1)
+    return error
 
 
 def _is_frozen_agent(thread: Thread) -> bool:

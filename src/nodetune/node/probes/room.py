@@ -1,4 +1,4 @@
-"""Upper bounds on what the node's pods have requested.
+"""Bounds on what the node's pods have requested.
 
 The kubelet evicts tenants to admit a static pod, so a probe starts one only where these leave room.
 """
@@ -6,6 +6,7 @@ The kubelet evicts tenants to admit a static pod, so a probe starts one only whe
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
@@ -36,6 +37,24 @@ def require(*, pods: int, millicpus: int, memory: int, allocatable: dict[str, in
                 f"no proven room for the probe's pods: they need {needed} {what}, "
                 f"and only {max(free, 0)} are certain to be free"
             )
+
+
+def least_requests() -> list[dict[str, Any]]:
+    """Each pod's name, and the least CPU that it can have requested."""
+    cgroups, originals = Cgroups(), Originals(paths.AGENT_ORIGINALS)
+    return [
+        {
+            "namespace": pod.namespace,
+            "name": pod.name,
+            "millicpus": (originals.of(pod.cgroup, live).weight - 1)
+            * 262142
+            // 9999
+            * 1000
+            // 1024,
+        }
+        for pod in runtime.PodFinder().find()
+        if (live := cgroups.read(pod.cgroup))
+    ]
 
 
 def _most_millicpus(weight: int) -> int:

@@ -38,7 +38,7 @@ wait
 
 def probe(
     manifests: str,
-    containerd: list[str],
+    print_config: list[str],
     namespace: str,
     label: str,
     core_cpus: int,
@@ -52,10 +52,11 @@ def probe(
         "batch": ("batch", {"requests": {"cpu": "200m"}}, 2),
         "control": ("normal", {"limits": {"cpu": "100m"}}, 1),
     }
-    image = _sandbox_image(containerd)
+    image = _sandbox_image(print_config)
     room.require(
         pods=len(specs), millicpus=1000 * core_cpus + 400, memory=_MEMORY, allocatable=allocatable
     )
+    os.makedirs(manifests, 0o700, exist_ok=True)
     os.mkfifo(f"{FOLDER}/release")
     links = [f"{manifests}/{PREFIX}{role}.json" for role in specs]
     try:
@@ -132,10 +133,10 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _sandbox_image(containerd: list[str]) -> str:
+def _sandbox_image(print_config: list[str]) -> str:
     """Every node has it. The pods run the host's own shell in it, so nothing is pulled."""
-    dump = commands.run([*containerd, "config", "dump"], 60)
-    present = commands.run(["ctr", "-n", "k8s.io", "images", "list", "--quiet"], 60).split()
+    dump = commands.run(print_config, 60)
+    present = commands.run([*runtime.ctr(), "images", "list", "--quiet"], 60).split()
     for name in re.findall(r"""(?m)^\s*sandbox(?:_image)? = ["'](\S+)["']""", dump):
         if name in present:
             return str(name)

@@ -5,7 +5,7 @@ import difflib
 import ipaddress
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from nodetune.errors import InputError
 from nodetune.model import documents
-from nodetune.model.cpuset import MAX_CPUS, CpuSet
-from nodetune.model.profile import Profile
+from nodetune.model.profile import KubeletPolicy, Profile
+from nodetune.profiles.values import CLEANERS
 from nodetune.resources import shipped
 
 Layer = dict[str, dict[str, Any]]
@@ -82,7 +82,9 @@ def merge(layers: Iterable[Layer]) -> Profile:
         if set(_ALTERNATIVES) & set(layer.get("cpus", {})):
             merged["cpus"] |= dict.fromkeys(_ALTERNATIVES)
         for table, values in layer.items():
-            merged[table] |= values
+            for key, value in values.items():
+                earlier = merged[table].get(key, {})
+                merged[table][key] = earlier | value if isinstance(value, dict) else value
     profile = _ADAPTER.validate_python(merged)
     metrics = profile.metrics
     if (
@@ -93,6 +95,8 @@ def merge(layers: Iterable[Layer]) -> Profile:
         raise InputError(
             f"metrics.address {metrics.address} is not loopback", hint="also set metrics.token_file"
         )
+    if profile.kubelet != KubeletPolicy() and not profile.cpus.partition:
+        raise InputError("the keys of [kubelet] need cpus.partition, which sets its CPU manager")
     return profile
 
 
@@ -100,7 +104,7 @@ def _clean(table: str, key: str, value: Any) -> Any:
     if key not in _KEYS[table]:
         raise InputError(_unknown(f"{table}.{key}"))
     try:
-        value = _CLEANERS[key](value) if key in _CLEANERS else value
+        value = CLEANERS[key](value) if key in CLEANERS else value
         return getattr(getattr(_ADAPTER.validate_python({table: {key: value}}), table), key)
     except ValidationError as error:
         cause = error.errors()[0]["msg"].replace("Input should", f"{value!r:.60} should")
@@ -114,72 +118,3 @@ def _unknown(name: str) -> str:
     misplaced = [full for full in known if full.split(".")[-1] == name.lower().split(".")[-1]]
     nearest = misplaced or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
     return f"unknown key {name!r:.60}; did you mean {nearest[0]}?"
-
-
-def _cpu_list(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int):
-        raise InputError(f'{value!r:.60} is not a CPU list; write it like "0-1,64-65"')
-    text = str(value)
-    cpus = CpuSet.parse(text, last=MAX_CPUS - 1)
-    if not cpus:
-        raise InputError("names no CPU", hint="leave the key out to have them planned")
-    # N is the machine's last CPU, so such a list stays as it is until there is a machine.
-    return " ".join(text.upper().split()) if "N" in text.upper() else str(cpus)
-
-
-def _choice(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _number(low: int, high: int) -> Callable[[object], int]:
-    def clean(value: object) -> int:
-        if (
-            not re.fullmatch(r"[0-9]{1,9}", str(value).strip())
-            or not low <= int(str(value)) <= high
-        ):
-            raise InputError(f"{value!r:.60} should be a whole number from {low} to {high}")
-        return int(str(value))
-
-    return clean
-
-
-def _matching(pattern: str, what: str) -> Callable[[object], str]:
-    def clean(value: object) -> str:
-        if not (isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)):
-            raise InputError(f"{value!r:.60} is not {what}")
-        return value
-
-    return clean
-
-
-def _namespaces(value: object) -> list[str]:
-    if not isinstance(value, list | tuple):
-        raise InputError(f'{value!r:.60} should be a list, such as ["jobs", "team-*"]')
-    return [_matching(r"[a-z0-9*-]{1,63}", "a namespace")(name) for name in value]
-
-
-def _address(value: object) -> str:
-    try:
-        return str(ipaddress.ip_address(_matching(r"[0-9a-fA-F.:]+", "an IP address")(value)))
-    except ValueError:
-        raise InputError(f"{value!r:.60} is not an IP address") from None
-
-
-_CLEANERS: dict[str, Callable[[Any], object]] = {
-    "housekeeping": _cpu_list,
-    "housekeeping_cores": _number(1, MAX_CPUS),
-    "isolation": _choice,
-    "gate": _choice,
-    "gpu_pods": _choice,
-    "label": _matching(r"([a-z0-9.-]{1,253}/)?[\w.-]{1,63}", "a label's key"),
-    "critical_namespaces": _namespaces,
-    "batch_namespaces": _namespaces,
-    "system_namespaces": _namespaces,
-    "may_claim_critical": _namespaces,
-    "timer_p99_us": _number(1, 10**9 - 1),
-    "timer_max_us": _number(1, 10**9 - 1),
-    "gap_max_us": _number(1, 10**9 - 1),
-    "address": _address,
-    "port": _number(0, 65535),
-    "token_file": _matching(r"/[\w./-]+", "an absolute path of plain characters"),
-}

@@ -1,0 +1,86 @@
+"""One boot for new kernel arguments to prove themselves, with the running ones to fall back on.
+
+GRUB counts the try down before it boots. A boot that completes removes the trial; after any other,
+GRUB picks an entry that has the old arguments.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+
+from nodetune.knobs.boot_loaders import boot_loader
+from nodetune.knobs.claims import Claims
+from nodetune.knobs.knob import render
+from nodetune.knobs.syntax import Blocks
+from nodetune.model import cmdline
+from nodetune.model.changes import Change
+from nodetune.model.platform import Platform
+
+_KNOB = "trial_boot"
+_COUNTER = "nodetune.env"
+_ENVIRONMENT_BLOCK_BYTES = 1024
+_WRITABLE_BY_GRUB = ("ext2", "ext3", "ext4", "xfs", "vfat")
+FELL_BACK = "the node did not come up with the new kernel arguments, and is back on the old ones"
+
+
+def arm(node: Platform, wanted: list[str]) -> list[Change]:
+    if obstacle(node):
+        return release(node)
+    config = boot_loader(node).config
+    folder = posixpath.dirname(config)
+    # Ubuntu's cloud images try once without an initrd, and may panic by design.
+    tries = 2 if re.search(r"(?m)^\s*set partuuid=", node.snapshot.files[config]) else 1
+    script = render(
+        "grub-trial.cfg",
+        tries=tries,
+        wanted=" ".join(wanted),
+        counter=_COUNTER,
+        trial_words=cmdline.TRIAL_WORDS,
+        commands=_fallback(node),
+    )
+    counter = f"# GRUB Environment Block\nnodetune_tries={tries}\n"
+    claims = Claims(node, _KNOB, syntax=Blocks())
+    claims.file(f"{folder}/{_COUNTER}", counter.ljust(_ENVIRONMENT_BLOCK_BYTES, "#"))
+    claims.keys(f"{folder}/custom.cfg", {"nodetune": script})
+    return claims.changes()
+
+
+def release(node: Platform) -> list[Change]:
+    return Claims(node, _KNOB, syntax=Blocks()).changes()
+
+
+def passed(node: Platform) -> bool:
+    """Whether this boot has used up a try, and is not the fallback."""
+    counters = [node.snapshot.files[path] for path in node.snapshot.matching(f"/boot/*/{_COUNTER}")]
+    used = cmdline.TRIAL_MARKER in node.kernel_args or any("tries=0" in text for text in counters)
+    return used and not fell_back(node)
+
+
+def fell_back(node: Platform) -> bool:
+    return cmdline.FALLBACK_MARKER in node.kernel_args
+
+
+def obstacle(node: Platform) -> str | None:
+    """Why this node's boot loader cannot give a trial."""
+    config = boot_loader(node).config
+    if "custom.cfg" not in node.snapshot.files.get(config, ""):
+        return f"{config} does not read custom.cfg"
+    if not node.snapshot.facts.get("boot_mount"):
+        return "the file system of /boot is unknown"
+    device, kind = node.snapshot.facts["boot_mount"]
+    if kind not in _WRITABLE_BY_GRUB or re.match("/dev/(mapper/|dm-|md)", device):
+        return f"GRUB cannot write to {kind} on {device}"
+    return None if _fallback(node) else "the running kernel has no boot entry"
+
+
+def _fallback(node: Platform) -> str | None:
+    ours = f"BOOT_IMAGE=\\S+|{cmdline.TRIAL_WORDS}|{cmdline.FALLBACK_MARKER}"
+    running = re.sub(ours, "", node.snapshot.value("/proc/cmdline"))
+    words = [
+        # GRUB adds its own double quotes and backslashes, as it did for this boot.
+        "'" + re.sub(r'\\(.)|"', r"\1", word).replace("'", r"'\''") + "'"
+        for word in [cmdline.FALLBACK_MARKER, *re.findall(r'(?:"[^"]*"|\S)+', running)]
+    ]
+    release = node.snapshot.value("/proc/sys/kernel/osrelease")
+    return boot_loader(node).commands_that_boot(release, " ".join(words))

@@ -1,0 +1,76 @@
+"""Keeps a change that has proved to work, and undoes one that the kubelet cannot run with."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+from nodetune.errors import NodetuneError
+from nodetune.knobs import kubelet_way_back, trial_boot
+from nodetune.model import paths
+from nodetune.model.changes import Change, Remove, Restart, Write
+from nodetune.model.kubelet import Kubelet
+from nodetune.model.platform import Platform
+from nodetune.node import commands, health, live, lock
+from nodetune.node.executor import Executor
+
+_PATIENCE_S = 180
+_MOST_STARTS = 3
+# A kubelet answers for a while before its CPU manager starts, and may end then.
+_STEADY_S = 10
+
+
+def confirm() -> None:
+    with lock.exclusive(f"{paths.LOCK}.confirm"):
+        node = Platform(live.take())
+        if trial_boot.passed(node):
+            Executor("/").execute(trial_boot.release(node))
+        settle_kubelet(node, _failure, Executor("/").execute)
+
+
+def settle_kubelet(
+    node: Platform,
+    failure_of: Callable[[Kubelet], str | None],
+    execute: Callable[[list[Change]], object],
+) -> None:
+    kubelet = node.kubelet
+    if kubelet is None or paths.KUBELET_WAY_BACK not in node.snapshot.files:
+        return
+    failure = failure_of(kubelet)
+    if failure is None:
+        execute([Remove(paths.KUBELET_WAY_BACK)])
+        return
+    said = f"the kubelet did not come back healthy ({failure}), so its change was undone"
+    undo = [
+        Write(paths.KUBELET_UNDONE, f"{said}\n", None, None),
+        Remove(kubelet.checkpoint_path),
+        *kubelet_way_back.restore(node),
+        Remove(paths.KUBELET_WAY_BACK),
+    ]
+    execute([Restart(kubelet.distribution.unit, while_stopped=undo)])
+    raise NodetuneError(said, hint=f"see `journalctl -u {kubelet.distribution.unit}`")
+
+
+def _failure(kubelet: Kubelet) -> str | None:
+    unit = kubelet.distribution.unit
+    deadline, starts, steady_since = time.monotonic() + _PATIENCE_S, set(), time.monotonic()
+    while True:
+        state, start = (
+            commands.unit_property(unit, name) for name in ("ActiveState", "InvocationID")
+        )
+        if state == "inactive":
+            raise NodetuneError(f"{unit} has not been started, so its change is not confirmed")
+        error = health.kubelet_error(unit, *kubelet.healthz)
+        if not os.path.exists(kubelet.checkpoint_path):
+            error = error or "its CPU manager has not started"
+        if error or start not in starts:
+            steady_since = time.monotonic()
+        starts.add(start)
+        if time.monotonic() - steady_since >= _STEADY_S:
+            return None
+        if state == "failed" or len(starts - {""}) > _MOST_STARTS:
+            return "it keeps exiting"
+        if error and time.monotonic() > deadline:
+            return error
+        time.sleep(1)

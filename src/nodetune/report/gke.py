@@ -1,0 +1,38 @@
+"""The part of a plan that GKE's node system configuration can say."""
+
+from typing import Any
+
+import yaml
+
+from nodetune.model.machine import Machine
+from nodetune.model.plan import Plan
+from nodetune.model.profile import Power
+from nodetune.planning.advice import wants_topology_manager
+
+
+def node_system_config(machine: Machine, plan: Plan) -> str:
+    profile = plan.profile
+    kubelet: dict[str, Any] = {"cpuManagerPolicy": "static" if profile.cpus.partition else "none"}
+    by_default = profile.cpus.partition and wants_topology_manager(machine)
+    if policy := profile.kubelet.topology_policy or (by_default and "best-effort"):
+        kubelet["topologyManager"] = {"policy": policy}
+    linux: dict[str, Any] = {"cgroupMode": "CGROUP_MODE_V2"}
+    if profile.kernel.sysctls:
+        linux["sysctl"] = profile.kernel.sysctls
+    pages = {"2m": profile.kernel.hugepages_2m, "1g": profile.kernel.hugepages_1g}
+    if any(pages.values()):
+        linux["hugepageConfig"] = {f"hugepage_size{size}": n for size, n in pages.items() if n}
+    left_out = {
+        "the choice of reserved CPUs, and IRQ, workqueue and host service affinity": plan.isolated,
+        "kernel arguments": plan.isolation_args or profile.kernel.args,
+        "the governor and the C-state limit": profile.power != Power(),
+        "the CPU manager's policy options": profile.kubelet.policy_options,
+        "tiers": profile.tiers.enabled,
+    }
+    remarks = [
+        "For `gcloud container node-pools create --system-config-from-file`.",
+        *["GKE takes only the sysctls on its own list."] * bool(profile.kernel.sysctls),
+        *(f"Left out of this plan: {what}." for what, asked in left_out.items() if asked),
+    ]
+    document = yaml.safe_dump({"kubeletConfig": kubelet, "linuxConfig": linux})
+    return "".join(f"# {remark}\n" for remark in remarks) + document

@@ -1,0 +1,110 @@
+"""Empties one node, and later hands it back to the scheduler."""
+
+import time
+from collections.abc import Callable
+
+from nodetune.errors import NodetuneError
+from nodetune.rollout.cluster import Cluster
+from nodetune.rollout.options import Options
+from nodetune.rollout.pods import Tenant, names
+
+POLL_S = 3
+
+
+class Deferred(Exception):
+    """The node cannot be changed now, through no fault."""
+
+
+def wait(awaited: Callable[[], str | None], seconds: int, say: Callable[[str], None]) -> str | None:
+    """Until `awaited` names nothing more. Returns what it last named, if time ran out."""
+    deadline, said = time.monotonic() + seconds, None
+    while (what := awaited()) and time.monotonic() < deadline:
+        if what != said:
+            say(f"waiting for {what}")
+        said = what
+        time.sleep(POLL_S)
+    return what
+
+
+def reason_to_defer(pods: list[Tenant], options: Options) -> str | None:
+    with_gpu = [pod for pod in pods if pod.has_gpu]
+    if with_gpu and options.gpu_pods == "defer":
+        return f"it runs the GPU pods {names(with_gpu)}; see --gpu-pods"
+    # GPU pods have an option of their own.
+    unmanaged = [pod for pod in pods if not (pod.owner or pod.has_gpu)]
+    if unmanaged and not options.evict_unmanaged:
+        return f"no controller would recreate {names(unmanaged)}; see --evict-unmanaged"
+    return None
+
+
+class Drain:
+    def __init__(
+        self, cluster: Cluster, name: str, options: Options, say: Callable[[str], None]
+    ) -> None:
+        self._cluster = cluster
+        self._name = name
+        self._options = options
+        self._say = say
+
+    def tenants(self) -> list[Tenant]:
+        return self._cluster.tenants(self._name)
+
+    def empty(self) -> None:
+        self._defer_for(self.tenants())
+        resumed = self._cluster.member(self._name).rollout
+        self._say(f"cordoning the Node {self._name}")
+        self._cluster.cordon(self._name)
+        try:
+            if self._options.gpu_pods == "wait" and (
+                late := wait(self._gpu_pods, self._options.gpu_timeout, self._say)
+            ):
+                raise Deferred(f"--gpu-timeout passed while waiting for {late}")
+            late = wait(self._evict, self._options.drain_timeout, self._say)
+        except Deferred:
+            if not resumed:
+                self._cluster.release(self._name)
+            raise
+        if late:
+            raise NodetuneError(f"--drain-timeout passed while waiting for {late}")
+
+    def await_ready(self, boot_id: str) -> None:
+        late = wait(lambda: self._unready(boot_id), self._options.reboot_timeout, self._say)
+        if late:
+            raise NodetuneError(f"--reboot-timeout passed while waiting for {late}")
+
+    def release(self) -> None:
+        self._say("handing it back to the scheduler")
+        self._cluster.release(self._name)
+
+    def _defer_for(self, pods: list[Tenant]) -> None:
+        if reason := reason_to_defer(pods, self._options):
+            raise Deferred(reason)
+
+    def _gpu_pods(self) -> str | None:
+        try:
+            with_gpu = [pod for pod in self.tenants() if pod.has_gpu]
+        except NodetuneError as error:  # a wait of hours outlasts restarts of the API server
+            return f"the API server ({error})"
+        return f"the GPU pods {names(with_gpu)} to end" if with_gpu else None
+
+    def _evict(self) -> str | None:
+        # Listed afresh each time: a pod can be bound just before the cordon, or in spite of it.
+        pods = self.tenants()
+        self._defer_for(pods)
+        if self._options.gpu_pods == "wait" and any(pod.has_gpu for pod in pods):
+            raise Deferred("a GPU pod arrived during the drain")
+        leaving = [pod for pod in pods if not pod.stays]
+        refusals = {refusal for pod in leaving if (refusal := self._cluster.evict(pod))}
+        why = f" ({'; '.join(sorted(refusals))})" if refusals else ""
+        return f"{names(leaving)} to leave{why}" if leaving else None
+
+    def _unready(self, boot_id: str) -> str | None:
+        try:
+            member = self._cluster.member(self._name)
+        except NodetuneError as error:  # the API server may be on this very node
+            return f"the API server ({error})"
+        if not member.ready or member.identity.get("bootID") != boot_id:
+            return "the Node to be Ready"
+        due = (member.rollout or {}).get("gpus", {})
+        short = [f"{n} {name}" for name, n in due.items() if member.gpus.get(name, 0) < n]
+        return f"{', '.join(short)} to be allocatable again" if short else None

@@ -1,0 +1,86 @@
+"""What is written for a trial. tests/lab has a real GRUB act on it."""
+
+import pytest
+
+from nodetune.knobs import trial_boot
+from nodetune.model import cmdline
+from nodetune.model.collect import GRUB_CONFIG
+
+CUSTOM, COUNTER = "/boot/grub/custom.cfg", "/boot/grub/nodetune.env"
+UBUNTU_CLOUD = """set partuuid=1
+### BEGIN /etc/grub.d/10_linux ###
+menuentry 'Ubuntu' --class os {
+\tsearch --no-floppy --fs-uuid --set=root 1
+\tif [ "${initrdfail}" = 1 ]; then
+\t\tlinux /vmlinuz-6.12.0 ro
+\t\tinitrd /initrd.img-6.12.0
+\telse
+\t\tlinux /vmlinuz-6.12.0 ro panic=-1
+\tfi
+\tinitrdfail
+}
+### END
+source custom.cfg
+"""
+
+
+def fall_back(node):
+    node.write(COUNTER, node.read(COUNTER).replace("tries=1", "tries=0"))
+    node.write("/proc/cmdline", f"{cmdline.FALLBACK_MARKER} ro quiet")
+
+
+def test_the_way_back_is_written_before_the_entries_change(node):
+    done = node.apply()[0]
+    assert done.index(f"write {CUSTOM}") < done.index("regenerate GRUB's configuration")
+    assert len(node.read(COUNTER)) == 1024
+    assert not trial_boot.passed(node.look())
+
+
+def test_a_boot_that_completes_ends_the_trial_and_keeps_their_entries(node):
+    node.write(CUSTOM, "menuentry 'Theirs' {\n\ttrue\n}\n")
+    node.apply()
+    assert node.read(CUSTOM).startswith("menuentry 'Theirs'")
+    node.reboot()
+    assert (node.read(CUSTOM), node.path(COUNTER).exists()) == (
+        "menuentry 'Theirs' {\n\ttrue\n}\n",
+        False,
+    )
+
+
+def test_after_a_failed_trial_the_fallback_stays_until_the_entries_are_safe(node):
+    node.apply()
+    fall_back(node)
+    assert not trial_boot.passed(node.look())
+    done = node.rollback()[0]
+    assert done.index("regenerate GRUB's configuration") < done.index(f"remove {CUSTOM}")
+
+
+def test_another_run_gives_another_try_with_the_same_fallback(node):
+    node.apply()
+    script = node.read(CUSTOM)
+    fall_back(node)
+    assert node.apply()[0] == [f"write {COUNTER}"]
+    assert node.read(CUSTOM) == script
+
+
+def test_the_running_arguments_stay_text(node):
+    node.write("/proc/cmdline", r"""ro "a=b c" x=$y;halt q=it\'s""")
+    node.apply()
+    assert r"""'ro' 'a=b c' 'x=$y;halt' 'q=it'\''s'""" in node.read(CUSTOM)
+
+
+def test_ubuntus_cloud_images_get_a_second_try_and_a_fallback_with_an_initrd(node):
+    node.write(GRUB_CONFIG, UBUNTU_CLOUD)
+    node.execute(trial_boot.arm(node.look(), ["a"]))
+    assert "nodetune_tries=2" in node.read(COUNTER)
+    assert node.read(CUSTOM).count("'quiet'\n\tinitrd /initrd.img-6.12.0\n") == 2
+    assert "\tinitrdfail\n" not in node.read(CUSTOM)
+
+
+@pytest.mark.parametrize(
+    "mount", [["/dev/mapper/vg-root", "ext4"], ["/dev/md0", "xfs"], ["/dev/sda", "btrfs"]]
+)
+def test_where_grub_cannot_count_there_is_no_trial_and_the_reboot_says_so(node, mount):
+    node.facts["boot_mount"] = mount
+    assert "with no trial boot, since GRUB cannot write" in node.apply()[1][0]
+    assert not node.path(CUSTOM).exists()

@@ -1,0 +1,179 @@
+"""Two nodes of a real cluster. The tests are steps, in order."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from nodetune.rollout.cluster import ANNOTATION
+from tests.lab.control_plane import ControlPlane, eventually
+from tests.lab.node import FINGERPRINT
+
+PODS = "/api/v1/namespaces/default/pods"
+BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+GPU = {"nvidia.com/gpu": "1"}
+
+
+def pod_spec(resources, **more):
+    container = {"name": "main", "image": "localhost/busybox:lab", "resources": resources}
+    return {
+        "hostNetwork": True,
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+        **more,
+    }
+
+
+class Fleet(SimpleNamespace):
+    def nodetune(self, *arguments):
+        cluster = ["--kubeconfig", self.plane.kubeconfig, "--context", "lab"]
+        command = [sys.executable, "-m", "nodetune.cli", *arguments, *cluster]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True)
+
+    def apply(self, *options, expect):
+        done = self.nodetune("apply", self.inventory, "--reboot", "--yes", "--json", *options)
+        assert done.returncode == expect, done.stdout
+        return json.loads(done.stdout)["hosts"]
+
+    def node(self, name):
+        return self.plane.call("GET", f"/api/v1/nodes/{name}")
+
+    def cordoned(self):
+        return [name for name in "ab" if self.node(name)["spec"].get("unschedulable")]
+
+    def serving(self):
+        """The node of each replica that is ready, and not on its way out."""
+        return [
+            pod["spec"]["nodeName"]
+            for pod in self.plane.call("GET", f"{PODS}?labelSelector=app")["items"]
+            if "deletionTimestamp" not in pod["metadata"]
+            and any(status["ready"] for status in pod["status"].get("containerStatuses", []))
+        ]
+
+    def advertise_gpu(self):
+        """Stands in for a device plugin."""
+        status = {"status": {"capacity": GPU, "allocatable": GPU}}
+        self.plane.call("PATCH", "/api/v1/nodes/a/status", status)
+
+    def run_pod(self, name, resources):
+        pod = {"metadata": {"name": name}, "spec": pod_spec(resources, nodeName="a")}
+        self.plane.call("POST", PODS, pod)
+        eventually(lambda: self.plane.call("GET", f"{PODS}/{name}")["status"]["phase"] == "Running")
+
+    def delete_pod(self, name):
+        self.plane.call("DELETE", f"{PODS}/{name}")
+        eventually(lambda: not self.plane.call("GET", f"{PODS}?labelSelector=!app")["items"])
+
+    def require_available(self, count):
+        self.plane.call("PATCH", f"{BUDGETS}/web", {"spec": {"minAvailable": count}})
+
+
+@pytest.fixture(scope="module")
+def fleet(boot, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    # They are clones, with one host name and machine id, and the inventory has its own names.
+    first, second = boot(sockets=1), boot(sockets=1)
+    hosts = [("first", first.connection()), ("second", second.connection())]
+    (folder / "hosts.py").write_text(f"nodes = {hosts!r}")
+    with ControlPlane(folder) as plane:
+        plane.start()
+        plane.join(first, "a")
+        plane.join(second, "b")
+        fleet = Fleet(plane=plane, first=first, second=second, inventory=folder / "hosts.py")
+        eventually(lambda: not any(fleet.node(name)["spec"].get("taints") for name in "ab"))
+        web, labels = {"name": "web"}, {"app": "web"}
+        template = {"metadata": {"labels": labels}, "spec": pod_spec({"requests": {"cpu": "500m"}})}
+        selector = {"selector": {"matchLabels": labels}}
+        deployment = {"metadata": web, "spec": {"replicas": 2, "template": template, **selector}}
+        plane.call("POST", "/apis/apps/v1/namespaces/default/deployments", deployment)
+        plane.call("POST", BUDGETS, {"metadata": web, "spec": {"minAvailable": 2, **selector}})
+        eventually(lambda: sorted(fleet.serving()) == ["a", "b"])
+        fleet.advertise_gpu()
+        fleet.untouched = [lab.run(FINGERPRINT + BOOT_ID) for lab in (first, second)]
+        yield fleet
+
+
+def test_an_inventory_is_built_from_the_nodes(fleet):
+    groups = {}
+    exec(fleet.nodetune("inventory", "--user", "lab").stdout, groups)
+    data = {"ssh_hostname": "10.0.2.15", "_sudo": True, "ssh_user": "lab"}
+    assert (groups["gpu_nodes"], groups["cpu_nodes"]) == ([("a", data)], [("b", data)])
+    assert "'a'" not in fleet.nodetune("inventory", "-l", "kubernetes.io/hostname!=a").stdout
+
+
+def test_a_node_whose_pods_would_no_longer_fit_is_refused(fleet):
+    fleet.run_pod("large", {"requests": {"cpu": "3"}})
+    error = fleet.apply("--limit", "first", expect=1)["first"]["error"]
+    fleet.delete_pod("large")
+    assert "no longer fit: default/large, default/web-" in error
+
+
+def test_a_node_with_a_gpu_pod_is_deferred_or_awaited(fleet):
+    fleet.run_pod("trainer", {"limits": GPU})
+    for options in ([], ["--gpu-pods", "wait", "--gpu-timeout", "5"]):
+        assert "default/trainer" in str(fleet.apply("--limit", "first", *options, expect=3))
+        assert (fleet.cordoned(), fleet.first.run(FINGERPRINT + BOOT_ID)) == (
+            [],
+            fleet.untouched[0],
+        )
+    fleet.delete_pod("trainer")
+
+
+def test_a_disruption_budget_stops_the_drain(fleet):
+    hosts = fleet.apply("--drain-timeout", "8", expect=1)
+    assert "disruption budget" in hosts["first"]["error"]
+    assert (fleet.cordoned(), sorted(fleet.serving())) == (["a"], ["a", "b"])
+    assert fleet.first.run(FINGERPRINT + BOOT_ID) == fleet.untouched[0]
+
+
+def test_a_canary_that_panics_comes_back_and_the_second_node_is_untouched(fleet):
+    fleet.require_available(1)
+    hosts = fleet.apply(*fleet.first.profile('kernel.args = ["init=/bin/false"]'), expect=1)
+    assert "back on the old ones" in hosts["first"]["error"]
+    assert "Rebooting in 10 seconds" in fleet.first.console.read_text(errors="replace")
+    assert "isolcpus" not in fleet.first.run("cat /proc/cmdline")
+    assert (hosts["second"]["state"], hosts["second"]["changes"]) == ("pending", [])
+    assert (fleet.cordoned(), fleet.second.run(FINGERPRINT + BOOT_ID)) == (
+        ["a"],
+        fleet.untouched[1],
+    )
+
+
+def test_the_next_run_resumes_and_rolls_one_node_at_a_time(fleet):
+    eventually(lambda: fleet.serving() == ["b", "b"])
+    fleet.plane.call("PATCH", "/api/v1/nodes/b", {"spec": {"unschedulable": True}})
+    out_of_service, fewest_serving, done = [], 2, threading.Event()
+    with ThreadPoolExecutor() as pool:
+        boot_id = fleet.first.run(BOOT_ID).strip()
+        applying = pool.submit(fleet.apply, expect=0)
+        applying.add_done_callback(lambda _: done.set())
+        polls_without_gpu = 0
+        while not done.wait(0.5):
+            nodes = {name: fleet.node(name) for name in "ab"}
+            ours = [
+                n
+                for n, node in nodes.items()
+                if ANNOTATION in node["metadata"].get("annotations", {})
+            ]
+            out_of_service += [ours] * (out_of_service[-1:] != [ours])
+            fewest_serving = min(fewest_serving, len(fleet.serving()))
+            status = nodes["a"]["status"]
+            if (
+                status["nodeInfo"]["bootID"] != boot_id
+                and status["allocatable"].get("nvidia.com/gpu") != "1"
+            ):
+                assert ours == ["a"], "it went on without the node's GPU"
+                polls_without_gpu += 1
+                if polls_without_gpu > 100:
+                    fleet.advertise_gpu()
+        hosts = applying.result()
+    assert [host["changes"][-1] for host in hosts.values()] == ["reboot", "reboot"]
+    assert [ours for ours in out_of_service if ours] == [["a"], ["b"]]
+    assert (fewest_serving, polls_without_gpu > 100) == (1, True)
+    assert (fleet.cordoned(), fleet.serving()) == (["b"], ["a", "a"])
+    assert {host["state"] for host in fleet.apply(expect=0).values()} == {"unchanged"}

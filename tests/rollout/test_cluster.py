@@ -1,0 +1,85 @@
+import pytest
+
+from nodetune.errors import InputError, NodetuneError
+from nodetune.knobs import schedule
+from nodetune.model.changes import flatten
+from nodetune.rollout.cluster import Cluster, Member, match
+from nodetune.rollout.pods import Tenant, misfit
+
+
+def member(name, **identity):
+    return Member({"metadata": {"name": name}, "status": {"nodeInfo": identity}})
+
+
+def container(cpu, **more):
+    return {"resources": {"requests": {"cpu": cpu}}, **more}
+
+
+def tenant(qos="Burstable", **spec):
+    metadata = {"namespace": "n", "name": "p", "uid": "u"}
+    return Tenant.read({"metadata": metadata, "spec": spec, "status": {"qosClass": qos}})
+
+
+def test_a_host_is_matched_by_its_boot_and_else_by_more_than_a_machine_id(node):
+    node.write("/etc/machine-id", "clone\n")
+    node.write("/proc/sys/kernel/hostname", "GPU-1\n")
+    clones = [member(name, machineID="clone") for name in ("gpu-1", "gpu-2")]
+    running = member("other-name", bootID=node.look().boot_id)
+    assert match([*clones, running], node.look()) is running
+    assert match(clones, node.look()) is clones[0]
+    with pytest.raises(NodetuneError, match="matches no Node"):
+        match([clones[1], member("gpu-1", machineID="of another cluster")], node.look())
+
+
+@pytest.mark.parametrize(
+    ("spec", "millicpus"),
+    [
+        ({"containers": [container("250m"), container("1.5"), {}]}, 1750),
+        ({"containers": [container("1")], "initContainers": [container("3")]}, 3000),
+        (
+            {
+                "containers": [container("1")],
+                "initContainers": [container("1", restartPolicy="Always")],
+            },
+            2000,
+        ),
+        ({"containers": [container("1")], "overhead": {"cpu": "100m"}, **container("2")}, 2100),
+    ],
+)
+def test_a_pods_request_is_counted_as_the_kubelet_does(spec, millicpus):
+    assert tenant(**spec).millicpus == millicpus
+
+
+def test_a_gpu_is_seen_as_a_limit_or_a_claim():
+    limited = {"resources": {"limits": {"nvidia.com/mig-1g.10gb": "1"}}}
+    assert tenant(containers=[limited]).has_gpu
+    assert tenant(containers=[{}], resourceClaims=[{"name": "a"}]).has_gpu
+    assert not tenant(containers=[container("1")]).has_gpu
+
+
+def test_pods_that_the_new_kubelet_would_not_admit_are_named(node):
+    goal = node.goal(kubelet={"policy_options": ["full-pcpus-only"]})
+    before = node.look()
+    after = before.after(flatten([c for step in schedule(before, goal) for c in step.now]))
+    assert misfit([tenant("Guaranteed", containers=[container("6")])], before, after) is None
+    assert "n/p request 6.1 CPUs, and 6" in misfit(
+        [tenant(containers=[container("6100m")])], before, after
+    )
+    assert "rejects n/p" in misfit(
+        [tenant("Guaranteed", containers=[container("3")])], before, after
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("token: [secret", "damaged"),
+        ("users: []", "'clusters'"),
+        ("clusters: []\ncontexts: []", "'staging' not found"),
+    ],
+)
+def test_a_bad_kubeconfig_is_named_without_being_quoted(tmp_path, text, cause):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(InputError, match=cause) as raised:
+        Cluster(tmp_path / "config", "staging")
+    assert "secret" not in str(raised.value)

@@ -1,0 +1,137 @@
+"""The order of a rollout, on stand-ins. tests/lab has it against a real cluster."""
+
+import pytest
+
+from nodetune import bundle, profiles, rollout
+from nodetune.deploy.intent import Intent
+from nodetune.errors import InputError, NodetuneError
+from nodetune.rollout import drain
+from nodetune.rollout.host import Host
+from nodetune.rollout.options import Options
+from nodetune.rollout.pods import Tenant
+from tests.stand_ins.cluster import StandInCluster, StandInRemote
+from tests.stand_ins.node import StandInNode
+
+TRAINER = Tenant("jobs", "trainer", 1000, has_gpu=True, owner="Job")
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    cluster = StandInCluster()
+    cluster.unhealthy = set()
+    monkeypatch.setattr(rollout, "Cluster", lambda kubeconfig, context: cluster)
+    monkeypatch.setattr(drain, "POLL_S", 0)
+    monkeypatch.setattr(bundle, "zipapp", lambda: b"program")
+    for name in "abc":
+        node = StandInNode(tmp_path / name)
+        node.write("/var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=--kubeconfig=/k\n")
+        StandInRemote(name, node, cluster)
+    return cluster
+
+
+def run(cluster, profile=None, **options):
+    """Returns each host's outcome as JSON."""
+
+    def check(remote):
+        cluster.events.append(f"check {remote.name}")
+        if remote.name in cluster.unhealthy:
+            raise NodetuneError("checks failed")
+
+    cluster.events.clear()
+    allowed = Options(**{"reboot": True, **options})
+    intent = Intent(profiles.merge([profiles.check(profile or {}, "test")]), False, False)
+    hosts = [
+        Host(r, intent, Intent.tuning, check, allowed, print) for r in cluster.remotes.values()
+    ]
+    rolling = rollout.Rollout(hosts, allowed)
+    rolling.survey()
+    rolling.run()
+    return {host.remote.name: host.outcome.as_json(dry=False) for host in hosts}
+
+
+def states(outcomes):
+    return [outcome["state"] for outcome in outcomes.values()]
+
+
+def test_a_failed_canary_stays_cordoned_and_holds_up_every_run_until_it_passes(cluster):
+    cluster.unhealthy = {"a"}
+    for events in (["cordon a", "reboot a", "check a"], ["check a"]):
+        outcomes = run(cluster, max_unavailable=3)
+        assert (states(outcomes), cluster.events) == (["failed", "pending", "pending"], events)
+        assert outcomes["a"]["cordoned"]
+    cluster.unhealthy = set()
+    assert states(run(cluster)) == ["unchanged", "changed", "changed"]
+    assert cluster.events[:6] == [
+        "check a",
+        "release a",
+        "cordon b",
+        "reboot b",
+        "check b",
+        "release b",
+    ]
+    assert (states(run(cluster)), cluster.events) == (["unchanged"] * 3, [])
+
+
+def test_failed_checks_hold_up_the_next_run_without_a_cluster_too(cluster):
+    cluster.unhealthy = {"a"}
+    for _ in range(2):
+        assert states(run(cluster, drain=False)) == ["failed", "pending", "pending"]
+    assert cluster.events == ["check a"]
+
+
+def test_a_silent_host_takes_up_its_place(cluster):
+    cluster.remotes["a"].reachable = False
+    assert "--max-unavailable is taken up by a" in run(cluster)["b"]["notes"][-1]
+    assert cluster.events == []
+    assert states(run(cluster, max_unavailable=2)) == ["failed", "changed", "changed"]
+
+
+def test_gpu_pods_defer_a_node_unless_they_may_be_evicted(cluster):
+    cluster.pods["a"] = [TRAINER, Tenant("kube-system", "cni", 100, owner="DaemonSet")]
+    before = cluster.remotes["a"].node.persistent_files()
+    outcomes = run(cluster)
+    assert states(outcomes) == ["pending", "changed", "changed"]
+    assert "deferred, because it runs the GPU pods jobs/trainer" in outcomes["a"]["notes"][0]
+    assert cluster.remotes["a"].node.persistent_files() == before
+    run(cluster, gpu_pods="evict")
+    assert cluster.events == ["cordon a", "evict trainer", "reboot a", "check a", "release a"]
+
+
+def test_an_awaited_gpu_pod_ends_by_itself(cluster, monkeypatch):
+    cluster.pods["a"] = [TRAINER]
+    monkeypatch.setattr(drain.time, "sleep", lambda seconds: cluster.pods.clear())
+    assert states(run(cluster, gpu_pods="wait")) == ["changed"] * 3
+    assert cluster.events[-4:] == ["cordon a", "reboot a", "check a", "release a"]
+
+
+def test_a_gpu_pod_that_is_bound_just_before_the_cordon_is_not_evicted(cluster):
+    cordon = cluster.cordon
+    cluster.cordon = lambda name: (cluster.pods.setdefault(name, [TRAINER]), cordon(name))
+    assert states(run(cluster)) == ["pending"] * 3
+    assert cluster.events[:2] == ["cordon a", "release a"]
+
+
+def test_a_pod_that_nothing_would_recreate_needs_consent(cluster):
+    cluster.pods["a"] = [Tenant("default", "notebook", 100)]
+    assert "default/notebook; see --evict-unmanaged" in run(cluster)["a"]["notes"][0]
+    assert states(run(cluster, evict_unmanaged=True))[0] == "changed"
+
+
+def test_a_restart_alone_gets_a_drain_and_no_reboot(cluster):
+    run(cluster)
+    cluster.remotes["b"].node.run_pod()
+    cluster.pods["b"] = [Tenant("default", "web", 100, owner="ReplicaSet")]
+    assert (
+        states(run(cluster, {"kubelet": {"topology_policy": "restricted"}}, reboot=False))
+        == ["changed"] * 3
+    )
+    assert cluster.events == ["check a", "cordon b", "evict web", "check b", "release b", "check c"]
+
+
+def test_a_joined_node_is_not_rebooted_without_its_cluster(cluster, monkeypatch):
+    def no_kubeconfig(kubeconfig, context):
+        raise InputError("there is no ~/.kube/config")
+
+    monkeypatch.setattr(rollout, "Cluster", no_kubeconfig)
+    outcome = run(cluster)["a"]
+    assert ("--no-drain" in outcome["error"], outcome["changes"], cluster.events) == (True, [], [])

@@ -1,0 +1,63 @@
+"""Stand-ins for an API server, and for a connection to a stand-in node."""
+
+import json
+import shutil
+
+from nodetune.errors import Unreachable
+from nodetune.rollout.cluster import ANNOTATION, Member
+
+
+class StandInCluster:
+    def __init__(self):
+        self.remotes, self.pods, self.notes, self.events = {}, {}, {}, []
+
+    def members(self):
+        return [self.member(name) for name in self.remotes]
+
+    def member(self, name):
+        annotations = {ANNOTATION: json.dumps(self.notes[name])} if name in self.notes else {}
+        status = {
+            "nodeInfo": {"bootID": self.remotes[name].node.read("/proc/sys/kernel/random/boot_id")},
+            "conditions": [{"type": "Ready", "status": "True"}],
+        }
+        return Member({"metadata": {"name": name, "annotations": annotations}, "status": status})
+
+    def tenants(self, name):
+        return list(self.pods.get(name, []))
+
+    def cordon(self, name):
+        self.notes[name] = {"version": 1, "uncordon": True, "gpus": {}}
+        self.events.append(f"cordon {name}")
+
+    def release(self, name):
+        del self.notes[name]
+        self.events.append(f"release {name}")
+
+    def evict(self, pod):
+        self.events.append(f"evict {pod.name}")
+        for name, pods in self.pods.items():
+            if pod in pods:
+                pods.remove(pod)
+                shutil.rmtree(self.remotes[name].node.path("/sys/fs/cgroup/kubepods.slice"), True)
+
+
+class StandInRemote:
+    def __init__(self, name, node, cluster):
+        self.name, self.node, self.reachable = name, node, True
+        self._events = cluster.events
+        cluster.remotes[name] = self
+
+    def look(self, sysctls=()):
+        if not self.reachable:
+            raise Unreachable("unreachable")
+        return self.node.look()
+
+    def claim(self):
+        """Nothing else runs against a stand-in."""
+
+    def execute(self, changes):
+        return self.node.execute(changes)
+
+    def reboot(self, boot_id, deadline_s):
+        self._events.append(f"reboot {self.name}")
+        self.node.reboot()
