@@ -99,3 +99,12 @@ def test_a_kubelet_with_its_own_drop_in_folder_keeps_its_flags(node):
     node.apply()
     assert node.read("/etc/default/kubelet") == "KUBELET_EXTRA_ARGS=--config-dir=/etc/k\n"
     assert node.path("/etc/k/90-nodetune.conf").exists()
+
+
+def test_a_configuration_that_arrives_with_the_join_works_and_is_no_drift(node):
+    node.path(KUBELET_CONFIG).unlink()
+    node.apply()
+    node.write(KUBELET_CONFIG, "staticPodPath: /manifests\nkubeReservedCgroup: /runtime\n")
+    settings = node.look().kubelet.settings()
+    assert (settings["staticPodPath"], settings["kubeReservedCgroup"]) == ("/manifests", "")
+    assert node.apply()[0] == []

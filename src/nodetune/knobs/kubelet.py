@@ -88,7 +88,8 @@ def _wanted(node: Platform, plan: Plan) -> dict[str, Any]:
     wanted: dict[str, Any] = {
         "cpuManagerPolicy": "static",
         "reservedSystemCPUs": str(plan.housekeeping),
-        **{key: "" for key in _RESERVED_CGROUPS if theirs.get(key)},
+        # Even where they are unset: a join or an upgrade can bring them.
+        **dict.fromkeys(_RESERVED_CGROUPS, ""),
     }
     if asked.policy_options:
         others = theirs.get("cpuManagerPolicyOptions") or {}
@@ -100,7 +101,8 @@ def _wanted(node: Platform, plan: Plan) -> dict[str, Any]:
         wanted["topologyManagerPolicy"] = asked.topology_policy
     elif not theirs.get("topologyManagerPolicy") and wants_topology_manager(node.machine):
         wanted["topologyManagerPolicy"] = "best-effort"
-    if not theirs.get("staticPodPath"):
+    # kubeadm writes one when the node joins, and ours would overrule it.
+    if node.distribution.name != "kubeadm" and not theirs.get("staticPodPath"):
         wanted["staticPodPath"] = paths.PROBE_MANIFESTS
     return wanted
 
@@ -168,7 +170,7 @@ def _overruled(kubelet: Kubelet, ours: dict[str, Any]) -> list[str]:
                 by = f"its flag --{flag}={kubelet.flags[flag]}"
             found.append(f"the kubelet's {key} is overruled by {by}; remove that")
     for key, name in _RESERVED_CGROUPS.items():
-        if key in ours and name in (settings.get("enforceNodeAllocatable") or []):
+        if name in (settings.get("enforceNodeAllocatable") or []):
             found.append(
                 f"the kubelet cannot reserve CPUs while it enforces {key}; "
                 f"take {name} out of enforceNodeAllocatable"
