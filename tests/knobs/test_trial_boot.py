@@ -84,3 +84,11 @@ def test_where_grub_cannot_count_there_is_no_trial_and_the_reboot_says_so(node, 
     node.facts["boot_mount"] = mount
     assert "with no trial boot, since GRUB cannot write" in node.apply()[1][0]
     assert not node.path(CUSTOM).exists()
+
+
+def test_a_node_can_ask_for_more_tries(node):
+    node.write("/etc/default/grub", "NODETUNE_TRIAL_BOOTS=many\n")
+    assert "should be from 1 to 9" in node.problems()
+    node.write("/etc/default/grub", "NODETUNE_TRIAL_BOOTS=3\n")
+    node.apply()
+    assert "nodetune_tries=3" in node.read(COUNTER)

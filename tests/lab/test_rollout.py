@@ -133,9 +133,11 @@ def test_a_disruption_budget_stops_the_drain(fleet):
 
 def test_a_canary_that_panics_comes_back_and_the_second_node_is_untouched(fleet):
     fleet.require_available(1)
+    fleet.first.run("sed -i 's/^NODETUNE_TRIAL/#&/' /etc/default/grub")
     hosts = fleet.apply(*fleet.first.profile('kernel.args = ["init=/bin/false"]'), expect=1)
     assert "back on the old ones" in hosts["first"]["error"]
-    assert "Rebooting in 10 seconds" in fleet.first.console.read_text(errors="replace")
+    fleet.first.run("sed -i 's/^#NODETUNE/NODETUNE/' /etc/default/grub")
+    assert fleet.first.console.read_text(errors="replace").count("Rebooting in 10 seconds") == 1
     assert "isolcpus" not in fleet.first.run("cat /proc/cmdline")
     assert (hosts["second"]["state"], hosts["second"]["changes"]) == ("pending", [])
     assert (fleet.cordoned(), fleet.second.run(FINGERPRINT + BOOT_ID)) == (

@@ -42,7 +42,7 @@ def test_under_contention_critical_wins_system_is_served_and_limits_hold(tuned):
         manifest("critical", gate + on_7, "critical", cpu("2"), NVIDIA_VISIBLE_DEVICES="GPU-1"),
         manifest("batch", gate + f"for n in 1 2 3 4; do {on_7} & done; wait", "batch", cpu("3")),
         manifest("system", gate + on_7, namespace="kube-system"),
-        manifest("limited", gate + f"taskset 20 sh -c '{SPIN}'", "critical", cpu("50m", "50m")),
+        manifest("limited", gate + f"taskset 20 sh -c '{SPIN}'", "critical", cpu("300m", "300m")),
         manifest("flood", f"until [ -e /notes/flood ]; do sleep 1; done; {everywhere}", "critical"),
     )
     usage = (

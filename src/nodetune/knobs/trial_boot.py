@@ -9,16 +9,19 @@ from __future__ import annotations
 import posixpath
 import re
 
+from nodetune.errors import NodetuneError
 from nodetune.knobs.boot_loaders import boot_loader
 from nodetune.knobs.claims import Claims
 from nodetune.knobs.knob import render
 from nodetune.knobs.syntax import Blocks
-from nodetune.model import cmdline
+from nodetune.model import cmdline, envfile
 from nodetune.model.changes import Change
+from nodetune.model.collect import GRUB_DEFAULTS
 from nodetune.model.platform import Platform
 
 _KNOB = "trial_boot"
 _COUNTER = "nodetune.env"
+_TRIES_VARIABLE = "NODETUNE_TRIAL_BOOTS"
 _ENVIRONMENT_BLOCK_BYTES = 1024
 _WRITABLE_BY_GRUB = ("ext2", "ext3", "ext4", "xfs", "vfat")
 FELL_BACK = "the node did not come up with the new kernel arguments, and is back on the old ones"
@@ -29,8 +32,7 @@ def arm(node: Platform, wanted: list[str]) -> list[Change]:
         return release(node)
     config = boot_loader(node).config
     folder = posixpath.dirname(config)
-    # Ubuntu's cloud images try once without an initrd, and may panic by design.
-    tries = 2 if re.search(r"(?m)^\s*set partuuid=", node.snapshot.files[config]) else 1
+    tries = _tries(node, config)
     script = render(
         "grub-trial.cfg",
         tries=tries,
@@ -72,6 +74,16 @@ def obstacle(node: Platform) -> str | None:
     if kind not in _WRITABLE_BY_GRUB or re.match("/dev/(mapper/|dm-|md)", device):
         return f"GRUB cannot write to {kind} on {device}"
     return None if _fallback(node) else "the running kernel has no boot entry"
+
+
+def _tries(node: Platform, config: str) -> int:
+    asked = envfile.parse(node.snapshot.files.get(GRUB_DEFAULTS, "")).get(_TRIES_VARIABLE, "1")
+    if not re.fullmatch("[1-9]", asked):
+        raise NodetuneError(f"{_TRIES_VARIABLE} in {GRUB_DEFAULTS} should be from 1 to 9")
+    # Ubuntu's cloud images try first without an initrd, and may panic by design.
+    return int(asked) * (
+        2 if re.search(r"(?m)^\s*set partuuid=", node.snapshot.files[config]) else 1
+    )
 
 
 def _fallback(node: Platform) -> str | None:

@@ -54,6 +54,8 @@ class _Usage:
     threads: dict[int, tuple[int, ...]] = field(default_factory=dict)
     totals: tuple[int, ...] = (0, 0, 0)  # ns running, ns waiting, involuntary switches
     periods: dict[str, tuple[int, int]] = field(default_factory=dict)  # all and throttled
+    runnable: set[int] = field(default_factory=set)
+    looked_ns: int = 0
     throttled_periods: int = 0
     throttled_us: int = 0
     throttled_us_of: dict[str, int] = field(default_factory=dict)
@@ -134,16 +136,21 @@ class Observer:
             )
             for i in range(3)
         ]
-        usage.threads = threads
+        # The kernel counts a wait when it ends, so a thread that never got a CPU shows none.
+        runnable = {thread for thread, look in looks.items() if look and look[0]}
+        starved = [t for t in runnable & usage.runnable if threads[t] == usage.threads[t]]
+        now_ns = time.monotonic_ns()
+        unended_wait = len(starved) * (now_ns - usage.looked_ns)
+        usage.threads, usage.runnable, usage.looked_ns = threads, runnable, now_ns
         usage.totals = tuple(total + grown for total, grown in zip(usage.totals, growth))
-        ran, waited, _ = growth
+        ran, waited = growth[0], growth[1] + unended_wait
         return {
             "cpu_wait_percent": round(100 * waited / (ran + waited), 1) if ran + waited else 0.0,
             "throttled_percent": self._throttling(cgroup, usage),
             "cpu_s": self._cgroups.stat(cgroup).get("usage_usec", 0) / 1e6,
             "wait_s": usage.totals[1] / 1e9,
             "involuntary_switches": usage.totals[2],
-            "runnable": sum(look[0] for look in looks.values() if look),
+            "runnable": len(runnable),
             "throttled_periods": usage.throttled_periods,
             "throttled_s": usage.throttled_us / 1e6,
         }

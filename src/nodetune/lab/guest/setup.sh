@@ -43,10 +43,12 @@ kill "$containerd_pid"
 wait "$containerd_pid" || true
 
 # Emulating several CPUs, QEMU 7.2 now and then runs stale code while the kernel patches itself.
-# So a panic reboots, and one standing quota keeps pods' quotas from patching the scheduler.
+# So a panic reboots, a trial boot gets more tries, and one standing quota keeps pods' quotas from
+# patching the scheduler.
 mkdir /etc/systemd/system/dbus.service.d
 printf '[Service]\nCPUQuota=800%%\n' > /etc/systemd/system/dbus.service.d/lab.conf
 cat > /etc/default/grub <<'GRUB'
+NODETUNE_TRIAL_BOOTS=4
 GRUB_DEFAULT=0
 GRUB_TIMEOUT=0
 GRUB_TERMINAL=serial
