@@ -92,3 +92,11 @@ def test_a_node_can_ask_for_more_tries(node):
     node.write("/etc/default/grub", "NODETUNE_TRIAL_BOOTS=3\n")
     node.apply()
     assert "nodetune_tries=3" in node.read(COUNTER)
+
+
+def test_a_trial_that_passed_does_not_vouch_for_the_next(node):
+    node.apply()
+    node.reboot()
+    node.apply(kernel={"args": ["iommu=pt"]})
+    assert node.path(COUNTER).exists()
+    assert not trial_boot.passed(node.look())

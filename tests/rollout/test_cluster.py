@@ -83,3 +83,12 @@ def test_a_bad_kubeconfig_is_named_without_being_quoted(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause) as raised:
         Cluster(tmp_path / "config", "staging")
     assert "secret" not in str(raised.value)
+
+
+def test_huge_pages_must_leave_the_pods_their_memory(node):
+    node.write("/proc/meminfo", "MemTotal: 8388608 kB\n")
+    before = node.look()
+    node.apply(kernel={"hugepages_1g": 6})
+    pods = [tenant(containers=[{"resources": {"requests": {"memory": m}}}]) for m in ("1Gi", "2Gi")]
+    assert misfit(pods[:1], before, node.look()) is None
+    assert "3072 MiB, and huge pages would leave 2048 MiB" in misfit(pods, before, node.look())

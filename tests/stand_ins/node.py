@@ -143,7 +143,9 @@ class StandInNode:
 
     def reboot(self):
         line = self.read(GRUB_CONFIG).split("/vmlinuz-6.12.0")[1].splitlines()[0]
-        on_trial = self.path("/boot/grub/nodetune.env").exists()
+        counter = "/boot/grub/nodetune.env"
+        if on_trial := self.path(counter).exists():
+            self.write(counter, self.read(counter).replace("tries=1", "tries=0"))
         self.write(
             "/proc/cmdline", line.replace(cmdline.TRIAL_VARIABLE, cmdline.TRIAL_WORDS * on_trial)
         )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from paramiko import SSHException
+from paramiko import SSHException, Transport
 from pyinfra.api import Host, StringCommand
 from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
 from pyinfra.api.exceptions import PyinfraError
@@ -21,6 +21,7 @@ SNAPSHOT = "nodetune.node.live:snapshot"
 EXECUTE = "nodetune.node.executor:execute"
 _TIMEOUT_S = 1800
 _POLL_S = 3
+_KEEPALIVE_S = 30
 
 
 def execute_arguments(changes: list[Change]) -> dict[str, Any]:
@@ -37,7 +38,7 @@ class Remote:
     ) -> tuple[bool, str, str]:
         """With the inventory's sudo settings. Returns success, standard output and error."""
         try:
-            self.host.connect(show_errors=False, raise_exceptions=True)
+            self._connect()
             settings, _ = pop_global_arguments(self.host.state, self.host, {})
             arguments = {
                 key: value for key, value in settings.items() if key in CONNECTOR_ARGUMENT_KEYS
@@ -90,6 +91,18 @@ class Remote:
         if self.host.connected:
             with contextlib.suppress(PyinfraError, SSHException, OSError, EOFError):
                 self.host.disconnect()
+
+    def _connect(self) -> None:
+        """In a rollout, a host's connection can lie idle for hours."""
+        if (transport := self._transport()) and not transport.is_active():
+            self._drop_connection()
+        self.host.connect(show_errors=False, raise_exceptions=True)
+        if transport := self._transport():
+            transport.set_keepalive(_KEEPALIVE_S)
+
+    def _transport(self) -> Transport | None:
+        client = getattr(self.host.connector, "client", None)
+        return client.get_transport() if client else None
 
     def _drop_connection(self) -> None:
         """Says nothing to the host, which may be gone."""

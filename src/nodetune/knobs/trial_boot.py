@@ -41,7 +41,7 @@ def arm(node: Platform, wanted: list[str]) -> list[Change]:
         trial_words=cmdline.TRIAL_WORDS,
         commands=_fallback(node),
     )
-    counter = f"# GRUB Environment Block\nnodetune_tries={tries}\n"
+    counter = f"# GRUB Environment Block\nnodetune_given={tries}\nnodetune_tries={tries}\n"
     claims = Claims(node, _KNOB, syntax=Blocks())
     claims.file(f"{folder}/{_COUNTER}", counter.ljust(_ENVIRONMENT_BLOCK_BYTES, "#"))
     claims.keys(f"{folder}/custom.cfg", {"nodetune": script})
@@ -54,8 +54,13 @@ def release(node: Platform) -> list[Change]:
 
 def passed(node: Platform) -> bool:
     """Whether this boot has used up a try, and is not the fallback."""
-    counters = [node.snapshot.files[path] for path in node.snapshot.matching(f"/boot/*/{_COUNTER}")]
-    used = cmdline.TRIAL_MARKER in node.kernel_args or any("tries=0" in text for text in counters)
+    files = node.snapshot.files
+    counters = [
+        envfile.parse(files[path]) for path in node.snapshot.matching(f"/boot/*/{_COUNTER}")
+    ]
+    used = any(
+        counter.get("nodetune_tries") != counter.get("nodetune_given") for counter in counters
+    )
     return used and not fell_back(node)
 
 

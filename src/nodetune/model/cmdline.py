@@ -13,8 +13,7 @@ MARKER = "nodetune.tuned"
 _SIGNATURE = "nodetune.extra="
 # GRUB puts these in place of the variable on a trial boot, and nothing on any other.
 TRIAL_VARIABLE = "$nodetune_trial"
-TRIAL_MARKER = "nodetune.trial"
-TRIAL_WORDS = f"panic=10 {TRIAL_MARKER}"
+TRIAL_WORDS = "panic=10 nodetune.trial"
 # On the command line of a node that has fallen back to its old arguments.
 FALLBACK_MARKER = "nodetune.fallback"
 

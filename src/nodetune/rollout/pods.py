@@ -1,11 +1,15 @@
 """What a drain must know about a node's pods. Pure."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from lightkube.utils.quantity import parse_quantity
 
+from nodetune.knobs.boot_args import huge_pages
 from nodetune.model.kubelet import GPU_RESOURCE, reserved_millicpus
 from nodetune.model.platform import Platform
 
@@ -18,6 +22,7 @@ class Tenant:
     uid: str = ""
     has_gpu: bool = False
     owner: str | None = None  # the kind of its controller
+    memory: int = 0
     exclusive_cpus: tuple[int, ...] = ()  # what each container would get to itself
 
     @classmethod
@@ -27,15 +32,17 @@ class Tenant:
         limits = [name for c in containers for name in c.get("resources", {}).get("limits", {})]
         owners = [o["kind"] for o in metadata.get("ownerReferences", []) if o.get("controller")]
         guaranteed = pod.get("status", {}).get("qosClass") == "Guaranteed"
-        whole = [m // 1000 for m in map(_millicpus, containers) if guaranteed and m % 1000 == 0]
+        cpus = [_request(container, "cpu") for container in containers]
+        whole = [int(count) for count in cpus if guaranteed and count % 1 == 0]
         return cls(
             metadata["namespace"],
             metadata["name"],
-            _pod_millicpus(spec),
+            int(1000 * _pod_request(spec, "cpu")),
             metadata["uid"],
             # A claim's kind of device is in another object, and mistaking a GPU costs a job.
             any(map(GPU_RESOURCE.search, limits)) or bool(spec.get("resourceClaims")),
             next(iter(owners), None),  # a static pod's is its Node
+            int(_pod_request(spec, "memory")),
             tuple(whole),
         )
 
@@ -64,6 +71,13 @@ def misfit(pods: list[Tenant], before: Platform, after: Platform) -> str | None:
             f"its pods would no longer fit: {names(largest)} request {asked / 1000:g} CPUs, "
             f"and {room / 1000:g} would be allocatable"
         )
+    memory, needed = _memory_outside_huge_pages(after), sum(pod.memory for pod in pods)
+    if memory < min(needed, _memory_outside_huge_pages(before)):
+        largest = sorted((pod for pod in pods if pod.memory), key=lambda pod: -pod.memory)
+        return (
+            f"its pods would no longer fit: {names(largest)} request {needed >> 20} MiB, "
+            f"and huge pages would leave {int(memory) >> 20} MiB"
+        )
     threads = max(len(core.cpus) for core in after.machine.cores)
     options = (after.kubelet and after.kubelet.settings().get("cpuManagerPolicyOptions")) or {}
     split = [pod for pod in pods if any(count % threads for count in pod.exclusive_cpus)]
@@ -80,18 +94,24 @@ def allocatable_millicpus(node: Platform) -> int:
     return 1000 * len(node.machine.online) - reserved
 
 
-def _pod_millicpus(spec: Mapping[str, Any]) -> int:
+def _memory_outside_huge_pages(node: Platform) -> float:
+    total = re.search(r"MemTotal:\s*(\d+)", node.snapshot.value("/proc/meminfo"))
+    pages = huge_pages(node.plan) if node.plan else {}
+    return 1024 * (int(total[1]) - sum(kib * n for kib, n in pages.items())) if total else math.inf
+
+
+def _pod_request(spec: Mapping[str, Any], resource: str) -> Decimal:
     """Init containers run one at a time, beside the sidecars that started before them."""
-    sidecars = peak = 0
+    sidecars = peak = Decimal(0)
     for container in spec.get("initContainers", []):
-        peak = max(peak, sidecars + _millicpus(container))
-        sidecars += _millicpus(container) if container.get("restartPolicy") == "Always" else 0
-    by_containers = max(peak, sidecars + sum(map(_millicpus, spec["containers"])))
-    overhead = _millicpus({"resources": {"requests": spec.get("overhead", {})}})
-    return (_millicpus(spec) or by_containers) + overhead
+        peak = max(peak, sidecars + _request(container, resource))
+        if container.get("restartPolicy") == "Always":
+            sidecars += _request(container, resource)
+    running = sidecars + sum(_request(container, resource) for container in spec["containers"])
+    overhead = parse_quantity(spec.get("overhead", {}).get(resource)) or 0
+    return (_request(spec, resource) or max(peak, running)) + overhead
 
 
-def _millicpus(holder: Mapping[str, Any]) -> int:
-    return int(
-        1000 * (parse_quantity(holder.get("resources", {}).get("requests", {}).get("cpu")) or 0)
-    )
+def _request(holder: Mapping[str, Any], resource: str) -> Decimal:
+    requests = holder.get("resources", {}).get("requests", {})
+    return parse_quantity(requests.get(resource)) or Decimal(0)
