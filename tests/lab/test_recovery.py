@@ -1,5 +1,6 @@
 """Runs that die, and changes that do not work. The tests are steps, in order, on one node."""
 
+import shlex
 import subprocess
 
 import pytest
@@ -9,7 +10,18 @@ from nodetune.lab.vm import HOST
 from tests.lab.node import FINGERPRINT, manifest
 
 DROP_INS = "/etc/kubernetes/kubelet.conf.d"
-KILL_EXECUTOR = "pkill -KILL -f '^/usr/bin/python3 -I -c' || true"
+# Told that a step begins, it kills the node's executor once that has made its first write.
+KILLER = """
+import os, re, time
+def ledger(path="/var/lib/nodetune/ledger.json"):
+    return os.path.exists(path) and os.stat(path).st_mtime_ns
+input("ready\\n")
+before = ledger()
+while ledger() == before:
+    time.sleep(0.001)
+lock = os.stat("/run/nodetune/lock").st_ino
+os.kill(int(re.search(rf"WRITE (\\d+) \\S+:{lock} ", open("/proc/locks").read())[1]), 9)
+"""
 EXTRAS = """
 [kernel]
 args = ["iommu=pt"]
@@ -43,16 +55,15 @@ def reach(applying, titles):
 
 
 def test_a_run_killed_in_each_of_its_steps_is_finished_by_the_next(lab):
-    left = [knob.title for knob in TUNING_ORDER]
-    while left:
-        with start_apply(lab, *lab.profile(EXTRAS)) as applying:
-            step = reach(applying, left)
-            assert step == left.pop(0)
-            # From the moment that the node's executor holds its lock.
-            held = "until ! flock -n /run/nodetune/lock true; do :; done"
-            lab.run(f"timeout 6 sh -c '{held}'; sleep 0.2; {KILL_EXECUTOR}")
-            applying.kill()
-        print("killed in:", step)
+    command = [*lab.ssh_command(), f"timeout 300 python3 -c {shlex.quote(KILLER)}"]
+    for step in (knob.title for knob in TUNING_ORDER):
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as killer:
+            killer.stdout.readline()
+            with start_apply(lab, *lab.profile(EXTRAS)) as applying:
+                assert reach(applying, [step]), step
+                killer.communicate(b"\n")
+                applying.kill()
+        assert killer.returncode == 0, step
     assert lab.nodetune("apply", "--yes", *lab.profile(EXTRAS), expect=3)["pending"] == [
         "reboot to load the kernel arguments"
     ]
