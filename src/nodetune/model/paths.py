@@ -23,7 +23,7 @@ HOLDER = "/run/nodetune/holder.json"
 PROBE_MANIFESTS = "/run/nodetune/manifests"
 # One file per unit whose running process has not read its present configuration.
 STALE_UNITS = "/run/nodetune/stale"
-# Present when the plan asked for the agent as this boot began.
+# Present when the agent was installed as this boot began.
 AGENT_DUE_AT_BOOT = "/run/nodetune/agent-due-at-boot"
 AGENT_FOLDER = "/run/nodetune-agent"
 AGENT_STATUS = f"{AGENT_FOLDER}/status.json"

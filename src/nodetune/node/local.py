@@ -20,7 +20,9 @@ from nodetune.planning import make_plan
 def boot() -> None:
     node = Platform(live.take())
     goal = Goal(_plan_for_this_hardware(node), switched_off=node.switched_off)
-    if goal.tiers and not goal.switched_off and not node.is_running(node.distribution.unit):
+    # A run that lost power can leave the plan without the agent.
+    installed = f"{paths.UNIT_FOLDER}/{paths.AGENT_UNIT}" in node.snapshot.files
+    if installed and not goal.switched_off and not node.is_running(node.distribution.unit):
         os.makedirs(os.path.dirname(paths.AGENT_DUE_AT_BOOT), exist_ok=True)
         files.write(paths.AGENT_DUE_AT_BOOT, b"")
 
