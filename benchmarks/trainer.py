@@ -5,7 +5,9 @@ It trains on CUDA where there is a GPU, and on the CPU otherwise. Needs root, to
 
 import argparse
 import io
+import multiprocessing
 import os
+import statistics
 import time
 from pathlib import Path
 
@@ -27,6 +29,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # On a CPU, smaller steps keep enough of them in a window to count.
 BATCH, PIXELS = (64, 224) if DEVICE == "cuda" else (16, 64)
 CLASSES, WARM_UP_STEPS = 10, 2
+WAITS = multiprocessing.SimpleQueue()  # one for each run, in their order
 
 
 class Photos(torch.utils.data.Dataset):
@@ -57,6 +60,11 @@ class Photos(torch.utils.data.Dataset):
         return self.augment(Image.open(io.BytesIO(self.jpegs[label]))), label
 
 
+def seconds_waited() -> float:
+    """For a CPU, by this thread. It tells the scheduler's part from that of shared caches."""
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
 def train(window: Window) -> float:
     batches = iter(torch.utils.data.DataLoader(PHOTOS, BATCH, num_workers=2))
     model = MODEL.to(DEVICE)
@@ -73,11 +81,13 @@ def train(window: Window) -> float:
     for _ in range(WARM_UP_STEPS):
         step()
     with window.measuring():
-        started, steps = time.monotonic(), 0
+        started, waited, steps = time.monotonic(), seconds_waited(), 0
         while time.monotonic() - started < window.seconds:
             step()
             steps += 1
-        return steps * BATCH / (time.monotonic() - started)
+        seconds = time.monotonic() - started
+        WAITS.put(100 * (seconds_waited() - waited) / seconds)
+        return steps * BATCH / seconds
 
 
 if __name__ == "__main__":
@@ -95,5 +105,9 @@ if __name__ == "__main__":
     results = bench.compare(cells, {name: Workload("images/s", train)}, arguments.seconds)
     rows = [{"host": "local", **row} for row in results]
     report.show(console(), rows)
+    waits = [WAITS.get() for row in rows for _ in row["runs"]]
+    for index, cell in enumerate(cells):
+        percent = statistics.median(waits[index :: len(cells)])
+        print(f"{cell.pairing}, {cell.arm}: the training thread waited {percent:.1f}% of the time")
     if arguments.chart:
         arguments.chart.write_text(report.chart(rows))
