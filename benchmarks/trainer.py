@@ -29,7 +29,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # On a CPU, smaller steps keep enough of them in a window to count.
 BATCH, PIXELS = (64, 224) if DEVICE == "cuda" else (16, 64)
 CLASSES, WARM_UP_STEPS = 10, 2
-WAITS = multiprocessing.SimpleQueue()  # one for each run, in their order
+SHARES = multiprocessing.SimpleQueue()  # one for each run, in their order
 
 
 class Photos(torch.utils.data.Dataset):
@@ -60,9 +60,9 @@ class Photos(torch.utils.data.Dataset):
         return self.augment(Image.open(io.BytesIO(self.jpegs[label]))), label
 
 
-def seconds_waited() -> float:
-    """For a CPU, by this thread. It tells the scheduler's part from that of shared caches."""
-    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+def scheduled_ns() -> list[int]:
+    """How long this thread has run, and waited for a CPU. The rest it slept, or was stolen."""
+    return [int(field) for field in Path("/proc/thread-self/schedstat").read_text().split()[:2]]
 
 
 def train(window: Window) -> float:
@@ -81,18 +81,21 @@ def train(window: Window) -> float:
     for _ in range(WARM_UP_STEPS):
         step()
     with window.measuring():
-        started, waited, steps = time.monotonic(), seconds_waited(), 0
+        started, before, steps = time.monotonic(), scheduled_ns(), 0
         while time.monotonic() - started < window.seconds:
             step()
             steps += 1
         seconds = time.monotonic() - started
-        WAITS.put(100 * (seconds_waited() - waited) / seconds)
+        spent = zip(before, scheduled_ns(), strict=True)
+        SHARES.put([(now - then) / 1e9 / seconds for then, now in spent])
         return steps * BATCH / seconds
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=4, help="the length of each run")
+    parser.add_argument("--runs", type=int, default=5, help="of each arm")
+    parser.add_argument("--brief", action="store_true", help="only alone and tiers, in one pairing")
     parser.add_argument("--chart", type=Path, help="write a chart as SVG")
     arguments = parser.parse_args()
     # One thread trains and the loaders have the other CPU, as docs/pods.md advises.
@@ -102,12 +105,14 @@ if __name__ == "__main__":
     cells = bench.trio(name, bench.MAIN_PAIRING)
     cells += [Cell(name, bench.MAIN_PAIRING, arm, 16) for arm in ("limits", "pinned")]
     cells += [*bench.trio(name, "Guaranteed/Burstable"), *bench.trio(name, "Guaranteed/Guaranteed")]
-    results = bench.compare(cells, {name: Workload("images/s", train)}, arguments.seconds)
+    cells = [cell for cell in cells[:3] if cell.arm != "stock"] if arguments.brief else cells
+    workload = {name: Workload("images/s", train)}
+    results = bench.compare(cells, workload, arguments.seconds, arguments.runs)
     rows = [{"host": "local", **row} for row in results]
     report.show(console(), rows)
-    waits = [WAITS.get() for row in rows for _ in row["runs"]]
+    shares = [SHARES.get() for row in rows for _ in row["runs"]]
     for index, cell in enumerate(cells):
-        percent = statistics.median(waits[index :: len(cells)])
-        print(f"{cell.pairing}, {cell.arm}: the training thread waited {percent:.1f}% of the time")
+        ran, waited = map(statistics.median, zip(*shares[index :: len(cells)], strict=True))
+        print(f"{cell.pairing}, {cell.arm}: the training thread ran {ran:.1%}, waited {waited:.1%}")
     if arguments.chart:
         arguments.chart.write_text(report.chart(rows))

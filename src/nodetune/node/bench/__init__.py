@@ -47,14 +47,14 @@ def ladder(workload: str) -> list[Cell]:
 
 
 def compare(
-    cells: list[Cell], known: Mapping[str, Workload], seconds: float
+    cells: list[Cell], known: Mapping[str, Workload], seconds: float, rounds: int = _RUNS
 ) -> list[dict[str, Any]]:
     """Each round runs every cell once, so that drift in the machine falls on all arms alike."""
     samples: dict[Cell, list[dict[str, float]]] = {cell: [] for cell in cells}
     with Arena() as arena:
-        for round_number in range(1, _RUNS + 1):
+        for round_number in range(1, rounds + 1):
             # Over SSH this write is also how a lost connection ends the run.
-            print(f"round {round_number} of {_RUNS}", file=sys.stderr, flush=True)
+            print(f"round {round_number} of {rounds}", file=sys.stderr, flush=True)
             for cell in cells:
                 groups = lay_out(cell, arena.cpus)
                 samples[cell].append(arena.run(groups, known[cell.workload].run, seconds))
