@@ -94,15 +94,19 @@ class Examination:
             raise NodetuneError("the kubelet has no staticPodPath of plain characters")
         if self.audit["kubelet_error"]:
             raise NodetuneError("it needs a healthy kubelet")
+        millicpus = 1000 * len(machine.online) - reserved_millicpus(settings)
+        core = max(len(core.cpus) for core in machine.cores)
+        # A node with one core to allocate has no room for the other pods beside a whole one.
+        small = millicpus <= 1000 * core and not self.kubelet.has_option("full-pcpus-only")
         arguments = {
             "manifests": manifests,
             "print_config": self._print_runtime_config(),
             "namespace": self._namespace_for_probes(),
             "label": self.plan.profile.tiers.label,
-            "core_cpus": max(len(core.cpus) for core in machine.cores),
+            "core_cpus": 1 if small else core,
             "allocatable": {
                 "pods": _most_pods(settings, len(machine.online)),
-                "millicpus": 1000 * len(machine.online) - reserved_millicpus(settings),
+                "millicpus": millicpus,
                 "memory_reserved": _reserved_memory(settings),
             },
         }

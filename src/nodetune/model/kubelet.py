@@ -96,6 +96,10 @@ class Kubelet:
                 merged[key] = dict(re.findall(r"([^,=]+)=([^,]*)", value)) or value
         return merged
 
+    def has_option(self, name: str) -> bool:
+        options = self.settings().get("cpuManagerPolicyOptions") or {}
+        return str(options.get(name)).lower() == "true"
+
     def checkpoint(self) -> dict[str, Any]:
         return _json(self.snapshot, self.checkpoint_path)
 
@@ -119,8 +123,7 @@ class Kubelet:
         if policy == "none" or not (shared or held):
             return True
         reserved = CpuSet.parse(str(settings.get("reservedSystemCPUs") or ""))
-        options = settings.get("cpuManagerPolicyOptions") or {}
-        if str(options.get("strict-cpu-reservation")).lower() == "true":
+        if self.has_option("strict-cpu-reservation"):
             return shared | held == online - reserved
         return shared | held == online and reserved <= shared
 

@@ -79,9 +79,8 @@ def misfit(pods: list[Tenant], before: Platform, after: Platform) -> str | None:
             f"and huge pages would leave {int(memory) >> 20} MiB"
         )
     threads = max(len(core.cpus) for core in after.machine.cores)
-    options = (after.kubelet and after.kubelet.settings().get("cpuManagerPolicyOptions")) or {}
     split = [pod for pod in pods if any(count % threads for count in pod.exclusive_cpus)]
-    if split and str(options.get("full-pcpus-only")).lower() == "true":
+    if split and after.kubelet and after.kubelet.has_option("full-pcpus-only"):
         return (
             f"its pods would no longer fit: full-pcpus-only rejects {names(split)}, "
             "for asking for part of a core"
