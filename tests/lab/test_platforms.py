@@ -40,7 +40,7 @@ def test_debian_12_is_tuned_and_verified_without_nri(boot):
 
 
 def test_case_20_a_node_laid_out_as_nodeadm_does_it_is_tuned_and_verified(boot):
-    lab = boot()
+    lab = boot(sockets=1)
     library = {
         f"/opt/nodeadm/yaml/{p.name}": p.read_text()
         for p in Path(yaml.__file__).parent.glob("*.py")

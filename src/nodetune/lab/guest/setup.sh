@@ -47,6 +47,7 @@ wait "$containerd_pid" || true
 # patching the scheduler.
 mkdir /etc/systemd/system/dbus.service.d
 printf '[Service]\nCPUQuota=800%%\n' > /etc/systemd/system/dbus.service.d/lab.conf
+# A starved emulator must not make the kernel distrust the TSC, after which no tick ever stops.
 cat > /etc/default/grub <<'GRUB'
 NODETUNE_TRIAL_BOOTS=4
 GRUB_DEFAULT=0
@@ -54,7 +55,7 @@ GRUB_TIMEOUT=0
 GRUB_TERMINAL=serial
 GRUB_DISABLE_RECOVERY=true
 GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0"
-GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off oops=panic panic=1 quiet"
+GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off tsc=reliable oops=panic panic=1 quiet"
 GRUB
 rm -f /etc/grub.d/05_debian_theme /etc/grub.d/20_linux_xen /etc/grub.d/30_*
 grub-install /dev/vda
