@@ -101,11 +101,13 @@ def _measure() -> dict[str, Any]:
         }
         for role in ROLES
     }
-    # Spinners inherit this, so that the critical and batch pods contend for one CPU.
-    for role in ("critical", "batch"):
+    # Spinners inherit this, so that the critical and batch pods contend for one CPU. The control
+    # needs another: one that it can win, and that ticks, or kernels before 6.6 miss its limit.
+    shared = cpuset("critical")
+    for role, cpu in (("critical", shared.last), ("batch", shared.last), ("control", shared.first)):
         for thread in cgroups.threads(container_of[role]):
             with contextlib.suppress(OSError):
-                os.sched_setaffinity(thread, [cpuset("critical").last])
+                os.sched_setaffinity(thread, [cpu])
     with open(f"{FOLDER}/release", "r+b", buffering=0) as release:
         release.write(b"\n" * len(ROLES))
         time.sleep(1)
