@@ -113,7 +113,12 @@ class Examination:
         links = " ".join(
             f"{manifests}/{static_pods.PREFIX}{role}.json" for role in static_pods.ROLES
         )
-        unit = _in_probe_unit(f"ExecStopPost=/bin/rm -f {links}")
+        unit = _in_probe_unit(
+            f"ExecStopPost=/bin/rm -f {links} {static_pods.FOLDER}/release",
+            # The runtime would make the probe's folder anew, for a container that it is starting.
+            "ExecStopPost=/bin/sh -c 'test ${EXIT_CODE} != killed || sleep 30'",
+            "TimeoutStopSec=60",
+        )
         return self._call("nodetune.node.probes.static_pods:probe", arguments, unit)
 
     def _print_runtime_config(self) -> list[str]:
