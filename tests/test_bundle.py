@@ -51,3 +51,8 @@ def test_remote_functions_need_only_the_standard_library_and_fit_in_a_command(ta
 def test_arguments_stay_text():
     text = "$(false) 'a' \"b\"\n`c`"
     assert call("nodetune.model.envfile:parse", {"text": f"A={text}"}) == {"A": text.split("\n")[0]}
+
+
+def test_a_wrong_sudo_password_is_named():
+    with pytest.raises(NodetuneError, match="sudo refused the password"):
+        bundle.answer("", "Sorry, try again.\n")

@@ -101,6 +101,8 @@ def answer(stdout: str, stderr: str = "") -> Any:
     said = stderr.strip()[-1000:] or "it gave no answer"
     if f"{NODE_PYTHON}: " in said:
         raise NodetuneError(f"there is no {NODE_PYTHON}", hint="install Python 3.9 or later")
+    if "Sorry, try again" in said:
+        raise NodetuneError("sudo refused the password", hint='check "_sudo_password"')
     raise NodetuneError(said)
 
 
