@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class NodetuneError(Exception):
     """A host, a check or a tool failed."""
@@ -24,3 +27,12 @@ class Unreachable(NodetuneError):
 
 class LaterFormat(InputError):
     """A file was written by a later release."""
+
+
+@contextmanager
+def failing_as(what: object, kind: type[NodetuneError] = InputError) -> Iterator[None]:
+    """Raise bad input, or an error of the system's, again as `kind`, with `what` before it."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise kind(f"{what}: {getattr(error, 'strerror', None) or error}") from None

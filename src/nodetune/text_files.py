@@ -5,18 +5,15 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     """Return a file's text, with Unix line endings."""
-    try:
-        with path.open("rb") as file:
-            content = file.read((limit_mib << 20) + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    with failing_as(f"cannot read the {kind} {path}"), path.open("rb") as file:
+        content = file.read((limit_mib << 20) + 1)
     if len(content) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
     # With no sample to judge by, a byte order mark decides, or else the first encoding that is

@@ -72,7 +72,9 @@ def test_an_interrupted_run_reports_what_was_done_and_what_is_left(fleet, tmp_pa
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as running:
-        assert any("1 of 2 hosts done" in line for line in running.stderr)
+        assert any("stuck: reading" in line for line in running.stderr)
+        counted = "1 of 2 hosts done; waiting for stuck; 1 reading"
+        assert any(counted in line for line in running.stderr)
         while not mark.exists():
             time.sleep(0.05)
         running.send_signal(signal.SIGINT)

@@ -7,9 +7,8 @@ import re
 import pytest
 from rich.console import Console
 
-from nodetune.checking.progress import Progress
-from nodetune.checking.runner import interrupted_host
-from nodetune.errors import NodetuneError
+from nodetune.checking import runner
+from nodetune.deploy.interrupt import Interrupted
 from nodetune.report.check_summary import CAUSES
 from nodetune.report.checks import show_checks
 from nodetune.report.html import report_page
@@ -78,10 +77,10 @@ def test_hosts_that_fail_alike_are_reported_once():
 
 
 def test_an_interrupted_host_keeps_its_real_failures_and_counts_once():
-    stopped = NodetuneError("interrupted")
+    stopped = Interrupted("interrupted")
     failing = result(kubelet_is_healthy="refused")["checks"]
-    results = {"a": result(), "b": interrupted_host(stopped, failing)}
-    results["c"] = interrupted_host(stopped, [])
+    results = {"a": result(), "b": runner.failed(stopped, failing)}
+    results["c"] = runner.failed(stopped, [])
     said = text(results)
     assert ("refused" in said, "fail node_can_be_examined" in said) == (True, False)
     assert "3 hosts: 1 passed, 0 failed, 2 interrupted" in said
@@ -97,15 +96,3 @@ def test_what_a_node_says_stays_text():
     results = {"a": result("<script>", kubelet_is_healthy="`<script>`\x1b[2J")}
     assert "<script>" not in report_page(results)
     assert "\x1b" not in text(results)
-
-
-def test_progress_names_each_step_of_a_few_hosts_and_counts_many():
-    for total, named in ((1, ["a: reading", "a: measuring jitter"]), (200, [])):
-        lines = []
-        progress = Progress(total, lines.append)
-        for activity in ("reading", "reading", "measuring jitter"):
-            progress.working("a", activity)
-        assert lines == named
-    progress.finished("b", failed=True)
-    progress.report()
-    assert lines[0].endswith("1 of 200 hosts done, 1 failed, 1 measuring jitter")

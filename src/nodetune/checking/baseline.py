@@ -1,10 +1,11 @@
-"""Latency limits from a saved `verify --json`."""
+"""Reads the saved output of `verify` and `bench`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 
 # Room for the difference between two runs on one healthy node.
@@ -12,19 +13,21 @@ _FACTOR, _ALLOWANCE_US = 2, 10
 
 
 def timer_p99_limit_us(path: Path) -> int:
-    """From the worst isolated CPU of any host in the baseline."""
-    try:
-        hosts = documents.load(path.read_bytes(), str(path))["hosts"].values()
-        probed = [host["measurements"].get("jitter", {"runs": []}) for host in hosts]
-        worst = max(p99 for jitter in probed for p99 in _isolated_p99s(jitter["runs"]))
+    """Return a latency limit, from the worst isolated CPU of any host in the baseline."""
+    with saved_json(path, "verify", "jitter measurements") as saved:
+        probed = [host["measurements"].get("jitter") for host in saved["hosts"].values()]
+        runs = [run for jitter in probed if jitter for run in jitter["runs"] if run["timer"]]
+        worst = max(run["timer"]["p99_us"] for run in runs if run["role"] == "isolated")
         return int(_FACTOR * worst + _ALLOWANCE_US)
-    except OSError as error:
-        raise InputError(f"cannot read the baseline {path}: {error.strerror}") from None
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError, OverflowError):
-        raise InputError(
-            f"{path} holds no jitter measurements", hint="save one with `nodetune verify --json`"
-        ) from None
 
 
-def _isolated_p99s(runs: Iterable[dict[str, Any]]) -> list[int]:
-    return [run["timer"]["p99_us"] for run in runs if run["role"] == "isolated" and run["timer"]]
+@contextmanager
+def saved_json(path: Path, command: str, what: str) -> Iterator[dict[str, Any]]:
+    """Yield a command's saved output. A failure to find `what` in it is bad input."""
+    with failing_as(f"cannot read the baseline {path}"):
+        content = path.read_bytes()
+    try:
+        yield documents.load(content, str(path))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        hint = f"save one with `nodetune {command} --json`"
+        raise InputError(f"{path} holds no {what}", hint=hint) from None

@@ -8,7 +8,7 @@ from typing import Any
 from nodetune import profiles
 from nodetune.checking import probe_calls
 from nodetune.checking.calls import Call, Connection, snapshot_call
-from nodetune.errors import InputError, NodetuneError, Unreachable
+from nodetune.errors import InputError, NodetuneError, Unreachable, failing_as
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.model.snapshot import Snapshot
@@ -58,10 +58,8 @@ class VerifyContext:
         if stored and other_hardware and profile.cpus == stored.profile.cpus:
             plan = replace(stored, profile=profile)
         else:
-            try:
+            with failing_as("no plan can be made for this node", NoPlan):
                 plan = make_plan(machine, profile, stored)
-            except InputError as error:
-                raise NoPlan(f"no plan can be made for this node: {error}") from None
         self.measurements["cpus"] = {
             "housekeeping": str(plan.housekeeping),
             "isolated": str(plan.isolated),

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from nodetune.checking.calls import Call, Connection, snapshot_call
+from nodetune.deploy.interrupt import Interrupted
 from nodetune.errors import InputError, NodetuneError, Unreachable
 from nodetune.model.profile import Profile
 from nodetune.resources import shipped
@@ -105,16 +106,12 @@ def verify_image(root: Path, profile: Profile | None) -> dict[str, Any]:
     return {"checks": checks, "measurements": {}}
 
 
-def failed_host(error: NodetuneError) -> dict[str, Any]:
+def failed(error: NodetuneError, finished: list[Check]) -> dict[str, Any]:
+    """Return a host's failing result. After an interruption it keeps the finished checks."""
     check = {"id": "node_can_be_examined", "scope": "node", "status": "fail", "detail": str(error)}
+    if isinstance(error, Interrupted):
+        return {"checks": [check, *finished[1:]], "measurements": {}, "interrupted": True}
     return {"checks": [check], "measurements": {}}
-
-
-def interrupted_host(error: NodetuneError, finished: list[Check]) -> dict[str, Any]:
-    """Keep the checks that had finished. The first one fails, so that the host cannot pass."""
-    result = failed_host(error)
-    result["checks"] += finished[1:]
-    return result | {"interrupted": True}
 
 
 class _Suite:

@@ -1,7 +1,7 @@
 """The `nodetune` command."""
 
-import importlib
 import io
+import pkgutil
 import sys
 
 import click
@@ -11,32 +11,19 @@ from nodetune.errors import NodetuneError
 from nodetune.report.text import console, plain
 
 # Each is imported when it is run: some patch the process with gevent, and all are slow to load.
-_MODULE_OF_COMMAND = {
-    "plan": "plan",
-    "capture": "plan",
-    "inventory": "inventory",
-    "apply": "change",
-    "rollback": "change",
-    "status": "status",
-    "verify": "verify",
-    "bake": "bake",
-    "bench": "bench",
-    "gpu": "gpu",
-    "cluster": "cluster",
-    "lab": "lab",
-}
+_NODE_COMMANDS = ("plan", "capture", "inventory", "apply", "rollback", "status", "verify", "bake")
+_COMMANDS = (*_NODE_COMMANDS, "bench", "gpu", "cluster", "lab")
+# Any other command's module has its name.
+_MODULES = {"capture": "plan", "apply": "change", "rollback": "change"}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULE_OF_COMMAND)
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULE_OF_COMMAND:
-            return None
-        module = importlib.import_module(f"{__name__}.{_MODULE_OF_COMMAND[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        return command
+        name = f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}:{cmd_name}"
+        return pkgutil.resolve_name(name) if cmd_name in _COMMANDS else None
 
 
 @click.group(cls=_Commands)

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from nodetune.checking.baseline import saved_json
 from nodetune.cli import shared
-from nodetune.errors import InputError, NodetuneError
+from nodetune.errors import NodetuneError
 from nodetune.model import documents
 from nodetune.node import bench as benchmark
 from nodetune.report import bench as report
@@ -41,12 +42,9 @@ def bench(
         by_host = _on_hosts(inventory, limit, timeout_s, quick)
     else:
         by_host = {"local": benchmark.bench(quick)}
-    rows, errors = [], {}
-    for host, found in by_host.items():
-        if isinstance(found, NodetuneError):
-            errors[host] = str(found)
-        else:
-            rows += [{"host": host, **row} for row in found]
+    errors = {host: str(e) for host, e in by_host.items() if isinstance(e, NodetuneError)}
+    measured = {host: found for host, found in by_host.items() if isinstance(found, list)}
+    rows = [{"host": host, **row} for host, found in measured.items() for row in found]
     for row in rows:
         if before := earlier.get(_case(row)):
             row["baseline_ratio"] = round(row["median"] / before, 3)
@@ -76,12 +74,5 @@ def _case(row: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _medians(path: Path) -> dict[tuple[object, ...], float]:
-    try:
-        rows = documents.load(path.read_bytes(), str(path))["results"]
-        return {_case(row): float(row["median"]) for row in rows}
-    except OSError as error:
-        raise InputError(f"cannot read the baseline {path}: {error.strerror}") from None
-    except (KeyError, TypeError, ValueError):
-        raise InputError(
-            f"{path} holds no results", hint="save one with `nodetune bench --json`"
-        ) from None
+    with saved_json(path, "bench", "results") as saved:
+        return {_case(row): float(row["median"]) for row in saved["results"]}

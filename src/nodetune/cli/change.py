@@ -4,12 +4,14 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from nodetune.cli import shared
+from nodetune.cli.shared import choice_option, number_option
 from nodetune.deploy import interrupt
 from nodetune.deploy.host_config import HostConfig
 from nodetune.errors import InputError, NodetuneError
@@ -37,31 +39,15 @@ _OPTIONS = [
     click.option("--dry", is_flag=True, help="Show the changes and their cost; make none."),
     click.option("--diff", is_flag=True, help="List every change and host, with the files' diffs."),
     click.option("--reboot", is_flag=True, help="Drain and reboot the nodes that need it."),
-    shared.number_option(
-        "--reboot-timeout", 900, "SECONDS", "How long a node may take to come back."
-    ),
-    shared.number_option(
-        "--max-unavailable", 1, "N", "How many nodes to change at once, after the first."
-    ),
+    number_option("--reboot-timeout", 900, "SECONDS", "How long a node may take to come back."),
+    number_option("--max-unavailable", 1, "N", "How many nodes change at once, after the first."),
     shared.kubeconfig_option,
     shared.context_option,
     click.option("--drain/--no-drain", default=True, help="Cordon and drain nodes of a cluster."),
-    shared.number_option(
-        "--drain-timeout", 600, "SECONDS", "How long a node's pods may take to leave."
-    ),
-    click.option(
-        "--gpu-pods",
-        type=click.Choice(["defer", "wait", "evict"], case_sensitive=False),
-        default="defer",
-        show_default=True,
-        help="What to do about a node that runs GPU pods.",
-    ),
-    shared.number_option(
-        "--gpu-timeout", 86400, "SECONDS", "How long to wait for a node's GPU pods."
-    ),
-    click.option(
-        "--evict-unmanaged", is_flag=True, help="Also evict pods that no controller would recreate."
-    ),
+    number_option("--drain-timeout", 600, "SECONDS", "How long a node's pods may take to leave."),
+    choice_option("--gpu-pods", ["defer", "wait", "evict"], "What to do where GPU pods run."),
+    number_option("--gpu-timeout", 86400, "SECONDS", "How long to wait for a node's GPU pods."),
+    click.option("--evict-unmanaged", is_flag=True, help="Also evict pods with no controller."),
     click.option("--yes", "-y", is_flag=True, help="Do not ask before changing nodes."),
     click.option("--allow-local", is_flag=True, help="Allow changes to this machine itself."),
     shared.timeout_option,
@@ -70,9 +56,7 @@ _OPTIONS = [
 
 
 def _with_options(command: Callable[..., int]) -> Callable[..., int]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), command)
 
 
 @click.command()

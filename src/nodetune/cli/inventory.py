@@ -11,16 +11,8 @@ from nodetune.errors import InputError
 @click.command()
 @shared.kubeconfig_option
 @shared.context_option
-@click.option(
-    "--selector", "-l", metavar="LABELS", default="", help="Only Nodes with these labels."
-)
-@click.option(
-    "--address",
-    type=click.Choice(["InternalIP", "ExternalIP", "Hostname"], case_sensitive=False),
-    default="InternalIP",
-    show_default=True,
-    help="Which of a Node's addresses to connect to.",
-)
+@click.option("--selector", "-l", metavar="LABELS", default="", help="Only Nodes with the labels.")
+@shared.choice_option("--address", ["InternalIP", "ExternalIP", "Hostname"], "Which to connect to.")
 @click.option("--user", metavar="NAME", help="The SSH user.")
 def inventory(
     kubeconfig: Path | None, context: str | None, selector: str, address: str, user: str | None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodetune.errors import InputError
+from nodetune.errors import failing_as
 from nodetune.model import documents
 from nodetune.report.text import console, plain
 
@@ -32,22 +32,26 @@ kubeconfig_option = file_option("--kubeconfig", help="In place of $KUBECONFIG or
 context_option = click.option("--context", metavar="NAME", help="The kubeconfig's context.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 _TIMEOUT_S = 120
-timeout_option = click.option(
+_with_default: Callable[..., Decorator] = partial(click.option, show_default=True)
+timeout_option = _with_default(
     "--timeout",
     "timeout_s",
     type=click.IntRange(1, 86400),
     default=_TIMEOUT_S,
     metavar="SECONDS",
-    show_default=True,
     help="How long a host may leave one step unanswered.",
 )
 
 
 def number_option(flag: str, default: int, metavar: str, summary: str) -> Decorator:
     kind = click.IntRange(min=1)
-    return click.option(
-        flag, type=kind, default=default, metavar=metavar, show_default=True, help=summary
-    )
+    return _with_default(flag, type=kind, default=default, metavar=metavar, help=summary)
+
+
+def choice_option(flag: str, choices: list[str], summary: str) -> Decorator:
+    """Return an option that takes its choices in any letter case. The first is the default."""
+    kind = click.Choice(choices, case_sensitive=False)
+    return _with_default(flag, type=kind, default=choices[0], help=summary)
 
 
 def connect(inventory: str, limit: Sequence[str], timeout_s: int = _TIMEOUT_S) -> "list[Remote]":
@@ -80,8 +84,6 @@ def file_name(host: str) -> str:
 
 
 def save(path: Path, content: bytes) -> None:
-    try:
+    with failing_as(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

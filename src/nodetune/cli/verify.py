@@ -1,5 +1,6 @@
 """`nodetune verify`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,8 @@ import click
 
 from nodetune import profiles
 from nodetune.checking.baseline import timer_p99_limit_us
-from nodetune.checking.progress import Progress
 from nodetune.cli import shared
 from nodetune.deploy.host_config import HostConfig
-from nodetune.deploy.interrupt import Interrupted
 from nodetune.errors import NodetuneError
 from nodetune.knobs.reads import snapshot_arguments
 from nodetune.node import image
@@ -23,6 +22,9 @@ from nodetune.report.text import console
 if TYPE_CHECKING:
     from nodetune.deploy.remote import Remote
 
+# With more hosts than this, a line for each step of each host would bury the report.
+_MOST_NAMED_HOSTS = 4
+
 
 @click.command()
 @click.argument("inventory", required=False)
@@ -32,13 +34,7 @@ if TYPE_CHECKING:
 @shared.limit_option
 @shared.timeout_option
 @click.option("--quick", is_flag=True, help="Only read: run no probes.")
-@click.option(
-    "--gate",
-    type=click.Choice(["all", "node"]),
-    default="all",
-    show_default=True,
-    help="With `node`, tenants' mistakes are reported but do not fail the run.",
-)
+@shared.choice_option("--gate", ["all", "node"], "With `node`, tenants' mistakes fail no run.")
 @click.option(
     "--allow-skip",
     type=click.Choice(["jitter", "pods"]),
@@ -90,10 +86,8 @@ def verify(
         shared.save(junit, checks.junit(results))
     if html:
         shared.save(html, report_page(results).encode())
-    gating = [
-        c for result in results.values() for c in result["checks"] if gate in ("all", c["scope"])
-    ]
-    return int(checks.tally(gating)["fail"] > 0)
+    failures = (c for result in results.values() for c in result["checks"] if c["status"] == "fail")
+    return int(any(gate in ("all", check["scope"]) for check in failures))
 
 
 def _verify_hosts(
@@ -109,33 +103,29 @@ def _verify_hosts(
     site = runner.SiteChecks(site_folder, options) if site_folder else None
     options = [*options, f"--baseline={baseline}"] if baseline else options
     configs = {remote.name: HostConfig.of(remote.host, profile) for remote in remotes}
-    progress = Progress(len(remotes), shared.progress)
     finished: dict[str, list[runner.Check]] = {remote.name: [] for remote in remotes}
+    activities: dict[str, str] = {}
+
+    def begin(host: str, activity: str) -> None:
+        if activities.get(host) != activity and len(remotes) <= _MOST_NAMED_HOSTS:
+            shared.progress(f"{host}: {activity}")
+        activities[host] = activity
 
     def examine(remote: "Remote") -> dict[str, Any]:
-        failed = True
+        callbacks = partial(begin, remote.name), finished[remote.name].append
         try:
-            result = runner.verify(
-                remote,
-                configs[remote.name].profile,
-                options,
-                site,
-                on_activity=partial(progress.working, remote.name),
-                on_check=finished[remote.name].append,
-            )
-            failed = checks.tally(result["checks"])["fail"] > 0
-            return result
+            return runner.verify(remote, configs[remote.name].profile, options, site, *callbacks)
         finally:
-            progress.finished(remote.name, failed=failed)
+            activities.pop(remote.name, None)
+
+    def report(hosts_done: str) -> None:
+        counts = Counter(activities.values())
+        counts.update("failing" for found in finished.values() if checks.tally(found)["fail"])
+        shared.progress("; ".join([hosts_done, *(f"{n} {what}" for what, n in counts.items())]))
 
     # Probes load a node, so fewer hosts run them at once than are read.
     parallel = PARALLEL if "--nodetune-quick" in options else runner.MOST_FORKS
-    results = {}
-    for name, found in each(
-        remotes, examine, parallel, progress=lambda _: progress.report()
-    ).items():
-        if isinstance(found, Interrupted):
-            results[name] = runner.interrupted_host(found, finished[name])
-        else:
-            results[name] = runner.failed_host(found) if isinstance(found, NodetuneError) else found
-    return results
+    return {
+        name: runner.failed(found, finished[name]) if isinstance(found, NodetuneError) else found
+        for name, found in each(remotes, examine, parallel, progress=report).items()
+    }

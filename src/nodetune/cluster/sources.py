@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import httpx2
 
 from nodetune.cluster.objects import MALFORMED, Node, Pod
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 from nodetune.model.gpu import Gpu, GpuPod, Sample, read_gpus
 
@@ -169,10 +169,8 @@ class Prometheus(_Source):
 
 def read_token(path: Path) -> str:
     """Read a bearer token. Call it for each request, since Secrets are rotated."""
-    try:
+    with failing_as(f"cannot read the token {path}"):
         token = path.read_text(errors="replace").strip()
-    except OSError as error:
-        raise InputError(f"cannot read the token {path}: {error.strerror}") from None
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"{path} must hold a token, on one line of ASCII")
     return token

@@ -1,12 +1,7 @@
 """Code shared by the commands and the operations. Also exports `tune`, `rollback` and `bake`."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    bake: Any
-    rollback: Any
-    tune: Any
+from typing import Any
 
 __all__ = ["bake", "rollback", "tune"]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from nodetune import bundle
 from nodetune.deploy.host_config import HostConfig, require_no_problems
-from nodetune.errors import InputError, NodetuneError
+from nodetune.errors import InputError, NodetuneError, failing_as
 from nodetune.knobs import Step, image
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import archive
@@ -33,12 +33,10 @@ def plan_image(config: HostConfig, machine: Path | None) -> Plan:
     if machine is None:
         return Plan.for_any_shape(profile)
     snapshot = archive.load_machine(machine)
-    try:
+    with failing_as(machine):
         hardware = Machine.read(snapshot)
         kernel_args.require_no_conflicts(hardware, profile)
         return make_plan(hardware, profile)
-    except InputError as error:
-        raise InputError(f"{machine}: {error}") from None
 
 
 def baking_steps(config: HostConfig, root: Platform, plan: Plan) -> list[Step]:

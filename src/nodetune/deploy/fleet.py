@@ -6,10 +6,11 @@ from pyinfra_cli.inventory import make_inventory  # first, so that it patches be
 # isort: on
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
-from pyinfra.api import Config, Inventory, State
+from pyinfra.api import Config, State
 from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 from pyinfra_cli.util import exec_file
 
@@ -24,8 +25,11 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
     state, config = State(), Config(CONNECT_TIMEOUT=20)
     ctx_state.set(state)
     ctx_config.set(config)
-    _read_config()
-    inventory = _read(source)
+    if os.path.isfile(path := os.path.abspath("config.py")):  # pyinfra runs it too
+        _run(path, lambda: exec_file(path))
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise InputError(f"there is no inventory file {source}")
+    inventory = _run(f"the inventory {source}", lambda: make_inventory(source, cwd=os.getcwd()))
     ctx_inventory.set(inventory)
     state.init(inventory, config)
     hosts = list(inventory)
@@ -40,23 +44,8 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
     return [Remote(host, timeout_s) for host in hosts if not limits or host.name in chosen]
 
 
-def _read_config() -> None:
-    """Run `config.py` from the working directory, as pyinfra does."""
-    path = os.path.abspath("config.py")
+def _run(what: str, load: Callable[[], Any]) -> Any:
     try:
-        if os.path.isfile(path):
-            exec_file(path)
-    except Exception as error:
-        cause = getattr(error, "exception", error)
-        raise InputError(f"cannot load {path}: {cause!r}") from None
-
-
-def _read(source: str) -> Inventory:
-    if source.endswith(".py") and not os.path.isfile(source):
-        raise InputError(f"there is no inventory file {source}")
-    try:
-        inventory: Inventory = make_inventory(source, cwd=os.getcwd())
-    except Exception as error:  # an inventory is a program, and can raise anything
-        cause = getattr(error, "exception", error)
-        raise InputError(f"cannot load the inventory {source}: {cause!r}") from None
-    return inventory
+        return load()
+    except Exception as error:  # the user's files are programs, and can raise anything
+        raise InputError(f"cannot load {what}: {getattr(error, 'exception', error)!r}") from None

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from nodetune.errors import InputError
+from nodetune.errors import failing_as
 from nodetune.lab import qemu, tools
 
 HOST = "lab-node"
@@ -52,10 +52,8 @@ class Access:
         shutil.rmtree(self._seed, ignore_errors=True)
 
     def _write_seed(self, key: str, user_data: Path | None) -> None:
-        try:
+        with failing_as(f"cannot read {user_data}"):
             content = user_data.read_bytes() if user_data else b""
-        except OSError as error:
-            raise InputError(f"cannot read {user_data}: {error.strerror}") from None
         vendor_data = {"disable_root": False, "ssh_authorized_keys": [key.strip()]}
         self._seed.mkdir()
         (self._seed / "user-data").write_bytes(content)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 
 _MEMORY_MIB = 2048
 
@@ -22,11 +22,8 @@ def option_value(path: Path) -> str:
 
 
 def disk_format(disk: Path) -> str:
-    try:
-        with disk.open("rb") as file:
-            start = file.read(512)
-    except OSError as error:
-        raise InputError(f"cannot read the image {disk}: {error.strerror}") from None
+    with failing_as(f"cannot read the image {disk}"), disk.open("rb") as file:
+        start = file.read(512)
     if start.startswith(b"QFI\xfb"):
         return "qcow2"
     if start[510:] != b"\x55\xaa":

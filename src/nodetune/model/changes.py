@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Union
+from typing import Any, Union, get_args
 
 from nodetune.model import paths
 from nodetune.model.ledger import Entry
@@ -119,9 +119,7 @@ class Reboot:
 
 
 Change = Union[Write, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub, Reboot]
-_KINDS = {
-    kind.__name__: kind for kind in (Write, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub)
-}
+_KINDS = {kind.__name__: kind for kind in get_args(Change) if kind is not Reboot}
 
 
 def flatten(changes: list[Change]) -> list[Change]:

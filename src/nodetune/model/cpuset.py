@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 
 from nodetune.errors import InputError
 
@@ -23,10 +24,7 @@ class CpuSet:
 
     @classmethod
     def union(cls, sets: Iterable[CpuSet]) -> CpuSet:
-        bits = 0
-        for cpus in sets:
-            bits |= cpus.bits
-        return cls(bits)
+        return cls(reduce(or_, (cpus.bits for cpus in sets), 0))
 
     @classmethod
     @lru_cache(maxsize=4096)  # a fleet's hosts repeat the same few lists

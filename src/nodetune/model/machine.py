@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu import is_gpu
 from nodetune.model.snapshot import Snapshot, digest
@@ -102,11 +102,9 @@ class Machine:
 
 
 def _cpus(snapshot: Snapshot, list_path: str, mask_path: str = "") -> CpuSet:
-    try:
+    with failing_as(list_path):
         listed = CpuSet.parse(snapshot.value(list_path))
         return listed or CpuSet.from_mask(snapshot.value(mask_path))
-    except InputError as error:
-        raise InputError(f"{list_path}: {error}") from None
 
 
 def _number(snapshot: Snapshot, path: str) -> int | None:

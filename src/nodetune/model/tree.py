@@ -71,8 +71,11 @@ class Folder(Tree):
         # Under the real root the kernel follows links itself, much faster.
         return super().resolve(path) if self.prefix else path or "/"
 
+    def _path(self, resolved: str) -> str:
+        return self.prefix + resolved
+
     def _read(self, resolved: str) -> bytes | None:
-        path = self.prefix + resolved
+        path = self._path(resolved)
         try:
             if not os.path.isfile(path):
                 return None
@@ -85,13 +88,13 @@ class Folder(Tree):
 
     def _names(self, resolved: str) -> list[str]:
         try:
-            return os.listdir(self.prefix + resolved)
+            return os.listdir(self._path(resolved))
         except OSError:
             return []
 
     def _link(self, resolved: str) -> str | None:
         try:
-            return os.readlink(self.prefix + resolved)
+            return os.readlink(self._path(resolved))
         except OSError:
             return None
 
@@ -108,11 +111,5 @@ class ImageRoot(Folder):
     def real(self, path: str) -> str:
         return self.prefix + self.resolve(path)
 
-    def _read(self, resolved: str) -> bytes | None:
-        return None if self.hides(resolved) else super()._read(resolved)
-
-    def _names(self, resolved: str) -> list[str]:
-        return [] if self.hides(resolved) else super()._names(resolved)
-
-    def _link(self, resolved: str) -> str | None:
-        return None if self.hides(resolved) else super()._link(resolved)
+    def _path(self, resolved: str) -> str:
+        return "" if self.hides(resolved) else super()._path(resolved)  # no file has that name

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from nodetune.errors import NodetuneError
+from nodetune.errors import NodetuneError, failing_as
 from nodetune.model import changes as kinds
 from nodetune.model import grub, paths
 from nodetune.model.changes import Change
@@ -122,10 +122,8 @@ class Executor:
         self._save_ledger()
 
     def _apply(self, change: Change) -> None:
-        try:
+        with failing_as(f"cannot {change}", NodetuneError):
             getattr(self, f"_do_{type(change).__name__.lower()}")(change)
-        except OSError as error:
-            raise NodetuneError(f"cannot {change}: {error.strerror}") from None
         in_boot = getattr(change, "path", "").startswith("/boot/")
         if in_boot or isinstance(change, kinds.RebuildGrub):
             files.empty_journal(self._real("/boot"))

@@ -108,10 +108,9 @@ class Observer:
         }
 
     def _plan(self) -> tuple[Plan | None, list[str]]:
-        if not os.path.exists(self._root + paths.PLAN):
-            return None, []
+        path = self._root + paths.PLAN
         try:
-            return Plan.load(files.read(self._root + paths.PLAN)), []
+            return Plan.load(files.read(path)) if os.path.exists(path) else None, []
         except InputError as error:
             return None, [str(error)]
 

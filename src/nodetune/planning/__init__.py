@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.machine import Machine
 from nodetune.model.plan import Plan
@@ -49,10 +49,8 @@ def make_plan(machine: Machine, profile: Profile, stored: Plan | None = None) ->
 
 
 def _named(machine: Machine, text: str, going_offline: CpuSet) -> CpuSet:
-    try:
+    with failing_as("cpus.housekeeping"):
         asked = CpuSet.parse(text, last=machine.online.last)
-    except InputError as error:
-        raise InputError(f"cpus.housekeeping: {error}") from None
     if lost := asked & going_offline:
         raise InputError(
             f"cpus.housekeeping names CPUs that nosmt takes offline: {lost}",

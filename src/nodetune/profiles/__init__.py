@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 from nodetune.model.profile import KubeletPolicy, Profile
 from nodetune.profiles.values import ANY_CASE, CHOICES, TYPES
@@ -136,10 +136,8 @@ def _read_base(name: object, source: str, files: tuple[Path, ...]) -> Layer:
     beside = (files[-1].parent if files else Path.cwd()) / name.strip()
     if not beside.suffix and not beside.is_file():
         beside = beside.with_name(f"{beside.name}.toml")
-    try:
+    with failing_as(f"{source}: extends"):
         return read_file(_shipped_profile(name.strip()) or beside, files)
-    except InputError as error:
-        raise InputError(f"{source}: extends: {error}") from None
 
 
 def _shipped_profile(name: str) -> Path | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from more_itertools import map_reduce
 from rich.console import Console
 from rich.table import Table
 
@@ -47,12 +48,8 @@ def chart(rows: list[Row]) -> str:
 
 def _panels(rows: list[Row]) -> dict[str, list[Row]]:
     several_hosts = len({row["host"] for row in rows}) > 1
-    panels: dict[str, list[Row]] = {}
-    for row in rows:
-        host = f"{row['host']}: " if several_hosts else ""
-        title = f"{host}{row['workload']}, {row['pairing']} ({row['unit']})"
-        panels.setdefault(title, []).append(row)
-    return panels
+    title = ("{host}: " if several_hosts else "") + "{workload}, {pairing} ({unit})"
+    return map_reduce(rows, title.format_map)
 
 
 def _figure(value: float) -> str:

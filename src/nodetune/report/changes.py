@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from more_itertools import map_reduce
 from rich.console import Console
 
 from nodetune import profiles
@@ -81,9 +82,7 @@ def change_lines(
     heading: str, changes: list[Change], outcome: Outcome, *, diffs: bool
 ) -> Iterator[Line]:
     """Yield a line for each knob, or with `diffs` for every change and each line it alters."""
-    by_knob: dict[str, list[Change]] = {}
-    for change in changes:
-        by_knob.setdefault(outcome.titles.get(subject(change), "Other"), []).append(change)
+    by_knob = map_reduce(changes, lambda change: outcome.titles.get(subject(change), "Other"))
     if by_knob:
         yield f"{heading}:", ""
     for title, of_knob in by_knob.items():
@@ -127,9 +126,7 @@ def _plan_lines(before: Plan | None, after: Plan | None) -> Iterator[Line]:
 
 
 def _in_short(changes: list[Change]) -> str:
-    kinds: dict[object, list[Change]] = {}
-    for change in changes:
-        kinds.setdefault("IRQs" if moves_an_irq(change) else type(change), []).append(change)
+    kinds = map_reduce(changes, lambda change: "IRQs" if moves_an_irq(change) else type(change))
     phrases = []
     for kind, alike in kinds.items():
         first = alike[0]

@@ -75,11 +75,6 @@ def verdicts(result: dict[str, Any]) -> list[dict[str, str]]:
     return list(result["checks"][1:] if result.get("interrupted") else result["checks"])
 
 
-def name_hosts(hosts: list[str], most: int = 3) -> str:
-    more = f" and {len(hosts) - most} more" if len(hosts) > most else ""
-    return ", ".join(hosts[:most]) + more
-
-
 def failure_groups(results: Results) -> list[FailureGroup]:
     """The largest group comes first."""
     alike = grouped(

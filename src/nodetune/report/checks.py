@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from rich.console import Console
 
 from nodetune.report import check_summary
-from nodetune.report.check_summary import FailureGroup, Results, name_hosts
-from nodetune.report.groups import count
+from nodetune.report.check_summary import FailureGroup, Results
+from nodetune.report.groups import count, first
 from nodetune.report.text import plain, printable
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "yellow"}
@@ -30,7 +30,7 @@ def show_checks(out: Console, results: Results) -> None:
     if setups := check_summary.setups(results):
         out.print()
     for setup, hosts in setups:
-        out.print(plain(name_hosts(hosts), "bold"))
+        out.print(plain(first(hosts), "bold"))
         _wrap(out, "; ".join(f"{name} {value}" for name, value in setup.items()), "  ")
     out.print()
     for total in check_summary.check_totals(results):
@@ -45,13 +45,13 @@ def show_checks(out: Console, results: Results) -> None:
     out.print()
     if left := check_summary.interrupted(results):
         out.print(plain(f"Interrupted, with {count(len(left), 'host')} left to verify:", "bold"))
-        _wrap(out, name_hosts(left, _MOST_FAILED_HOSTS), "  ")
+        _wrap(out, first(left, _MOST_FAILED_HOSTS), "  ")
     out.print(plain(_totals(results, groups, left), _STYLES["fail"] if groups or left else "bold"))
 
 
 def _show_failures(out: Console, group: FailureGroup) -> None:
     out.print()
-    hosts = name_hosts(group.hosts, _MOST_FAILED_HOSTS)
+    hosts = first(group.hosts, _MOST_FAILED_HOSTS)
     title = f"{hosts} failed" if len(group.hosts) == 1 else f"{len(group.hosts)} hosts fail alike"
     out.print(plain(title, _STYLES["fail"]))
     if len(group.hosts) > 1:
@@ -67,7 +67,7 @@ def _show_failures(out: Console, group: FailureGroup) -> None:
         else:
             out.print(status, plain(name))
             for detail, named in details[:_MOST_DETAILS]:
-                out.print(plain(f"{_INDENT}{name_hosts(named)}: {detail}"))
+                out.print(plain(f"{_INDENT}{first(named)}: {detail}"))
             if rest := sum(len(named) for _, named in details[_MOST_DETAILS:]):
                 _wrap(out, f"and {count(rest, 'other host')}; see --json or --html", _INDENT)
         if failure.also:

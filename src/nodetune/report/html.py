@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from nodetune.model.cpuset import CpuSet
@@ -63,12 +63,10 @@ def _host(name: str, result: dict[str, Any]) -> dict[str, Any]:
 
 def _curves(runs: list[dict[str, Any]], loop: str) -> list[dict[str, str]]:
     """For each role and condition, the share of samples that were at least so long."""
-    pooled: dict[tuple[str, str], Counter[int]] = {}
+    pooled: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for run in runs:
         if run[loop]:
-            pooled.setdefault((run["role"], run["condition"]), Counter()).update(
-                dict(run[loop]["buckets"])
-            )
+            pooled[run["role"], run["condition"]].update(dict(run[loop]["buckets"]))
     curves = []
     for (role, condition), counts in pooled.items():
         remaining, points = counts.total(), []

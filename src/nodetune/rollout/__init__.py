@@ -5,6 +5,8 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import TypeVar
 
+from more_itertools import map_reduce
+
 from nodetune.deploy import interrupt
 from nodetune.deploy.interrupt import Interrupted
 from nodetune.deploy.parallel import as_failure, each
@@ -145,9 +147,8 @@ class Rollout:
 
     def _list_nodes(self) -> None:
         self._cluster = self._cluster or Cluster(None, None)
-        self._nodes, self._nodes_by_boot_id = self._cluster.nodes(), {}
-        for node in self._nodes:
-            self._nodes_by_boot_id.setdefault(node.identity.get("bootID", ""), []).append(node)
+        self._nodes = self._cluster.nodes()
+        self._nodes_by_boot_id = map_reduce(self._nodes, lambda n: n.identity.get("bootID", ""))
 
     def _match_cordons_by_name(self) -> None:
         """Match unreadable hosts to cordoned Nodes by name, so that they do not count twice."""

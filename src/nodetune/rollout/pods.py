@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nodetune import kube
@@ -13,6 +14,9 @@ from nodetune.planning.kernel_args import after_boot
 from nodetune.platforms.gpu_allocations import GPU_RESOURCE
 from nodetune.platforms.kubelet.config import reserved_millicpus
 from nodetune.platforms.platform import Platform
+from nodetune.report.groups import first
+
+names = partial(first, most=10)
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,6 @@ class PodInfo:
         return f"{self.namespace}/{self.name}"
 
 
-def names(pods: list[PodInfo], most: int = 10) -> str:
-    listed = ", ".join(map(str, pods[:most]))
-    return f"{listed} and {len(pods) - most} more" if len(pods) > most else listed
-
-
 def fit_problem(pods: list[PodInfo], before: Platform, after: Platform) -> str | None:
     """Return why the node's pods would not all be admitted once it is changed, if so."""
     room = allocatable_after_boot(after)
@@ -101,10 +100,9 @@ def allocatable_millicpus(node: Platform) -> int:
 
 
 def _needs_whole_cores(node: Platform) -> bool:
-    try:
+    with contextlib.suppress(NodetuneError):
         return bool(node.kubelet and node.kubelet.has_option("full-pcpus-only"))
-    except NodetuneError:
-        return False
+    return False
 
 
 def allocatable_after_boot(node: Platform) -> int:

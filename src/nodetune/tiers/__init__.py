@@ -50,10 +50,8 @@ def tier_of(pod: Pod, rules: Tiers) -> str:
     may_claim = _among(pod.namespace, rules.may_claim_critical)
     if _among(pod.namespace, rules.system_namespaces):
         return CRITICAL if label == CRITICAL and may_claim else SYSTEM
-    if label in (BATCH, NORMAL) and not _among(pod.namespace, rules.batch_namespaces):
+    if label == BATCH or (label == NORMAL and not _among(pod.namespace, rules.batch_namespaces)):
         return label
-    if label == BATCH:
-        return BATCH
     if label == CRITICAL and may_claim:
         return CRITICAL
     if _among(pod.namespace, rules.batch_namespaces) and not pod.static:

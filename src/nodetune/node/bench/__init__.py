@@ -32,23 +32,19 @@ def bench(quick: bool) -> list[dict[str, Any]]:
         return compare(cases, workloads.ALL, seconds=0.65)
     cases = []
     for workload in ("feed", "wakeup"):
-        cases += neighbour_sweep(workload)
+        cases += main_arms(workload, MAIN_PAIRING, sweep=True)
         cases += [case for pairing in OTHER_PAIRINGS for case in main_arms(workload, pairing)]
     cases += main_arms("fits-request", MAIN_PAIRING) + main_arms("accelerator-bound", MAIN_PAIRING)
     cases.append(Case("syscalls", MAIN_PAIRING, "alone", 0))
     return compare(cases, workloads.ALL, seconds=1.5)
 
 
-def main_arms(workload: str, pairing: str) -> list[Case]:
-    arms = ("stock", "tiers", lowering_mode())
-    contended = (Case(workload, pairing, arm, _NEIGHBOUR_COUNTS[-1]) for arm in arms)
+def main_arms(workload: str, pairing: str, *, sweep: bool = False) -> list[Case]:
+    """Return a workload's cases. A `sweep` adds two arms, and smaller numbers of neighbours."""
+    arms = ("stock", *(("limits", "pinned") if sweep else ()), "tiers", lowering_mode())
+    counts = _NEIGHBOUR_COUNTS if sweep else _NEIGHBOUR_COUNTS[-1:]
+    contended = (Case(workload, pairing, arm, count) for count in counts for arm in arms)
     return [Case(workload, pairing, "alone", 0), *contended]
-
-
-def neighbour_sweep(workload: str) -> list[Case]:
-    arms = ("stock", "limits", "pinned", "tiers", lowering_mode())
-    contended = (Case(workload, MAIN_PAIRING, arm, n) for n in _NEIGHBOUR_COUNTS for arm in arms)
-    return [Case(workload, MAIN_PAIRING, "alone", 0), *contended]
 
 
 def compare(

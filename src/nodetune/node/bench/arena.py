@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
 
 from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
@@ -54,20 +54,17 @@ class Arena:
         neighbours = [group for group in groups if group.role in (BATCH, NORMAL)]
         pids = [self._fork(functools.partial(self._spin, group)) for group in neighbours]
         critical = next(group for group in groups if group.role == CRITICAL)
-        reader, writer = os.pipe()
+        reader, writer = Pipe(duplex=False)
         measure = functools.partial(self._measure, critical, pids, workload, seconds, writer)
-        measuring_pid = self._fork(measure)
-        os.close(writer)
-        os.waitpid(measuring_pid, 0)
+        os.waitpid(self._fork(measure), 0)
         self._hierarchy.clear(keep_top=True)
         for pid in pids:
             # One that had yet to join its cgroup finds it gone, and ends.
             os.waitpid(pid, 0)
-        with open(reader) as pipe:
-            result = pipe.read()
-        if not result:
-            raise NodetuneError("the workload ended without a result")
-        return dict(json.loads(result))
+        with reader, writer:
+            if not reader.poll():
+                raise NodetuneError("the workload ended without a result")
+            return dict(reader.recv())
 
     def _measure(
         self,
@@ -75,7 +72,7 @@ class Arena:
         neighbours: list[int],
         workload: Callable[[Window], float],
         seconds: float,
-        writer: int,
+        writer: Connection,
     ) -> None:
         self._hierarchy.join(group)
         result = {}
@@ -88,7 +85,7 @@ class Arena:
             result["batch_cpus"] = used_s / (time.monotonic() - started)
 
         result["figure"] = workload(Window(seconds, measuring))
-        os.write(writer, json.dumps(result).encode())
+        writer.send(result)
 
     def _spin(self, group: Group) -> None:
         with contextlib.suppress(FileNotFoundError):

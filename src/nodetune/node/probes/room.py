@@ -14,7 +14,9 @@ from nodetune.node import files, runtime
 from nodetune.node.agent.originals import Originals
 from nodetune.node.cgroups import Cgroups
 from nodetune.platforms.container import Container, containers
+from nodetune.tiers.kubelet import least_request
 
+_ROUNDING_MILLICPUS = 4
 # For memory requests that leave no trace on the node, such as those of init containers.
 _MEMORY_MARGIN = 0.1
 _UNKNOWN_CONTAINER_SHARE = 0.02
@@ -43,24 +45,17 @@ def require(*, pods: int, millicpus: int, memory: int, allocatable: dict[str, in
 def least_requests() -> list[dict[str, Any]]:
     """Each pod's name, and the least CPU that it can have requested."""
     cgroups, originals = Cgroups(), Originals(paths.AGENT_ORIGINALS)
+    settings = ((pod, cgroups.read(pod.cgroup)) for pod in runtime.PodFinder().find())
+    weights = ((pod, originals.of(pod.cgroup, live).weight) for pod, live in settings if live)
     return [
-        {
-            "namespace": pod.namespace,
-            "name": pod.name,
-            "millicpus": (originals.of(pod.cgroup, live).weight - 1)
-            * 262142
-            // 9999
-            * 1000
-            // 1024,
-        }
-        for pod in runtime.PodFinder().find()
-        if (live := cgroups.read(pod.cgroup))
+        {"namespace": pod.namespace, "name": pod.name, "millicpus": int(1000 * least_request(w))}
+        for pod, w in weights
     ]
 
 
 def _most_millicpus(weight: int) -> int:
-    """The kubelet rounds 1024 shares a CPU down to a weight of 1 + (shares - 2) * 9999 / 262142."""
-    return (weight * 262142 // 9999 + 3) * 1000 // 1024 + 1
+    # The kubelet rounds down twice: to shares, and then to a weight.
+    return int(1000 * least_request(weight + 1)) + _ROUNDING_MILLICPUS
 
 
 def _most_memory(container: Container, total: int) -> float:

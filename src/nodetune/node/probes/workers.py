@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import mmap
 import os
-import select
 import signal
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 from nodetune.node.probes.histogram import Histogram
@@ -32,7 +31,7 @@ class WorkerPool:
         # needs no system call, which would itself disturb the loops.
         self._shared = mmap.mmap(-1, 1 + len(jobs))
         self._jobs = jobs
-        self._pipes: list[int] = []
+        self._pipes: list[Connection] = []
         self.pids: list[int] = []
 
     @contextlib.contextmanager
@@ -57,18 +56,18 @@ class WorkerPool:
         return [_read_result(pipe, deadline) for pipe in self._pipes]
 
     def _start(self, index: int, job: Job) -> None:
-        reader, writer = os.pipe()
+        reader, writer = Pipe(duplex=False)
         pid = os.fork()
         if pid == 0:
             try:
                 self._work(index, job, writer)
             finally:
                 os._exit(0)
-        os.close(writer)
+        writer.close()
         self._pipes.append(reader)
         self.pids.append(pid)
 
-    def _work(self, index: int, job: Job, writer: int) -> None:
+    def _work(self, index: int, job: Job, writer: Connection) -> None:
         libc, shared = ctypes.CDLL(None), self._shared
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         libc.prctl(_PR_SET_NAME, f"nodetune-{job.loop.__name__}".encode(), 0, 0, 0)
@@ -78,8 +77,7 @@ class WorkerPool:
         started = time.monotonic_ns()
         histogram = job.loop(lambda: shared[0] == _MEASURING)
         lost = 100 * histogram.total_ns / (time.monotonic_ns() - started)
-        with open(writer, "w") as pipe:
-            json.dump({**histogram.summary(), "lost_percent": round(lost, 3)}, pipe)
+        writer.send({**histogram.summary(), "lost_percent": round(lost, 3)})
 
     def _end(self) -> None:
         for pid in self.pids:
@@ -89,15 +87,11 @@ class WorkerPool:
                 os.sched_setaffinity(pid, os.sched_getaffinity(0))
         for pid, pipe in zip(self.pids, self._pipes):
             os.waitpid(pid, 0)
-            os.close(pipe)
+            pipe.close()
 
 
-def _read_result(pipe: int, deadline: float) -> dict[str, Any] | None:
-    data, poller = b"", select.poll()
-    poller.register(pipe, select.POLLIN)
-    while poller.poll(1000 * max(0.0, deadline - time.monotonic())):
-        chunk = os.read(pipe, 1 << 16)
-        if not chunk:
-            return dict(json.loads(data)) if data else None
-        data += chunk
+def _read_result(pipe: Connection, deadline: float) -> dict[str, Any] | None:
+    with contextlib.suppress(EOFError):
+        if pipe.poll(max(0.0, deadline - time.monotonic())):
+            return dict(pipe.recv())
     return None
