@@ -1,6 +1,7 @@
 """Baking a stand-in's files. tests/lab boots what comes of a real root."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -176,3 +177,12 @@ def test_a_frozen_build_vm_fails_after_the_timeout(node, nodetune, tmp_path):
         inventory = fleet.inventory(tmp_path / "hosts.py", {"vm": "n+frozen-banner"})
         done = nodetune("bake", inventory, "--timeout", 1, "--json", cwd=tmp_path, timeout=60)
     assert "no answer within 1 s" in json.loads(done.stdout)["hosts"]["vm"]["error"]
+
+
+def test_a_write_that_finds_no_room_names_its_file(node, bake):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+
+    error = bake(expect=1, preexec_fn=limit_file_size)["error"]
+    assert f"cannot write {paths.PROGRAM}: File too large" in error
+    assert bake()["state"] == "changed"
