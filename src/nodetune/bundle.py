@@ -18,6 +18,7 @@ from nodetune.resources import PACKAGE
 NODE_PYTHON = packing.NODE_PYTHON
 _ANSWER_MARK = "nodetune-answer:"
 _MAX_ANSWER_MIB = 64
+_UNUSED_NVML = re.compile("nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink|ConfCompute|System|Fan|Account)")
 
 # Runs under whatever Python the node has, so it checks the version before it uses it.
 _BOOTSTRAP = f"""\
@@ -129,7 +130,16 @@ def _sources(module: str) -> dict[str, str]:
                     *(f"{statement.module}.{a.name}" for a in statement.names),
                 ]
             elif isinstance(statement, ast.Import) and statement.names[0].name == "pynvml":
-                pinned = zipfile.ZipFile(io.BytesIO(zipapp())).read("pynvml.py")
-                # Without its comments, or the command would be too long.
-                sources["pynvml"] = ast.unparse(ast.parse(pinned))
+                sources["pynvml"] = _short_pynvml()
     return sources
+
+
+@cache
+def _short_pynvml() -> str:
+    """Return pynvml without its comments and unused calls, or the command would be too long."""
+    tree = ast.parse(zipfile.ZipFile(io.BytesIO(zipapp())).read("pynvml.py"))
+    functions = {s.name: s for s in tree.body if isinstance(s, ast.FunctionDef)}
+    called = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for name in filter(_UNUSED_NVML.match, functions.keys() - called):
+        tree.body.remove(functions[name])
+    return ast.unparse(tree)

@@ -20,7 +20,16 @@ from nodetune.model.gpu import read_gpus
 from nodetune.node.gpu import nvml_process, sampler
 from nodetune.node.gpu.sampler import NO_GPU_PODS, Sampler
 from tests.stand_ins import checkpoints
-from tests.stand_ins.nvml import NO_PERMISSION, NOT_SUPPORTED, StandInGpus
+from tests.stand_ins.nvml import (
+    AT_A_T4S_CAP,
+    CLOUD_T4,
+    LOST,
+    NO_PERMISSION,
+    NOT_SUPPORTED,
+    RESET_REQUIRED,
+    UNKNOWN,
+    StandInGpus,
+)
 from tests.test_bundle import NODE_PYTHON, call
 
 SERVICE = """
@@ -158,7 +167,7 @@ def test_a_gpu_finds_its_pods_by_any_of_its_names(gpus, sampling):
         ({"busy": 30, "rx": 6_000, "width": 4}, "pcie-bound"),
         ({"busy": 98, "dram": 88}, "memory-bound"),
         ({"busy": 98, "reasons": 0x4}, "compute-bound"),
-        ({"busy": 98, "reasons": 0x4, "clock": 900}, "clock-limited"),
+        ({"busy": 98, "reasons": 0x4, "clock": 900, "limit": 150_000}, "clock-limited"),
         ({"busy": 98, "gpm": 0}, "unknown"),
     ],
 )
@@ -167,6 +176,44 @@ def test_the_drivers_figures_lead_to_the_right_verdict(gpus, sampling, state, ve
     gpus.run_pod("trainer", "GPU-0")
     [gpu] = sampling.known(8)
     assert diagnose([s for s in gpu.samples if s.power_w]).verdict == verdict
+
+
+def test_a_power_cap_limits_the_clock_only_where_it_was_lowered(gpus, sampling):
+    capped = CLOUD_T4 | AT_A_T4S_CAP
+    gpus.load_driver(capped, capped | {"limit": 60_000}, capped | {"reasons": 0x24})
+    gpus.run_pod("trainer", "GPU-0")
+    last = [gpu.samples[-1] for gpu in sampling.known(1)]
+    assert [(s.clock_limited, s.power_limit_w) for s in last] == [(0, 70), (100, 60), (100, 70)]
+
+
+def test_work_that_utilization_misses_is_sampled(gpus, sampling):
+    without = dict.fromkeys(("encoder", "decoder", "burst"), NOT_SUPPORTED)
+    gpus.load_driver({"busy": 0, "encoder": 80, "decoder": 30}, {"busy": 0, "burst": 60}, without)
+    gpus.run_pod("transcoder", "GPU-0")
+    last = [gpu.samples[-1] for gpu in sampling.known(2)]
+    assert [(s.gpu_busy, s.gpu_peak, s.encoder_busy, s.decoder_busy) for s in last] == [
+        (0, 0, 80, 30), (0, 60, 0, 0), (25, None, None, None),
+    ]  # fmt: skip
+    assert last[2].memory_busy == 20
+
+
+def test_a_lost_gpu_is_told_from_one_that_reports_no_utilization(gpus, sampling):
+    gpus.load_driver({}, {}, {})
+    gpus.run_pod("trainer", "GPU-0")
+    sampling.known(1)
+    gpus.load_driver({"every_call": LOST}, {"busy": RESET_REQUIRED}, {"busy": NOT_SUPPORTED})
+    found = sampling.until(lambda found: all(g.samples[-1].gpu_busy is None for g in found))
+    assert [gpu.samples[-1].lost for gpu in found] == [True, True, False]
+
+
+@pytest.mark.parametrize("handle", [0, UNKNOWN])
+def test_a_gpu_that_vanishes_under_its_pod_keeps_its_history(gpus, sampling, handle):
+    gpus.load_driver({})
+    gpus.run_pod("trainer", "GPU-0")
+    sampling.known(2)
+    gpus.load_driver({"every_call": UNKNOWN, "handle": handle})
+    [gpu] = sampling.until(lambda found: found[0].samples[-1].lost)
+    assert (gpu.uuid, gpu.pods[0].name, mean(gpu.samples, "gpu_busy")) == ("GPU-0", "trainer", 25)
 
 
 def test_a_pods_real_cpu_wait_is_joined_to_its_gpu(gpus, sampling):

@@ -1,4 +1,5 @@
-/* A stand-in for libnvidia-ml, which answers from the file `state` beside it. See nvml.py. */
+/* A stand-in for libnvidia-ml, which answers from the file `state` beside it. See nvml.py.
+   Signatures, layouts and return codes follow nvml.h. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -6,20 +7,25 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/time.h>
 #include <unistd.h>
 
-enum { COUNT, HANG, BUSY, MEMORY, POWER, CLOCK, REASONS, RX, WIDTH, GPM, DRAM, MIG, BAD_NAME, PID, FIELDS };
-enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9, GPUS = 8 };
+enum { COUNT, HANG, BUSY, MEMORY, POWER, CLOCK, REASONS, RX, WIDTH, GPM, DRAM, MIG, BAD_NAME, PID,
+       EVERY_CALL, HANDLE, BURST, ENCODER, DECODER, TOP_CLOCK, LIMIT, DEFAULT_LIMIT, ECC_MODE, UNCORRECTED,
+       UNCORRECTED_EVER, CORRECTED, REMAPPED, REMAP_PENDING, REMAP_FAILED, RETIRED, RETIREMENT_PENDING,
+       RECOVERY, SRAM_THRESHOLD, VIRTUALIZATION, MODEL, FIELDS };
+enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9, GPUS = 8 };
 typedef unsigned long long u64;
 
 /* A negative value is the error to return. A handle is a GPU's index plus 1; plus 101 for MIG. */
 static volatile long long (*state)[FIELDS];
 #define VALUE(field) state[gpu - 1][field]
-#define FAIL_BY(field) if (VALUE(field) < 0) return -VALUE(field)
+#define FAIL_IF_LOST if (gpu < 100 && VALUE(EVERY_CALL) < 0) return -VALUE(EVERY_CALL)
+#define FAIL_BY(field) FAIL_IF_LOST; if (VALUE(field) < 0) return -VALUE(field)
 #define GETTER(name, type, field) \
     int nvmlDeviceGet##name(long gpu, type *out) { FAIL_BY(field); *out = VALUE(field); return 0; }
 #define CONSTANT(name, value) \
-    int nvmlDeviceGet##name(long gpu, unsigned *out) { *out = value; return 0; }
+    int nvmlDeviceGet##name(long gpu, unsigned *out) { FAIL_IF_LOST; *out = value; return 0; }
 
 /* It keeps its file open, as the real one does /dev/nvidiactl. */
 int nvmlInitWithFlags(unsigned flags) {
@@ -28,13 +34,15 @@ int nvmlInitWithFlags(unsigned flags) {
     dladdr(nvmlInitWithFlags, &self);
     snprintf(path, sizeof path, "%s/state", dirname(strdup(self.dli_fname)));
     int file = open(path, O_RDONLY);
+    /* The real one opens this path, wherever it was loaded from. */
+    if (file < 0) file = open("/dev/nvidiactl", O_RDONLY | O_DIRECTORY) < 0 ? -1 : open("/dev/nvidiactl/state", O_RDONLY);
     if (file < 0) return DRIVER_NOT_LOADED;
     state = mmap(0, sizeof *state * GPUS, PROT_READ, MAP_SHARED, file, 0);
     return 0;
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = state[0][COUNT]; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return -state[index][HANDLE]; }
 CONSTANT(MinorNumber, GPUS - gpu)
 CONSTANT(MaxPcieLinkWidth, 16)
 CONSTANT(MaxPcieLinkGeneration, 4)
@@ -43,18 +51,93 @@ CONSTANT(MaxMigDeviceCount, 2)
 GETTER(PowerUsage, unsigned, POWER)
 GETTER(CurrPcieLinkWidth, unsigned, WIDTH)
 GETTER(CurrentClocksThrottleReasons, u64, REASONS)
+GETTER(EnforcedPowerLimit, unsigned, LIMIT)
+GETTER(PowerManagementDefaultLimit, unsigned, DEFAULT_LIMIT)
+GETTER(RetiredPagesPendingStatus, int, RETIREMENT_PENDING)
+GETTER(VirtualizationMode, int, VIRTUALIZATION)
+
+#define CODEC(name, field) \
+    int nvmlDeviceGet##name##Utilization(long gpu, unsigned *percent, unsigned *period_us) { \
+        FAIL_BY(field); *percent = VALUE(field); *period_us = 167000; return 0; }
+CODEC(Encoder, ENCODER)
+CODEC(Decoder, DECODER)
+
+/* The driver's buffer: samples with CPU timestamps, of which the middle one holds the burst. */
+struct sample { u64 time_us; union { double real; unsigned whole; } value; };
+int nvmlDeviceGetSamples(long gpu, int kind, u64 seen_us, int *type, unsigned *count, struct sample *out) {
+    FAIL_BY(BUSY);
+    FAIL_BY(BURST);
+    if (kind != 1 || (out && !*count)) return INVALID_ARGUMENT;
+    *type = 1;
+    if (!out) { *count = 120; return 0; }
+    struct timeval now;
+    gettimeofday(&now, 0);
+    *count = 0;
+    for (int age = 2; age >= 0; age--) {
+        u64 time_us = now.tv_sec * 1000000ULL + now.tv_usec - age;
+        unsigned percent = age == 1 && VALUE(BURST) ? VALUE(BURST) : VALUE(BUSY);
+        if (time_us > seen_us) out[(*count)++] = (struct sample){time_us, {.whole = percent}};
+    }
+    return *count ? 0 : NOT_FOUND;
+}
+
+int nvmlDeviceGetTotalEccErrors(long gpu, int uncorrected, int aggregate, u64 *count) {
+    FAIL_BY(UNCORRECTED);
+    if (VALUE(ECC_MODE) != 1) return NOT_SUPPORTED;
+    *count = !uncorrected ? VALUE(CORRECTED) : VALUE(UNCORRECTED) + (aggregate ? VALUE(UNCORRECTED_EVER) : 0);
+    return 0;
+}
+
+int nvmlDeviceGetRemappedRows(long gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    FAIL_BY(REMAPPED);
+    if (VALUE(MIG)) return NOT_SUPPORTED;
+    *corrected = 0, *uncorrected = VALUE(REMAPPED), *pending = VALUE(REMAP_PENDING), *failed = VALUE(REMAP_FAILED);
+    return 0;
+}
+
+/* Half of the pages were retired for each cause. */
+int nvmlDeviceGetRetiredPages(long gpu, int double_bit, unsigned *count, u64 *addresses) {
+    FAIL_BY(RETIRED);
+    unsigned room = *count;
+    *count = (VALUE(RETIRED) + double_bit) / 2;
+    if (room < *count) return TOO_SMALL;
+    for (unsigned page = 0; page < *count; page++) addresses[page] = 0x1000 * (page + 1);
+    return 0;
+}
+
+struct sram { unsigned version; u64 counts[11]; unsigned threshold_exceeded; };
+int nvmlDeviceGetSramEccErrorStatus(long gpu, struct sram *status) {
+    FAIL_BY(SRAM_THRESHOLD);
+    if (status->version != (sizeof *status | 1 << 24)) return 25;
+    status->threshold_exceeded = VALUE(SRAM_THRESHOLD);
+    return 0;
+}
+
+/* The call succeeds, and each field has a return code of its own. */
+struct field { unsigned id, scope; long long time_us, latency_us; int type, error; u64 value; };
+int nvmlDeviceGetFieldValues(long gpu, int count, struct field *fields) {
+    FAIL_IF_LOST;
+    for (struct field *f = fields; f < fields + count; f++) {
+        long long value = f->id == 230 ? VALUE(RECOVERY) : -INVALID_ARGUMENT;
+        f->type = 1, f->error = value < 0 ? -value : 0, f->value = value < 0 ? 0xdead : value;
+    }
+    return 0;
+}
 
 int nvmlDeviceGetUUID(long gpu, char *text, unsigned size) {
+    FAIL_IF_LOST;
     snprintf(text, size, gpu > 100 ? "MIG-%ld" : "GPU-%ld", gpu % 100 - 1);
     return 0;
 }
 
 int nvmlDeviceGetName(long gpu, char *text, unsigned size) {
-    snprintf(text, size, VALUE(BAD_NAME) ? "Stand-in \xf8\x95" : "Stand-in \"GPU\"");
+    FAIL_IF_LOST;
+    snprintf(text, size, VALUE(BAD_NAME) ? "Stand-in \xf8\x95" : VALUE(MODEL) ? "Other" : "Stand-in \"GPU\"");
     return 0;
 }
 
 int nvmlDeviceGetPciInfo_v3(long gpu, char *info) {
+    FAIL_IF_LOST;
     sprintf(info + 36, "00000000:%02lX:00.0", 0xC0 + gpu);
     return 0;
 }
@@ -68,6 +151,7 @@ int nvmlDeviceGetUtilizationRates(long gpu, unsigned *rates) {
     while (VALUE(HANG)) usleep(10000);
     FAIL_BY(BUSY);
     rates[0] = VALUE(BUSY);
+    rates[1] = VALUE(DRAM) < 0 ? 0 : VALUE(DRAM);
     return 0;
 }
 
@@ -78,10 +162,11 @@ int nvmlDeviceGetMemoryInfo(long gpu, u64 *bytes) {
     return 0;
 }
 
-int nvmlDeviceGetClockInfo(long gpu, int kind, unsigned *mhz) { *mhz = VALUE(CLOCK); return 0; }
-int nvmlDeviceGetMaxClockInfo(long gpu, int kind, unsigned *mhz) { *mhz = 2000; return 0; }
+int nvmlDeviceGetClockInfo(long gpu, int kind, unsigned *mhz) { FAIL_BY(CLOCK); *mhz = VALUE(CLOCK); return 0; }
+int nvmlDeviceGetMaxClockInfo(long gpu, int kind, unsigned *mhz) { FAIL_BY(TOP_CLOCK); *mhz = VALUE(TOP_CLOCK); return 0; }
 
 int nvmlDeviceGetPcieThroughput(long gpu, int receive, unsigned *kib_s) {
+    FAIL_IF_LOST;
     usleep(20000);
     *kib_s = receive ? VALUE(RX) << 10 : 0;
     return 0;
@@ -89,6 +174,7 @@ int nvmlDeviceGetPcieThroughput(long gpu, int receive, unsigned *kib_s) {
 
 struct process { unsigned pid; u64 bytes; unsigned instance, part; };
 int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *count, struct process *out) {
+    FAIL_IF_LOST;
     *count = VALUE(PID) > 0;
     if (*count && !out) return TOO_SMALL;
     if (*count) *out = (struct process){VALUE(PID), VALUE(MEMORY) << 20};
@@ -100,7 +186,7 @@ struct query { unsigned version, count; long *earlier, *later; struct metric met
 
 int nvmlGpmQueryDeviceSupport(long gpu, unsigned *support) { support[1] = VALUE(GPM); return 0; }
 int nvmlGpmSampleAlloc(long **sample) { static long all[4 * GPUS], used; *sample = all + 2 * used++; return 0; }
-int nvmlGpmSampleGet(long gpu, long *sample) { static long clock; sample[0] = gpu; sample[1] = ++clock; return 0; }
+int nvmlGpmSampleGet(long gpu, long *sample) { static long clock; FAIL_IF_LOST; sample[0] = gpu; sample[1] = ++clock; return 0; }
 
 int nvmlGpmMetricsGet(struct query *query) {
     long gpu = query->later[0];

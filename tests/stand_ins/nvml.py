@@ -8,13 +8,25 @@ import uuid
 from pathlib import Path
 
 FOLDER = "run/nvidia/driver/usr/lib64"
-NOT_SUPPORTED, NO_PERMISSION = -3, -4
+NOT_SUPPORTED, NO_PERMISSION, LOST, RESET_REQUIRED, UNKNOWN = -3, -4, -15, -16, -999
 _BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 # In the order of nvml.c.
 _HEALTHY = {
     "count": 0, "hang": 0, "busy": 25, "memory": 1000, "power": 300_000, "clock": 1900,
     "reasons": 0, "rx": 100, "width": 16, "gpm": 1, "dram": 20, "mig": 0, "bad_name": 0, "pid": 0,
+    "every_call": 0, "handle": 0, "burst": 0, "encoder": 0, "decoder": 0, "top_clock": 2000,
+    "limit": 400_000, "default_limit": 400_000, "ecc_mode": 1, "uncorrected": 0,
+    "uncorrected_ever": 0, "corrected": 0, "remapped": 0, "remap_pending": 0, "remap_failed": 0,
+    "retired": NOT_SUPPORTED, "retirement_pending": NOT_SUPPORTED, "recovery": 0,
+    "sram_threshold": 0, "virtualization": 0, "model": 0,
 }  # fmt: skip
+# A T4 retires pages instead of remapping rows, and its cloud gives it 8 of its 16 lanes.
+CLOUD_T4 = {
+    "gpm": 0, "width": 8, "virtualization": 1, "top_clock": 1590, "limit": 70_000,
+    "default_limit": 70_000, "remapped": NOT_SUPPORTED, "retired": 0, "retirement_pending": 0,
+    "sram_threshold": NOT_SUPPORTED, "recovery": NOT_SUPPORTED,
+}  # fmt: skip
+AT_A_T4S_CAP = {"busy": 100, "reasons": 0x4, "clock": 795, "power": 69_500}
 
 
 class StandInGpus:

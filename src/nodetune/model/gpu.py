@@ -40,6 +40,12 @@ class Sample(NamedTuple):
     link_width: int | None = None
     clock_reasons: list[str] | None = None
     memory_mib_of_pods: dict[str, float] | None = None  # by UID, on a shared GPU
+    gpu_peak: float | None = None  # of the driver's own, shorter samples since the last row
+    memory_busy: float | None = None  # the time in which memory was read or written; not bandwidth
+    encoder_busy: float | None = None
+    decoder_busy: float | None = None
+    power_limit_w: float | None = None
+    lost: bool | None = None  # it has fallen off the bus, or needs a reset
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from nodetune.model.gpu import CLOCK_REASONS
 _OPERATOR_LIBRARIES = ("lib/*-linux-gnu", "lib64")
 _MIB = 1 << 20
 _MIB_S_OF_A_LANE = {1: 238, 2: 477, 3: 939, 4: 1878, 5: 3756, 6: 7213}
-# A healthy GPU at full load sits at its power cap, a little under its highest clock.
+# Settings, which count as limits only where they hold the clock well under its highest.
 _USUAL_REASONS, _SLOW_CLOCK = {"power-cap", "application-clocks"}, 0.7
+_LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 _GPM_METRICS = {
     "sm_busy": pynvml.NVML_GPM_METRIC_SM_UTIL,
     "dram_busy": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
@@ -40,16 +41,19 @@ def open_devices(root: str) -> list[Device]:
     except pynvml.NVMLError as error:
         raise NodetuneError(f"NVML does not start ({error}{unloadable})") from None
     handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
-    return [Device(index, handle) for index, handle in handles.items() if handle is not None]
+    devices = [Device(index, handle) for index, handle in handles.items() if handle is not None]
+    # A lost GPU may still get a handle, and then not say which one it is.
+    return [device for device in devices if device.about["uuid"]]
 
 
 class Device:
     def __init__(self, index: int, handle: object) -> None:
         self._handle = handle
+        self._returned: set[int] = set()  # NVML's return codes, since the last sample
         pci, memory = self._get("PciInfo"), self._get("MemoryInfo")
         address = pci and sysfs_address(pci.busId)
         self.about = {
-            "uuid": self._text("UUID") or address or f"gpu-{index}",
+            "uuid": self._text("UUID") or address,
             "index": index,
             "pci": address,
             "name": self._text("Name"),
@@ -61,6 +65,9 @@ class Device:
         self.aliases = [self.about["uuid"], str(index), f"/dev/nvidia{minor}", *self._mig_uuids()]
         self._top_clock = self._get("MaxClockInfo", pynvml.NVML_CLOCK_SM)
         self._top_generation = self._get("MaxPcieLinkGeneration")
+        self._default_limit = self._get("PowerManagementDefaultLimit")
+        self._peak_seen_us = 0
+        self._peak()  # the driver's buffer reaches back to before we began
         support = _call(pynvml.nvmlGpmQueryDeviceSupport, handle)
         supported = support and support.isSupportedDevice
         self._gpm = [_call(pynvml.nvmlGpmSampleAlloc) for _ in range(2 if supported else 0)]
@@ -69,15 +76,22 @@ class Device:
 
     def read(self, *, may_block: bool, shared: bool) -> dict[str, Any]:
         """Return a sample's columns. Without GPM, each read of PCIe traffic blocks for 20 ms."""
+        self._returned.clear()
         rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
-        power = self._get("PowerUsage")
+        power, limit = self._get("PowerUsage"), self._get("EnforcedPowerLimit")
+        encoder, decoder = self._get("EncoderUtilization"), self._get("DecoderUtilization")
         row = {
             "gpu_busy": rates and rates.gpu,
+            "gpu_peak": self._peak(),
+            "memory_busy": rates and rates.memory,
+            "encoder_busy": encoder and encoder[0],
+            "decoder_busy": decoder and decoder[0],
             "memory_used_mib": memory and memory.used // _MIB,
             "power_w": None if power is None else power / 1000,
+            "power_limit_w": limit and limit / 1000,
             "link_generation": self._get("CurrPcieLinkGeneration"),
             "link_width": self._get("CurrPcieLinkWidth"),
-            **self._clocks(),
+            **self._clocks(limit),
             **self._activity(),
         }
         if may_block and "pcie_rx_mib_s" not in row:
@@ -91,9 +105,20 @@ class Device:
             row["processes"] = [
                 (p.pid, p.usedGpuMemory // _MIB) for p in processes if p.usedGpuMemory
             ]
+        if self._returned & {pynvml.NVML_SUCCESS, *_LOST}:
+            row["lost"] = bool(self._returned & _LOST)
         return row
 
-    def _clocks(self) -> dict[str, Any]:
+    def _peak(self) -> int | None:
+        """Return the highest of the driver's utilization samples since the previous call."""
+        _, samples = self._get(
+            "Samples", pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._peak_seen_us
+        ) or (None, [])
+        new = [sample for sample in samples if sample.timeStamp > self._peak_seen_us]
+        self._peak_seen_us = max((sample.timeStamp for sample in new), default=self._peak_seen_us)
+        return max((sample.sampleValue.uiVal for sample in new), default=None)
+
+    def _clocks(self, power_limit: int | None) -> dict[str, Any]:
         clock = self._get("ClockInfo", pynvml.NVML_CLOCK_SM)
         bits = self._get("CurrentClocksEventReasons")
         if bits is None:  # its name before driver 535
@@ -101,8 +126,12 @@ class Device:
         if bits is None:
             return {"sm_clock_mhz": clock}
         reasons = [name for name, bit in CLOCK_REASONS.items() if bits & bit]
-        limited: bool | None = bool(reasons)
-        if reasons and set(reasons) <= _USUAL_REASONS:
+        limits = set(reasons)
+        # At the cap that it was built for, a healthy T4 or L4 runs at half of its highest clock.
+        if power_limit and self._default_limit and power_limit >= self._default_limit:
+            limits.discard("power-cap")
+        limited: bool | None = bool(limits)
+        if limits and limits <= _USUAL_REASONS:
             limited = clock < _SLOW_CLOCK * self._top_clock if clock and self._top_clock else None
         percent = None if limited is None else 100 * limited
         return {"sm_clock_mhz": clock, "clock_reasons": reasons, "clock_limited": percent}
@@ -148,7 +177,13 @@ class Device:
             return error.object.decode(errors="replace")
 
     def _get(self, what: str, *arguments: object) -> Any:
-        return _call(getattr(pynvml, f"nvmlDeviceGet{what}"), self._handle, *arguments)
+        try:
+            value = getattr(pynvml, f"nvmlDeviceGet{what}")(self._handle, *arguments)
+        except pynvml.NVMLError as error:
+            self._returned.add(error.value)
+            return None
+        self._returned.add(pynvml.NVML_SUCCESS)
+        return value
 
 
 def sysfs_address(bus_id: str) -> str:

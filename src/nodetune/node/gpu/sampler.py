@@ -134,13 +134,20 @@ class Sampler:
             )
             for d in self._devices
         ]
+        # NVML, once opened again, leaves out a GPU that has fallen off the bus under its pod.
+        listed = {gpu.uuid for gpu in gpus}
+        for gpu, _ in self._gpus:
+            if gpu.uuid not in listed and (pods := [p for p in gpu.pods if p in self._names]):
+                gpus.append(replace(gpu, pods=pods))
         self._history = {g.uuid: self._history.get(g.uuid, deque(maxlen=HISTORY)) for g in gpus}
         self._gpus = [(gpu, self._history[gpu.uuid]) for gpu in gpus]
 
     def _sample(self, rows: list[dict[str, Any]] | None) -> None:
         now = round(time.time(), 3)
         figures = {uid: cpu.measure() for uid, cpu in self._cpu_samplers.items()}
-        for (gpu, history), row in zip(self._gpus, rows or [{} for _ in self._gpus]):
+        rows = rows or [{} for _ in self._devices]
+        rows += [{"lost": True} for _ in self._gpus[len(rows) :]]
+        for (gpu, history), row in zip(self._gpus, rows):
             # On a shared GPU, the pod that is worst off.
             of_pods = [figures[pod.uid] for pod in gpu.pods if figures[pod.uid]]
             for name in of_pods[0] if of_pods else ():
