@@ -7,7 +7,6 @@ from dataclasses import asdict
 from nodetune import tiers
 from nodetune.model import paths
 from nodetune.model.example import example_snapshot
-from nodetune.model.gpu import Gpu, Sample
 from nodetune.model.hardware import collect_hardware
 from nodetune.model.tree import Folder
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
@@ -31,7 +30,7 @@ def add_nodes(fleet: StandInFleet) -> None:
     ]
     results = {
         "nodetune.node.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
-        "nodetune.node.gpu.on_demand:samples": _samples(node),
+        "nodetune.node.gpu.examination:examine": _gpu_health(node),
         "nodetune.node.probes.gpu_access:hook_injected": [],
         "nodetune.node.probes.room:least_requests": [
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
@@ -53,13 +52,14 @@ def add_nodes(fleet: StandInFleet) -> None:
     fleet.add_node("tuned", node, pods, results)
 
 
-def _samples(node: StandInNode) -> dict:
-    sample = Sample(0, link_width=16, clock_reasons=[])
+def _gpu_health(node: StandInNode) -> dict:
+    healthy = {"link_width": 16, "max_link_width": 16, "clock_reasons": []}
+    healthy |= {"uncorrected_errors": 0, "remap_pending": False}
     gpus = [
-        Gpu(f"GPU-{index}", index, gpu.pci, max_link_width=16, samples=[sample])
+        {"uuid": f"GPU-{index}", "pci": gpu.pci, **healthy}
         for index, gpu in enumerate(node.platform().machine.gpus)
     ]
-    return {"gpus": [gpu.as_json() for gpu in gpus], "columns": Sample._fields, "problem": None}
+    return {"gpus": gpus, "problem": None, "xids": [], "log_gap": None}
 
 
 def _audit(node: StandInNode, pods: list[dict], isolated: str) -> dict:

@@ -18,6 +18,7 @@ CALLED_IN_A_COMMAND = [
     "live:snapshot", "executor:execute", "pods:observe_window", "probes.audit:audit",
     "probes.jitter:probe", "probes.static_pods:probe", "probes.room:least_requests", "lock:acquire",
     "image:snapshot", "image:execute", "gpu.on_demand:samples", "probes.gpu_access:probe",
+    "gpu.examination:examine",
 ]  # fmt: skip
 
 

@@ -1,13 +1,12 @@
-"""The GPUs are all there, at full speed, and within their pods' reach."""
+"""The GPUs are all there, healthy, and within their pods' reach."""
 
 import pytest
 
 from nodetune.checking.calls import Call
 from nodetune.diagnosis import health
 from nodetune.model import paths
-from nodetune.model.gpu import read_gpus
-from nodetune.node.gpu.on_demand import ONE_SAMPLE, SAMPLES
-from nodetune.node.gpu.sampler import WAITING
+from nodetune.model.gpu_health import HealthReport
+from nodetune.node.gpu.examination import EXAMINE
 
 ACCESS_PROBE = Call(
     "nodetune.node.probes.gpu_access:probe", {}, takes_s=420, activity="probing GPU access"
@@ -22,13 +21,13 @@ def addresses(context):
 
 
 @pytest.fixture
-def nvml(context, addresses):
-    return context.call_once(Call(SAMPLES, ONE_SAMPLE), "cannot ask NVML: ")
+def gpu_report(context, addresses):
+    return HealthReport.read(context.call_once(Call(EXAMINE, {}), "cannot ask NVML: "))
 
 
 @pytest.fixture
-def gpus(nvml):
-    return read_gpus(nvml)
+def gpus(gpu_report):
+    return gpu_report.gpus
 
 
 @pytest.fixture
@@ -66,28 +65,22 @@ def test_node_labels_match_its_state(context, arguments_loaded, expect_none):
 
 
 @pytest.mark.gpu
-def test_every_pci_gpu_is_visible_to_nvml(nvml, addresses, gpus, expect_none, say):
-    """The driver answers for each NVIDIA GPU on the bus that is not bound to VFIO.
+def test_every_pci_gpu_is_visible_to_nvml(gpu_report, addresses, gpus, expect_none, say):
+    """The driver answers for each NVIDIA GPU on the bus but those of VFIO, and none is lost.
 
-    Fix: Check the driver, and `dmesg` for Xid errors.
+    Fix: Check the driver, and `dmesg` for Xid errors. Reboot for a lost GPU.
     """
-    expect_none(health.invisible(addresses, gpus, nvml["problem"]))
-    assert nvml["problem"] in (None, WAITING), nvml["problem"]
+    expect_none(health.unreachable(addresses, gpu_report))
     say(f"{len(gpus)} GPUs")
 
 
 @pytest.mark.gpu
 def test_gpu_links_are_at_full_width(gpus, expect_none):
-    """Each GPU has all the PCIe lanes that it and its slot allow.
+    """No GPU's PCIe link is narrower than its slot and its peers.
 
     Fix: Reseat the GPU, or replace the node.
     """
-    no_maximum = [
-        f"NVML does not report the widest link of GPU {gpu.pci}"
-        for gpu in gpus
-        if not gpu.max_link_width
-    ]
-    expect_none([*health.narrow_links(gpus), *_unread(gpus, "link_width"), *no_maximum])
+    expect_none([*health.narrow_links(gpus), *_unread(gpus, "link_width", "max_link_width")])
 
 
 @pytest.mark.gpu
@@ -97,6 +90,43 @@ def test_gpus_have_no_hardware_slowdown(gpus, expect_none):
     Fix: Check cooling and power.
     """
     expect_none([*health.slowdowns(gpus), *_unread(gpus, "clock_reasons")])
+
+
+@pytest.mark.gpu
+def test_gpus_have_no_uncorrected_ecc_errors(gpus, expect_none):
+    """No GPU has had an uncorrected ECC error since its driver was loaded.
+
+    Fix: Drain the node and reset the GPU. Replace it if the errors return.
+    """
+    expect_none([*health.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors")])
+    if without := [str(gpu) for gpu in gpus if gpu.uncorrected_errors is None]:
+        pytest.skip(f"ECC is off or absent on {', '.join(without)}")
+
+
+@pytest.mark.gpu
+def test_gpu_memory_needs_no_repair(gpus, expect_none):
+    """No remapping of a row or retirement of a page is pending or has failed.
+
+    Fix: Drain the node and reset the GPU. Replace one that failed to remap, or retired 60 pages.
+    """
+    failed = _failed(gpus, "remap_pending", "remap_failed", "retirement_pending", "retired_pages")
+    expect_none([*health.unrepaired_memory(gpus), *failed])
+    silent = [str(g) for g in gpus if g.remap_pending is None and g.retirement_pending is None]
+    if silent:
+        pytest.skip(f"NVML reports no remapping or retirement for {', '.join(silent)}")
+
+
+@pytest.mark.gpu
+def test_gpus_have_logged_no_hardware_xid(gpu_report, expect_none, say):
+    """Since the driver was loaded, it has logged no Xid that calls for a reset or a repair.
+
+    Fix: Look the number up in NVIDIA's Xid catalogue. Drain the node and reboot it.
+    """
+    expect_none(health.hardware_xids(gpu_report))
+    if gpu_report.log_gap:
+        pytest.skip(gpu_report.log_gap)
+    if codes := sorted({xid.code for xid in gpu_report.xids}):
+        say(f"it logged Xid {', '.join(map(str, codes))}, which need no reset")
 
 
 @pytest.mark.gpu
@@ -115,11 +145,23 @@ def test_pods_still_reach_their_gpus(gpu_access, expect_none, say):
     say(f"{len(gpu_access)} containers")
 
 
-def _unread(gpus, column):
+def _unread(gpus, *readings):
+    """Name what NVML did not give, of the readings that every GPU has."""
     if not gpus:
         return ["NVML reports no GPU"]
     return [
-        f"NVML does not report the {column.replace('_', ' ')} of GPU {gpu.pci}"
+        f"NVML does not report the {reading.replace('_', ' ')} of {gpu}"
         for gpu in gpus
-        if not gpu.samples or getattr(gpu.samples[-1], column) is None
+        for reading in readings
+        if getattr(gpu, reading) is None
+    ]
+
+
+def _failed(gpus, *readings):
+    """Name the calls that failed, of the readings that a GPU may lack."""
+    return _unread(gpus) + [
+        f"NVML cannot read the {reading.replace('_', ' ')} of {gpu}: {gpu.errors[reading]}"
+        for gpu in gpus
+        for reading in readings
+        if reading in gpu.errors
     ]

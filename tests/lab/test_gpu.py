@@ -14,6 +14,7 @@ from tests.stand_ins.nvml import FOLDER, StandInGpus
 ON_CPU_3 = f"taskset 8 sh -c '{SPIN}'"
 HOST_PROCESSES = "$(find /sys/fs/cgroup/system.slice -name cgroup.procs | xargs cat)"
 HELD = f"for p in {HOST_PROCESSES}; do ls -l /proc/$p/fd; done 2> /dev/null | grep {FOLDER}/state"
+SAMPLED = "busybox wget -q -O- http://127.0.0.1:9478/metrics | grep 'busy_ratio{.*feeder'"
 # The stand-in's GPUs are at these addresses, and sysfs is made to agree.
 ON_THE_BUS = """
 mount -t tmpfs none /sys/bus/pci/devices; cd /sys/bus/pci/devices
@@ -67,7 +68,7 @@ def test_tiers_hold_without_the_driver_and_sampling_starts_with_it(tuned, load_d
     assert tuned.first_act("feeder")[0] == 10000
     tuned.wait_for(f"journalctl -u {paths.GPU_UNIT} | grep 'NVML does not start'")
     load_driver({}, {})
-    tuned.wait_for("busybox wget -q -O- http://127.0.0.1:9478/metrics | grep 'busy_ratio{.*feeder'")
+    tuned.wait_for(SAMPLED)
     assert tuned.run(HELD)
 
 
@@ -81,10 +82,20 @@ def test_a_gpu_pod_is_starved_with_tiers_off_and_not_with_them_on(tuned, tmp_pat
     assert "nodetune.io/tuned=false" in tuned.run(f"cat {paths.FEATURES}")
     assert verdict() == "cpu-starved"
     tuned.run("nodetune-node on")
-    tuned.wait_for("busybox wget -q -O- http://127.0.0.1:9478/metrics | grep 'busy_ratio{.*feeder'")
+    tuned.wait_for(SAMPLED)
     tuned.run("sleep 20")
     assert verdict() == "cpu-bound"
     assert {"default/feeder-lab-node", "critical", "25%"} <= set(gpu(tuned, "top").split())
+
+
+def test_the_unit_samples_through_device_nodes_that_only_the_operators_root_has(tuned):
+    control = "/run/nvidia/driver/dev/nvidiactl"
+    tuned.run(f"mkdir -p {control}; mv /{FOLDER}/state {control}")
+    tuned.run(f"systemctl restart {paths.GPU_UNIT}")
+    tuned.wait_for(SAMPLED)
+    tuned.run(f"mv {control}/state /{FOLDER}; rmdir {control}")
+    tuned.run(f"systemctl restart {paths.GPU_UNIT}")
+    tuned.wait_for(SAMPLED)
 
 
 def test_the_driver_is_closed_when_the_last_gpu_pod_ends(tuned):
@@ -109,7 +120,8 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
     assert failed() == []
 
     tuned.start_pods(manifest("lost", pod.format("195 0"), NVIDIA_VISIBLE_DEVICES="GPU-1"))
-    load_driver({"width": 8}, {"reasons": 0x8})
+    load_driver({"width": 8, "uncorrected": 1}, {"reasons": 0x8, "remap_pending": 1})
+    tuned.run("echo 'NVRM: Xid (PCI:0000:c1:00): 79, GPU has fallen off the bus.' > /dev/kmsg")
     tuned.run(f"systemctl stop {paths.GPU_UNIT}; rm {paths.FEATURES}")
     tuned.run(ON_THE_BUS.format("c1 c2 c3"))
     assert failed() == [
@@ -118,7 +130,10 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
         "every_pci_gpu_is_visible_to_nvml",
         "gpu_links_are_at_full_width",
         "gpus_have_no_hardware_slowdown",
+        "gpus_have_no_uncorrected_ecc_errors",
+        "gpu_memory_needs_no_repair",
+        "gpus_have_logged_no_hardware_xid",
         "pods_still_reach_their_gpus",
     ]
     warnings = " ".join(tuned.nodetune("plan")["warnings"])
-    assert all(said in warnings for said in ("c3:00.0", "x8", "slowdown", "legacy hook"))
+    assert all(said in warnings for said in ("c3:00.0", "x8", "slowdown", "Xid 79", "legacy hook"))

@@ -10,12 +10,14 @@ import time
 import urllib.error
 import urllib.request
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodetune import bundle
-from nodetune.diagnosis import diagnose, health, mean
+from nodetune.diagnosis import diagnose, mean
+from nodetune.model import paths
 from nodetune.model.gpu import read_gpus
 from nodetune.node.gpu import nvml_process, sampler
 from nodetune.node.gpu.sampler import NO_GPU_PODS, Sampler
@@ -234,21 +236,14 @@ def test_history_is_bounded(gpus, sampling, monkeypatch):
     assert len(sampling.until(lambda found: first not in found[0].samples)[0].samples) == 3
 
 
-def test_sampling_on_demand_needs_no_install_finds_faults_and_closes_nvml(gpus):
+def test_sampling_on_demand_needs_no_install_and_closes_nvml(gpus):
     arguments = {"history_s": 5, "sample_s": 0, "without_pods": True, "root": str(gpus.root)}
     absent = call("nodetune.node.gpu.on_demand:samples", arguments)
     assert (absent["gpus"], absent["problem"]) == ([], "NVML does not start (Driver Not Loaded)")
-    gpus.load_driver({"reasons": 0x4}, {"width": 8}, {"reasons": 0x48})
+    gpus.load_driver({}, {"width": 8})
     found = read_gpus(call("nodetune.node.gpu.on_demand:samples", arguments))
     assert gpus.holders() == []
-    addresses = [f"0000:c{n}:00.0" for n in (1, 2, 3, 4)]
-    assert health.invisible(addresses, found, None) == [
-        "NVML does not see the GPUs at 0000:c4:00.0"
-    ]
-    assert health.narrow_links(found) == ["GPU 0000:c2:00.0 has a link of x8, and can have x16"]
-    assert health.slowdowns(found) == [
-        "GPU 0000:c3:00.0 is slowed by its hardware: hardware-slowdown, hardware-thermal"
-    ]
+    assert [gpu.samples[-1].link_width for gpu in found] == [16, 8]
 
 
 def test_the_service_serves_what_it_knows_to_those_with_the_token(gpus):
@@ -285,6 +280,33 @@ def test_the_service_serves_what_it_knows_to_those_with_the_token(gpus):
         ):
             with pytest.raises(urllib.error.HTTPError, match=str(status)):
                 get(path, token)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="chroot needs root")
+def test_device_nodes_that_are_only_under_the_operators_root_are_opened(gpus, sampling):
+    gpus.load_driver({})
+    gpus.hide_devices_from_the_host()
+    gpus.run_pod("trainer", "GPU-0")
+    assert sampling.known(2)[0].samples[-1].gpu_busy == 25
+
+
+def test_a_sampler_that_may_not_enter_the_operators_root_says_so(gpus, sampling, monkeypatch):
+    monkeypatch.setattr(os, "chroot", Mock(side_effect=PermissionError))
+    gpus.load_driver({})
+    gpus.hide_devices_from_the_host()
+    gpus.run_pod("trainer", "GPU-0")
+    sampling.until(lambda _: "may not enter /run/nvidia/driver" in (sampling.sampler.problem or ""))
+
+
+def test_an_installed_unit_gains_chroot_only_under_the_operators_driver(node):
+    unit, granted = f"{paths.UNIT_FOLDER}/{paths.GPU_UNIT}", "BoundingSet=CAP_SYS_CHROOT"
+    node.apply()
+    assert granted in node.read(unit)
+    node.write(unit, node.read(unit).replace(granted, "BoundingSet="))
+    for on_the_host in ("true", "false"):
+        node.write("/run/nvidia/validations/driver-ready", f"IS_HOST_DRIVER={on_the_host}\n")
+        node.apply()
+        assert (granted in node.read(unit)) == (on_the_host == "false")
 
 
 def test_a_library_that_cannot_be_loaded_is_named(gpus, sampling):

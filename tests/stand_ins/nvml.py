@@ -45,6 +45,12 @@ class StandInGpus:
         with self.state.open("r+b") as file:
             file.write(struct.pack(f"{len(values)}q", *values))
 
+    def hide_devices_from_the_host(self):
+        """The library then starts only in a process whose /dev is the GPU Operator's."""
+        control = self.root / "run/nvidia/driver/dev/nvidiactl"
+        control.mkdir(parents=True)
+        self.state = self.state.rename(control / "state")
+
     def holders(self):
         """The processes that have the driver open."""
         found = []

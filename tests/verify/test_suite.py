@@ -199,9 +199,9 @@ def test_an_untuned_node_is_judged_by_the_plan_that_apply_would_make(node):
 def test_gpus_are_read_once_and_a_missing_driver_fails_each_gpu_check(node):
     node.add_gpu()
     host = StandInHost.tuned(node)
-    host.answers["samples"] = NodetuneError("no driver")
-    assert list(host.failures().values()) == ["cannot ask NVML: no driver"] * 3
-    assert host.calls.count("samples") == 1
+    host.answers["examine"] = NodetuneError("no driver")
+    assert list(host.failures().values()) == ["cannot ask NVML: no driver"] * 6
+    assert host.calls.count("examine") == 1
     host.answers["probe"] = [{"name": "a/b/c", "allowed": False}]
     [check] = runner.verify(host, None, ["-k", "reach_their_gpus"])["checks"]
     assert "a/b/c may no longer open its GPU" in check["detail"]

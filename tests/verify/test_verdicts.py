@@ -8,7 +8,6 @@ import pytest
 from nodetune.checking.baseline import timer_p99_limit_us
 from nodetune.errors import InputError
 from nodetune.model.example import example_snapshot
-from nodetune.model.gpu import Gpu, Sample
 from nodetune.model.profile import Limits, Profile
 from nodetune.model.snapshot import Snapshot
 from nodetune.platforms.platform import Platform
@@ -153,19 +152,6 @@ def test_a_win_against_a_batch_pod_that_wanted_no_cpu_is_no_pass():
     pods = {"critical": probe_pod(), "batch": {"runnable": 0, "pod": {"usage_usec": 0}}}
     with pytest.raises(AssertionError, match="did not contend"):
         throttling.test_critical_pod_wins_the_cpu_from_batch(None, pods, print)
-
-
-@pytest.mark.parametrize(
-    "check", [gpus.test_gpu_links_are_at_full_width, gpus.test_gpus_have_no_hardware_slowdown]
-)
-@pytest.mark.parametrize("samples", [[], [Sample(0)]])
-def test_a_gpu_without_a_reading_fails_beside_one_that_has_it(check, samples):
-    read = Gpu(
-        "a", pci="c1", max_link_width=16, samples=[Sample(0, link_width=16, clock_reasons=[])]
-    )
-    check([read], expect_none)
-    with pytest.raises(AssertionError, match=r"NVML does not report .* GPU c2"):
-        check([read, Gpu("b", pci="c2", max_link_width=16, samples=samples)], expect_none)
 
 
 def test_a_container_whose_gpu_access_is_unknown_fails():

@@ -15,11 +15,11 @@ from nodetune.knobs import preflight
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.preview import installed_files
 from nodetune.model import archive
-from nodetune.model.gpu import read_gpus
+from nodetune.model.gpu_health import HealthReport
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.model.snapshot import Snapshot
-from nodetune.node.gpu.on_demand import ONE_SAMPLE, SAMPLES
+from nodetune.node.gpu.examination import EXAMINE
 from nodetune.planning import kernel_args, make_plan
 from nodetune.platforms.platform import Platform
 from nodetune.report.gke import node_system_config
@@ -130,10 +130,7 @@ def _plan_hosts(remotes: "list[Remote]", profile: Path | None, out: Path | None)
 def _gpu_warnings(remote: "Remote", node: Platform, planned: Plan) -> list[str]:
     if not (addresses := health.nvidia_addresses(node.machine, node.snapshot)):
         return []
-    report = remote.call(SAMPLES, **ONE_SAMPLE)
-    gpus = read_gpus(report)
-    found = health.invisible(addresses, gpus, report["problem"])
-    found += health.narrow_links(gpus) + health.slowdowns(gpus)
+    found = health.faults(addresses, HealthReport.read(remote.call(EXAMINE)))
     if planned.partitions and (
         at_risk := remote.call("nodetune.node.probes.gpu_access:hook_injected")
     ):

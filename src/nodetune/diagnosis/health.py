@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from nodetune.diagnosis import xids
 from nodetune.model.gpu import HARDWARE_REASONS, NVIDIA, Gpu
+from nodetune.model.gpu_health import GpuHealth, HealthReport
 from nodetune.model.machine import Machine
 from nodetune.model.snapshot import Snapshot
 
 KEEP_ACCESS = "use CDI, or set PASS_DEVICE_SPECS=true on the device plugin"
+_NARROWEST_BY_DESIGN = 8  # clouds give a T4, an A10G or an L4 half of its 16 lanes
+_TOO_MANY_RETIRED_PAGES = 60  # NVIDIA replaces a GPU that has this many
 
 
 def nvidia_addresses(machine: Machine, snapshot: Snapshot) -> list[str]:
@@ -20,26 +26,83 @@ def nvidia_addresses(machine: Machine, snapshot: Snapshot) -> list[str]:
     ]
 
 
-def invisible(addresses: list[str], gpus: list[Gpu], problem: str | None) -> list[str]:
+def faults(addresses: list[str], report: HealthReport) -> list[str]:
+    """Return every fault that was seen. Readings that are missing are left to `verify`."""
+    judges = (narrow_links, slowdowns, ecc_errors, unrepaired_memory)
+    found = [fault for judge in judges for fault in judge(report.gpus)]
+    return [*unreachable(addresses, report), *found, *hardware_xids(report)]
+
+
+def invisible(
+    addresses: list[str], gpus: Iterable[Gpu | GpuHealth], problem: str | None
+) -> list[str]:
     unseen = sorted(set(addresses) - {gpu.pci for gpu in gpus})
     why = f": {problem}" if problem else ""
     return [f"NVML does not see the GPUs at {', '.join(unseen)}{why}"] if unseen else []
 
 
-def narrow_links(gpus: list[Gpu]) -> list[str]:
-    """Report links below their full width. The generation is ignored, as idle links lower it."""
+def unreachable(addresses: list[str], report: HealthReport) -> list[str]:
+    found = invisible(addresses, report.gpus, report.problem)
+    for gpu in report.gpus:
+        if gpu.lost:
+            found.append(f"{gpu} is lost: it has fallen off the bus, or needs a reset")
+        elif gpu.needs_recovery:
+            found.append(f"the driver asks for a reset or a reboot for {gpu}")
+    return found
+
+
+def narrow_links(gpus: list[GpuHealth]) -> list[str]:
+    """Report links that have lost lanes. The generation is ignored, as idle links lower it."""
     return [
-        f"GPU {gpu.pci} has a link of x{sample.link_width}, and can have x{gpu.max_link_width}"
+        f"{gpu} has a link of x{gpu.link_width}, and can have x{due}"
         for gpu in gpus
-        for sample in gpu.samples[-1:]
-        if sample.link_width and sample.link_width < (gpu.max_link_width or 0)
+        if gpu.link_width and gpu.link_width < (due := _due_width(gpu, gpus))
     ]
 
 
-def slowdowns(gpus: list[Gpu]) -> list[str]:
+def _due_width(gpu: GpuHealth, gpus: list[GpuHealth]) -> int:
+    # A hypervisor makes up its ports' widths, and hides the real slot from NVML too.
+    slot = None if gpu.in_a_vm else gpu.slot_width
+    widest = min(gpu.max_link_width or 0, slot or gpu.max_link_width or 0)
+    peers = [peer.link_width or 0 for peer in gpus if peer is not gpu and peer.name == gpu.name]
+    return widest if slot and not peers else min(widest, max([_NARROWEST_BY_DESIGN, *peers]))
+
+
+def slowdowns(gpus: list[GpuHealth]) -> list[str]:
     return [
-        f"GPU {gpu.pci} is slowed by its hardware: {', '.join(reasons)}"
+        f"{gpu} is slowed by its hardware: {', '.join(reasons)}"
         for gpu in gpus
-        for sample in gpu.samples[-1:]
-        if (reasons := [r for r in sample.clock_reasons or [] if r in HARDWARE_REASONS])
+        if (reasons := [r for r in gpu.clock_reasons or [] if r in HARDWARE_REASONS])
+    ]
+
+
+def ecc_errors(gpus: list[GpuHealth]) -> list[str]:
+    found = []
+    for gpu in gpus:
+        if gpu.uncorrected_errors:
+            found.append(f"{gpu} has uncorrected ECC errors: {gpu.uncorrected_errors}")
+        if gpu.sram_worn_out:
+            found.append(f"{gpu} is past NVIDIA's threshold for errors in its SRAM")
+    return found
+
+
+def unrepaired_memory(gpus: list[GpuHealth]) -> list[str]:
+    found = []
+    for gpu in gpus:
+        if gpu.remap_failed:
+            found.append(f"{gpu} has failed to remap a row of its memory")
+        if gpu.remap_pending:
+            found.append(f"{gpu} needs a reset to remap a row of its memory")
+        if gpu.retirement_pending:
+            found.append(f"{gpu} needs a reset to retire a page of its memory")
+        if (gpu.retired_pages or 0) >= _TOO_MANY_RETIRED_PAGES:
+            found.append(f"{gpu} has retired {gpu.retired_pages} pages of its memory")
+    return found
+
+
+def hardware_xids(report: HealthReport) -> list[str]:
+    return [
+        f"GPU {xid.pci} has logged Xid {xid.code}: {fault}"
+        for xid in report.xids
+        if (fault := xids.fault(xid))
     ]

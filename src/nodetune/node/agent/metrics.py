@@ -41,4 +41,4 @@ def render(observed: dict[str, Any]) -> str:
 def serve(settings: Metrics, root: str) -> None:
     observer = Observer(root)
     routes = {"/metrics": lambda query: render(observer.observe(agent_running=True))}
-    serving.serve(settings, settings.port, routes)
+    serving.serve(settings, settings.port, routes, root)

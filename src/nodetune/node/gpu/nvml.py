@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import glob
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,12 @@ from nodetune.errors import NodetuneError
 from nodetune.model.gpu import CLOCK_REASONS
 
 # The GPU Operator's driver is in no folder that the loader searches.
-_OPERATOR_LIBRARIES = ("lib/*-linux-gnu", "lib64")
+_OPERATOR_ROOT, _OPERATOR_LIBRARIES = "/run/nvidia/driver", ("lib/*-linux-gnu", "lib64")
 _MIB = 1 << 20
 _MIB_S_OF_A_LANE = {1: 238, 2: 477, 3: 939, 4: 1878, 5: 3756, 6: 7213}
 # Settings, which count as limits only where they hold the clock well under its highest.
 _USUAL_REASONS, _SLOW_CLOCK = {"power-cap", "application-clocks"}, 0.7
-_LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
+LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 _GPM_METRICS = {
     "sm_busy": pynvml.NVML_GPM_METRIC_SM_UTIL,
     "dram_busy": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
@@ -28,18 +29,26 @@ _GPM_METRICS = {
 
 
 def open_devices(root: str) -> list[Device]:
-    unloadable = ""
+    """Start NVML. This may change the root of the process, so nothing can be imported later."""
+    causes = ""
     for folder in _OPERATOR_LIBRARIES:
-        for path in glob.glob(f"{root}/run/nvidia/driver/usr/{folder}/libnvidia-ml.so.1"):
+        for path in glob.glob(f"{root}{_OPERATOR_ROOT}/usr/{folder}/libnvidia-ml.so.1"):
             try:
                 ctypes.CDLL(path)  # pynvml then finds it by its name
             except OSError as error:
-                unloadable = f"; {error}"
+                causes += f"; {error}"
+    # Its device nodes may be only under that root too, and NVML looks for them in /dev.
+    if os.path.exists(f"{root}{_OPERATOR_ROOT}/dev/nvidiactl"):
+        try:
+            os.chroot(root + _OPERATOR_ROOT)
+            os.chdir("/")
+        except PermissionError:
+            causes += f"; it may not enter {_OPERATOR_ROOT}: run `nodetune apply` with its profile"
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        raise NodetuneError(f"NVML does not start ({error}{unloadable})") from None
+        raise NodetuneError(f"NVML does not start ({error}{causes})") from None
     handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
     devices = [Device(index, handle) for index, handle in handles.items() if handle is not None]
     # A lost GPU may still get a handle, and then not say which one it is.
@@ -48,7 +57,7 @@ def open_devices(root: str) -> list[Device]:
 
 class Device:
     def __init__(self, index: int, handle: object) -> None:
-        self._handle = handle
+        self.handle = handle
         self._returned: set[int] = set()  # NVML's return codes, since the last sample
         pci, memory = self._get("PciInfo"), self._get("MemoryInfo")
         address = pci and sysfs_address(pci.busId)
@@ -105,8 +114,8 @@ class Device:
             row["processes"] = [
                 (p.pid, p.usedGpuMemory // _MIB) for p in processes if p.usedGpuMemory
             ]
-        if self._returned & {pynvml.NVML_SUCCESS, *_LOST}:
-            row["lost"] = bool(self._returned & _LOST)
+        if self._returned & {pynvml.NVML_SUCCESS, *LOST}:
+            row["lost"] = bool(self._returned & LOST)
         return row
 
     def _peak(self) -> int | None:
@@ -142,7 +151,7 @@ class Device:
             return {}
         self._gpm.reverse()
         primed, query = self._gpm_primed, self._gpm_query
-        self._gpm_primed = _call(pynvml.nvmlGpmSampleGet, self._handle, self._gpm[1]) is not None
+        self._gpm_primed = _call(pynvml.nvmlGpmSampleGet, self.handle, self._gpm[1]) is not None
         if not (primed and self._gpm_primed):
             return {}
         query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(_GPM_METRICS)
@@ -178,7 +187,7 @@ class Device:
 
     def _get(self, what: str, *arguments: object) -> Any:
         try:
-            value = getattr(pynvml, f"nvmlDeviceGet{what}")(self._handle, *arguments)
+            value = getattr(pynvml, f"nvmlDeviceGet{what}")(self.handle, *arguments)
         except pynvml.NVMLError as error:
             self._returned.add(error.value)
             return None

@@ -18,7 +18,7 @@ _SHARED, _ALONE = b"s", b"a"
 
 
 class NvmlProcess:
-    def __init__(self, root: str = "") -> None:
+    def __init__(self, root: str = "", *, with_health: bool = False) -> None:
         self.problem: str | None = None
         self.devices: list[dict[str, Any]] | None = None
         self._buffer, self._asked = b"", False
@@ -27,17 +27,20 @@ class NvmlProcess:
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                _serve(root, requests, answers)
+                _serve(root, requests, answers, with_health)
             finally:
                 os._exit(0)
         os.close(answers)
         os.close(requests)
 
+    def wait_for_devices(self, seconds: float) -> None:
+        if self.devices is None and (started := self._answer(time.monotonic() + seconds)):
+            self.problem, self.devices = started.get("problem"), started.get("devices")
+
     def read(self, seconds: float, *, shared: bool = False) -> list[dict[str, Any]] | None:
         """Return a row for each device, or None if the driver has not answered in time."""
         until = time.monotonic() + seconds
-        if self.devices is None and (started := self._answer(until)):
-            self.problem, self.devices = started.get("problem"), started.get("devices")
+        self.wait_for_devices(seconds)
         if self.devices is None or self.problem:
             return None
         if not self._asked:
@@ -74,7 +77,7 @@ class NvmlProcess:
         return None if self.problem else dict(json.loads(line))
 
 
-def _serve(root: str, requests: int, answers: int) -> None:
+def _serve(root: str, requests: int, answers: int, with_health: bool) -> None:
     # Were it to hang, it must not keep the server's port, or an SSH session, open.
     quiet = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
@@ -82,7 +85,7 @@ def _serve(root: str, requests: int, answers: int) -> None:
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, requests, answers}:
         with contextlib.suppress(OSError):
             os.close(descriptor)
-    from nodetune.node.gpu import nvml
+    from nodetune.node.gpu import nvml, nvml_health
 
     with open(answers, "w", buffering=1) as pipe:
         try:
@@ -90,7 +93,10 @@ def _serve(root: str, requests: int, answers: int) -> None:
         except NodetuneError as error:
             print(json.dumps({"problem": str(error)}), file=pipe)
             return
-        listed = [{"about": device.about, "aliases": device.aliases} for device in devices]
+        listed = [
+            {"about": d.about, "aliases": d.aliases, "health": with_health and nvml_health.read(d)}
+            for d in devices
+        ]
         print(json.dumps({"devices": listed}), file=pipe)
         turn = 0
         while request := os.read(requests, 1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import http.client
 import json
+import ssl
 import time
 from typing import Any
 
@@ -15,14 +16,13 @@ from nodetune.node.gpu.nvml_process import START_TIMEOUT_S
 from nodetune.node.gpu.sampler import WAITING, Sampler
 
 SAMPLES = "nodetune.node.gpu.on_demand:samples"
-ONE_SAMPLE = {"history_s": 5, "sample_s": 0, "without_pods": True}
 
 
 def samples(history_s: int, sample_s: int, without_pods: bool, root: str = "") -> dict[str, Any]:
     """Return the service's history, or else sample for `sample_s`."""
     stored = files.read(root + paths.PLAN)
     profile = Plan.load(stored).profile if stored else None
-    served = profile and _from_the_service(profile, history_s)
+    served = profile and _from_the_service(profile, history_s, root)
     if served and (served["gpus"] or not without_pods):
         return served
     rules = profile.tiers if profile and profile.tiers.enabled else None
@@ -39,10 +39,16 @@ def samples(history_s: int, sample_s: int, without_pods: bool, root: str = "") -
         sampler.close()
 
 
-def _from_the_service(profile: Profile, seconds: int) -> dict[str, Any] | None:
+def _from_the_service(profile: Profile, seconds: int, root: str) -> dict[str, Any] | None:
     if not (profile.gpu.sampler and profile.gpu.port):
         return None
-    connection = http.client.HTTPConnection(profile.metrics.address, profile.gpu.port, timeout=30)
+    server = profile.metrics.address, profile.gpu.port
+    connection = http.client.HTTPConnection(*server, timeout=30)
+    if serving.tls_files(profile.metrics, root):
+        # The request does not leave the node, which need not have its certificate's CA.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(*server, timeout=30, context=context)
     try:
         headers = {"Authorization": f"Bearer {serving.token(profile.metrics)}"}
         connection.request("GET", f"/samples?seconds={seconds}", headers=headers)

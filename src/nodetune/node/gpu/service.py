@@ -58,7 +58,7 @@ def run(profile: Profile, root: str = "") -> None:
         "/metrics": lambda query: render(sampler.gpus(_VERDICT_WINDOW_S), sampler.problem),
         "/samples": lambda query: json.dumps(sampler.report(_seconds(query))),
     }
-    serving.serve(profile.metrics, profile.gpu.port, routes)
+    serving.serve(profile.metrics, profile.gpu.port, routes, root)
     while True:
         sampler.tick()
         if (state := sampler.problem or "sampling") != said:

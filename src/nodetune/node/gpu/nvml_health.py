@@ -1,0 +1,66 @@
+"""Asks NVML for a GPU's health, and keeps a failed call apart from an unsupported one."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from nodetune.node.gpu.nvml import LOST, Device
+
+_UNSUPPORTED = {pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
+_GUEST_MODES = (
+    pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
+    pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+)
+
+
+def read(device: Device) -> dict[str, Any]:
+    """Return the fields of a GpuHealth."""
+    sample = device.read(may_block=False, shared=False)
+    health = {key: device.about[key] for key in ("uuid", "pci", "name", "max_link_width")}
+    health |= {key: sample.get(key) for key in ("link_width", "clock_reasons")}
+    health |= {"lost": bool(sample.get("lost")), "errors": {}}
+    for name, reading in _READINGS.items():
+        try:
+            health[name] = reading(device.handle)
+        except pynvml.NVMLError as error:
+            health["lost"] |= error.value in LOST
+            if error.value not in _UNSUPPORTED:
+                health["errors"][name] = str(error)
+    return health
+
+
+def _needs_recovery(handle: object) -> bool | None:
+    fields = [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+    [action] = pynvml.nvmlDeviceGetFieldValues(handle, fields)
+    return None if action.nvmlReturn else bool(action.value.uiVal)
+
+
+def _sram_worn_out(handle: object) -> bool:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    pynvml.nvmlDeviceGetSramEccErrorStatus(handle, ctypes.byref(status))
+    return bool(status.bThresholdExceeded)
+
+
+def _retired_pages(handle: object) -> int:
+    causes = range(pynvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
+    return sum(len(pynvml.nvmlDeviceGetRetiredPages(handle, cause)) for cause in causes)
+
+
+_READINGS: dict[str, Callable[[object], object]] = {
+    "needs_recovery": _needs_recovery,
+    "in_a_vm": lambda handle: pynvml.nvmlDeviceGetVirtualizationMode(handle) in _GUEST_MODES,
+    "uncorrected_errors": lambda handle: pynvml.nvmlDeviceGetTotalEccErrors(
+        handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    ),
+    "sram_worn_out": _sram_worn_out,
+    "remap_pending": lambda handle: bool(pynvml.nvmlDeviceGetRemappedRows(handle)[2]),
+    "remap_failed": lambda handle: bool(pynvml.nvmlDeviceGetRemappedRows(handle)[3]),
+    "retirement_pending": lambda handle: bool(
+        pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle)
+    ),
+    "retired_pages": _retired_pages,
+}
