@@ -68,8 +68,8 @@ def test_batch_pod_is_idle_from_its_first_instruction(tiered, pod_probe):
 
     Fix: See `journalctl -u nodetune-agent`.
     """
-    if tiered.node.snapshot.facts.get("nri") == "absent":
-        pytest.skip("this containerd has no NRI, so ordering is not guaranteed")
+    if tiered.node.runtime and not tiered.node.runtime.has_nri:
+        pytest.skip("this runtime has no NRI, so ordering is not guaranteed")
     assert pod_probe["batch"]["idle_at_start"], "its first act found cpu.idle unset"
 
 

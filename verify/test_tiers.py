@@ -93,7 +93,7 @@ def _mode(tiered, observed):
 def _wrong_settings(tiered, observed):
     pods = observed["tier_settings"]
     if unknown := observed["unidentified_pods"]:
-        return [f"neither the agent nor containerd knows the pod in {cgroup}" for cgroup in unknown]
+        return [f"neither agent nor runtime knows the pod in {cgroup}" for cgroup in unknown]
     if unread := [cgroup for cgroup, pod in pods.items() if pod["live"] is None]:
         return [f"cannot read cpu.weight in /sys/fs/cgroup/{cgroup}" for cgroup in unread]
     inputs = {
@@ -112,5 +112,5 @@ def _wrong_settings(tiered, observed):
 
 
 def _skip_without_nri(tiered):
-    if tiered.node.snapshot.facts.get("nri") == "absent":
-        pytest.skip("this containerd has no NRI, so ordering is not guaranteed")
+    if tiered.node.runtime and not tiered.node.runtime.has_nri:
+        pytest.skip("this runtime has no NRI, so ordering is not guaranteed")

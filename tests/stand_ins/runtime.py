@@ -18,7 +18,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from nodetune import bundle
 from nodetune.model import paths
-from nodetune.node.agent import nri
 from tests.stand_ins.kubelet import StandInKubelet
 
 # Field numbers and types; `*` repeats. A map travels as its repeated entries.
@@ -86,7 +85,7 @@ class StandInRuntime:
             os.makedirs(f"{root}{folder}")
         (root / "nodetune-node").write_bytes(bundle.zipapp())
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"{root}{nri.SOCKET}")
+        self._listener.bind(f"{root}{paths.NRI_SOCKET}")
         self._listener.listen()
         self._listener.settimeout(30)
         with socket.socket() as probe:

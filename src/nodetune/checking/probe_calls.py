@@ -9,10 +9,8 @@ from nodetune.errors import NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
-from nodetune.model.service import Service
 from nodetune.node.probes import static_pods
 from nodetune.node.probes.threads import PROBE_UNIT
-from nodetune.platforms.containerd import CONTAINERD, containerd_command
 from nodetune.platforms.kubelet.config import Kubelet, quantity, reserved_millicpus
 from nodetune.platforms.platform import Platform
 from nodetune.tiers import CRITICAL, tier_of
@@ -36,13 +34,16 @@ def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
     manifests = str(settings.get("staticPodPath") or "").rstrip("/")
     if not re.fullmatch(r"/[\w./-]+", manifests):
         raise NodetuneError("the kubelet has no staticPodPath of plain characters")
+    if node.runtime is None:
+        raise NodetuneError("it needs containerd or CRI-O")
     millicpus = 1000 * len(machine.online) - reserved_millicpus(settings)
     core = max(len(core.cpus) for core in machine.cores)
     # A node with one core to allocate has no room for the other pods beside a whole one.
     small = millicpus <= 1000 * core and not kubelet.has_option("full-pcpus-only")
     arguments = {
         "manifests": manifests,
-        "print_config": _print_runtime_config(node),
+        "print_config": node.runtime.print_config_command(),
+        "list_images": node.runtime.list_images_command(),
         "namespace": _namespace_for_probes(plan.profile.tiers),
         "label": plan.profile.tiers.label,
         "core_cpus": 1 if small else core,
@@ -61,15 +62,6 @@ def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
     )
     target = "nodetune.node.probes.static_pods:probe"
     return Call(target, arguments, unit, _DEADLINE_S + _STOP_S, "measuring in test pods")
-
-
-def _print_runtime_config(node: Platform) -> list[str]:
-    if node.flavour.embedded_runtime:
-        return ["cat", node.flavour.embedded_runtime.config]
-    containerd = Service.read(node.snapshot, CONTAINERD)
-    if containerd is None:
-        raise NodetuneError("it needs containerd")
-    return [*containerd_command(node.snapshot, containerd), "config", "dump"]
 
 
 def _namespace_for_probes(rules: Tiers) -> str:

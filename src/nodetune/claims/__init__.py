@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -57,7 +57,7 @@ class Claims:
         for path, text in texts.items():
             self.file(path, text)
 
-    def keys(self, path: str, wanted: dict[str, str], check: Sequence[str] = ()) -> None:
+    def keys(self, path: str, wanted: Mapping[str, str | None], check: Sequence[str] = ()) -> None:
         """Ask for these keys in a file that others also edit. `check` must accept the result."""
         assert self._syntax
         present = self._node.snapshot.files.get(path)

@@ -9,6 +9,8 @@ import tomlkit
 
 from nodetune.model import cmdline, envfile
 
+_BOM = "\ufeff"
+
 
 class Syntax(Protocol):
     def get(self, text: str, key: str) -> str | None: ...
@@ -101,7 +103,7 @@ class Toml:
     """Edits TOML. A key is a path such as `table/key`, and a value is TOML text."""
 
     def get(self, text: str, key: str) -> str | None:
-        value: Any = tomlkit.parse(text).unwrap()
+        value: Any = tomlkit.parse(text.removeprefix(_BOM)).unwrap()
         for name in key.split("/"):
             value = value.get(name) if isinstance(value, dict) else None
         return None if value is None else str(tomlkit.item(value).as_string())
@@ -110,7 +112,7 @@ class Toml:
         if self.get(text, key) == value:
             return text
         *tables, name = key.split("/")
-        document = tomlkit.parse(text)
+        document = tomlkit.parse(text.removeprefix(_BOM))
         chain: list[Any] = [document]
         for table in tables:
             if table not in chain[-1]:
@@ -122,4 +124,4 @@ class Toml:
             del chain[-1][name]
             if tables and not chain[-1]:
                 del chain[-2][tables[-1]]
-        return tomlkit.dumps(document)
+        return (_BOM if text.startswith(_BOM) else "") + tomlkit.dumps(document)

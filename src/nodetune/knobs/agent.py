@@ -19,7 +19,7 @@ _GATE = f"{paths.UNIT_FOLDER}/{KUBELET}.d/90-nodetune-gate.conf"
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     claims = Claims(node, KNOB.name)
     if desired.tiers:
-        text = render(_UNIT, flavour=node.flavour)
+        text = render(_UNIT, flavour=node.flavour, runtime=node.runtime_daemon)
         claims.file(f"{paths.UNIT_FOLDER}/{_UNIT}", text)
         if desired.tiers.profile.tiers.gate == "strict":
             claims.file(_GATE, render("kubelet-gate.conf", gate=_GATE))

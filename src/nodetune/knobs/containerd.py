@@ -1,4 +1,7 @@
-"""Turns on NRI in containerd, which tells the agent about a pod before it runs."""
+"""Opens the runtime's NRI, which tells the agent about a pod before it runs.
+
+The knob keeps the name `containerd` under every runtime, since ledgers hold that name.
+"""
 
 from __future__ import annotations
 
@@ -9,63 +12,82 @@ from nodetune.claims.syntax import Toml
 from nodetune.errors import NodetuneError
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model.changes import Change
-from nodetune.model.service import Service
-from nodetune.platforms.containerd import CONTAINERD, containerd_config_path, containerd_imports
+from nodetune.model import paths
+from nodetune.model.changes import Change, Remove, Write
 from nodetune.platforms.platform import Platform
+from nodetune.platforms.runtime import RUNTIMES
+from nodetune.platforms.runtime.containerd_config import NRI
+from nodetune.platforms.runtime.runtime import Runtime
 
-_DISABLE = "plugins/io.containerd.nri.v1.nri/disable"
+_TOML = Toml()
 
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
-    claims = Claims(node, KNOB.name, read_by=[CONTAINERD], syntax=Toml())
-    service = Service.read(node.snapshot, CONTAINERD)
+    unit, runtime = node.runtime_daemon, node.runtime
+    claims = Claims(node, KNOB.name, read_by=[unit], syntax=_TOML)
     try:
-        if desired.tiers and service and (claims.held or node.snapshot.facts.get("nri") == "off"):
-            path = _file_that_sets_nri(node, containerd_config_path(service))
-            check = [service.command[0], "--config", "{}", "config", "dump"]
-            claims.keys(path, _nri_keys(claims.text_without_our_keys(path)), check)
-            config = Toml().set("", _DISABLE, "false")
-            claims.files(node.flavour.files_for_containerd_config(config))
-        return units.then_restart(node, CONTAINERD, claims.changes(), disturbs="gpu-pods")
+        if desired.tiers and runtime:
+            _claim(node, runtime, claims)
+        found = claims.changes()
     except TOMLKitError as error:
-        raise NodetuneError(f"containerd's configuration is not valid TOML: {error}") from None
+        raise NodetuneError(f"the runtime's configuration is not valid TOML: {error}") from None
+    # The agent reads the socket's name each time that it connects, so that restarts nothing.
+    for_agent: list[Change] = []
+    for change in found:
+        if isinstance(change, (Write, Remove)) and change.path == paths.NRI_SOCKET_FILE:
+            change.read_by = []
+            for_agent.append(change)
+    for_runtime = [change for change in found if change not in for_agent]
+    return [*for_agent, *units.then_restart(node, unit, for_runtime, disturbs="gpu-pods")]
+
+
+def _claim(node: Platform, runtime: Runtime, claims: Claims) -> None:
+    files = node.snapshot.files
+    # Our earlier keys stay as they are, even where a later release would do without them.
+    wanted = {
+        path: {key: _TOML.get(files[path], key) for key in entry.keys}
+        for path, entry in claims.held.items()
+        if entry.keys and path in files
+    }
+    for config in runtime.nri_configs:
+        for obstacle in config.obstacles:
+            if obstacle.path:
+                wanted.setdefault(obstacle.path, {}).update(obstacle.keys)
+    for path, keys in wanted.items():
+        claims.keys(path, keys, runtime.check_command(path))
+    if wanted:
+        claims.files(node.flavour.files_for_containerd_config(_as_one_table(wanted)))
+    if runtime.nri_socket != paths.NRI_SOCKET:
+        claims.file(paths.NRI_SOCKET_FILE, f"{runtime.nri_socket}\n")
+
+
+def _as_one_table(wanted: dict[str, dict[str, str | None]]) -> str:
+    names = {key.rpartition("/")[2].lower() for keys in wanted.values() for key in keys}
+    text = ""
+    for name in sorted({"disable"} | names & {"disable_connections"}):
+        text = _TOML.set(text, f"plugins/{NRI}/{name}", "false")
+    return text
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     if desired.tiers is None:
         return []
-    nri, strict = node.snapshot.facts.get("nri"), desired.tiers.profile.tiers.gate == "strict"
-    if node.flavour.embedded_runtime:
-        name = node.flavour.name
-        return [f'tiers.gate = "strict" cannot hold the kubelet inside {name}'] if strict else []
-    if Service.read(node.snapshot, CONTAINERD) is None:
+    runtime, strict = node.runtime, desired.tiers.profile.tiers.gate == "strict"
+    if runtime is None:
+        known = " or ".join(sorted({kind.daemon for kind in RUNTIMES}))
+        where = f" at {node.runtime_endpoint}" if node.runtime_endpoint else ""
         return [
-            f"the runtime is unsupported: tiers need {CONTAINERD}; or set tiers.enabled = false"
+            f"the runtime{where} is unsupported: tiers need {known}; or set tiers.enabled = false"
         ]
-    if nri == "broken":
-        return ["`containerd config dump` fails on the node; fix containerd's configuration first"]
-    if nri == "absent" and strict:
-        return ['tiers.gate = "strict" needs NRI, which came with containerd 1.7']
+    if strict and not runtime.has_own_unit:
+        return [f'tiers.gate = "strict" cannot hold the kubelet inside {node.flavour.name}']
+    if not runtime.has_nri:
+        lacking = f'tiers.gate = "strict" needs NRI, which this release of {runtime.name} lacks'
+        return [lacking] if strict else []
+    edited = node.after(changes(node, desired)).runtime or runtime
+    if not (verdict := edited.nri_verdict()).accepts:
+        return [f"NRI would not accept the agent: {verdict.reason}; or set tiers.enabled = false"]
     return []
-
-
-def _file_that_sets_nri(node: Platform, config: str) -> str:
-    """Return the last import that sets NRI's `disable`, or else the main configuration."""
-    # Imports overrule the main file, and the GPU Operator's can be a copy of every setting.
-    for pattern in containerd_imports(node.snapshot, config):
-        for path in node.snapshot.matching(pattern):
-            if Toml().get(node.snapshot.files[path], _DISABLE):
-                config = path
-    return config
-
-
-def _nri_keys(config: str) -> dict[str, str]:
-    if not config.strip():
-        return {"version": "2", _DISABLE: "false"}
-    # A file that names no version is version 1, where plugins go by their short names.
-    short = Toml().get(config, "version") in (None, "1") and not Toml().get(config, _DISABLE)
-    return {"plugins/nri/disable" if short else _DISABLE: "false"}
 
 
 KNOB = Knob("containerd", "NRI in containerd", changes, problems, at_boot=True)

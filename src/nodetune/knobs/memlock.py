@@ -8,7 +8,6 @@ from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Write
 from nodetune.model.service import Service
-from nodetune.platforms.containerd import CONTAINERD
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
@@ -18,7 +17,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     if limit := _limit(desired):
         drop_in = f"{paths.UNIT_FOLDER}/{unit}.d/zz-nodetune-memlock.conf"
         claims.file(drop_in, render("memlock.conf", limit=limit))
-    disturbs = "gpu-pods" if unit == CONTAINERD else "pods"
+    disturbs = node.runtime.restart_disturbs if node.runtime else "gpu-pods"
     return units.then_reload_and_restart(node, [unit], claims.changes(), disturbs)
 
 
@@ -31,7 +30,8 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         return [f"containers.memlock needs {node.runtime_unit}"]
     if service.settings.get("LimitMEMLOCK", [])[-1:] != [limit]:
         return [f"a later drop-in of {node.runtime_unit} overrules LimitMEMLOCK; remove that"]
-    return []
+    conflicts = node.runtime.memlock_conflicts() if node.runtime else []
+    return [f"{conflict} overrules containers.memlock; remove that" for conflict in conflicts]
 
 
 def _limit(desired: DesiredState) -> str | None:

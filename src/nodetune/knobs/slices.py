@@ -10,7 +10,6 @@ from nodetune.model import paths
 from nodetune.model.changes import Change, Run, Set
 from nodetune.model.reads import Reads
 from nodetune.model.service import Service
-from nodetune.platforms.containerd import CONTAINERD
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
@@ -76,7 +75,7 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     if desired.partition is None:
         return []
     sources = [word for word in node.kernel_args if word.startswith("systemd.cpu_affinity=")]
-    units = "|".join(map(re.escape, (node.flavour.unit, CONTAINERD)))
+    units = "|".join(map(re.escape, (node.flavour.unit, node.runtime_unit)))
     sources += [
         f"CPUAffinity= in {path}"
         for path, text in node.snapshot.files.items()
@@ -90,7 +89,9 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
 
 def _host_units(node: Platform) -> list[str]:
     """Return the host's slices, with any that the platform keeps the kubelet or runtime in."""
-    services = (Service.read(node.snapshot, unit) for unit in (node.flavour.unit, CONTAINERD))
+    services = (
+        Service.read(node.snapshot, unit) for unit in (node.flavour.unit, node.runtime_unit)
+    )
     named = {name for service in services if service for name in service.settings.get("Slice", [])}
     own = {name for name in named if re.fullmatch(r"(?!kubepods)\w+\.slice", name)}
     return sorted({*_UNITS, *own})

@@ -25,7 +25,10 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         leftovers = [paths.PROGRAM, *marks] if installed else marks
         return [*links, *claims.changes(), *(Remove(path) for path in leftovers)]
     for unit in _UNITS:
-        claims.file(f"{paths.UNIT_FOLDER}/{unit}", render(unit, flavour=node.flavour))
+        claims.file(
+            f"{paths.UNIT_FOLDER}/{unit}",
+            render(unit, flavour=node.flavour, runtime=node.runtime_daemon),
+        )
     return [*install(node, desired), *claims.changes(), *links]
 
 

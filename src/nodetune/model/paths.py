@@ -42,6 +42,9 @@ AGENT_FOLDER = "/run/nodetune-agent"
 AGENT_STATUS = f"{AGENT_FOLDER}/status.json"
 AGENT_ORIGINALS = f"{AGENT_FOLDER}/originals.json"
 AGENT_ATTACHED = f"{AGENT_FOLDER}/attached"
+NRI_SOCKET = "/run/nri/nri.sock"
+# Names NRI's socket for the agent, where the runtime has it somewhere else.
+NRI_SOCKET_FILE = "/etc/nodetune/nri-socket"
 FIRST_ATTACH = f"{AGENT_FOLDER}/first-attach.json"
 
 

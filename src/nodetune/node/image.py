@@ -19,12 +19,6 @@ from nodetune.node import files
 from nodetune.node.executor import Execution, Executor
 from nodetune.platforms import kubelet
 from nodetune.platforms.collect import collect
-from nodetune.platforms.containerd import (
-    CONTAINERD,
-    containerd_config_path,
-    containerd_imports,
-    nri_in,
-)
 
 _NEEDED = {
     "/usr/bin/python3": ["/usr/bin/python3"],
@@ -131,21 +125,7 @@ def _kernel(tree: ImageRoot) -> dict[str, object]:
 def _programs(tree: ImageRoot, taken: Snapshot) -> dict[str, str]:
     flavour = kubelet.detect(taken)
     program = _program(tree, Service.read(taken, flavour.unit), flavour.program)
-    facts = {"kubelet_version": _search(program, _KUBERNETES_VERSION), "nri": "on"}
-    if not flavour.embedded_runtime and (service := Service.read(taken, CONTAINERD)):
-        facts["nri"] = _nri(_program(tree, service, "containerd"), taken, service)
-    return facts
-
-
-def _nri(program: str, taken: Snapshot, service: Service) -> str:
-    # Where the program is not there yet, turning NRI on does no harm.
-    if program and not _search(program, rb"(io\.containerd\.nri\.v1)"):
-        return "absent"
-    config = containerd_config_path(service)
-    imported = [p for pattern in containerd_imports(taken, config) for p in taken.matching(pattern)]
-    states = [nri_in(taken.files.get(path, "")) for path in [config, *imported]]
-    default = "on" if _search(program, rb"(containerd/containerd/v2)") else "off"
-    return [default, *(state for state in states if state != "absent")][-1]
+    return {"kubelet_version": _search(program, _KUBERNETES_VERSION)}
 
 
 def _program(tree: ImageRoot, service: Service | None, name: str) -> str:

@@ -17,9 +17,8 @@ from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
 from nodetune.node import commands, files
-from nodetune.platforms import kubelet
+from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.collect import collect
-from nodetune.platforms.containerd import CONTAINERD, containerd_command, nri_in
 
 _NVIDIA_SMI = paths.GPU_PERSISTENCE.partition("/*")[0]
 
@@ -89,7 +88,6 @@ def _is_read_only(path: str) -> bool:
 
 def _ask_programs(taken: Snapshot) -> dict[str, str]:
     facts, flavour = {}, kubelet.detect(taken)
-    containerd = Service.read(taken, CONTAINERD)
     if service := Service.read(taken, flavour.unit):
         words = [*taken.facts["kubelet_command"], *service.command]
         program = next((w for w in words if w.endswith(f"/bin/{flavour.program}")), "kubelet")
@@ -97,15 +95,6 @@ def _ask_programs(taken: Snapshot) -> dict[str, str]:
             facts["kubelet_version"] = commands.run([program, "--version"], 60).strip()
         except NodetuneError:
             facts["kubelet_version"] = ""
-    if flavour.embedded_runtime:
-        # Its containerd is 2.x, where NRI is on unless a template of the operator's turns it off.
-        config = taken.files.get(flavour.embedded_runtime.config, "")
-        facts["nri"] = "absent" if nri_in(config) == "off" else "on"
-    elif containerd and containerd.command:
-        # The dump can hold registry passwords, so only this one answer leaves the node.
-        try:
-            dump = commands.run([*containerd_command(taken, containerd), "config", "dump"], 60)
-            facts["nri"] = nri_in(dump)
-        except NodetuneError:
-            facts["nri"] = "broken"
+    for installed in runtime.installed(taken, flavour):
+        facts.update(installed.ask(lambda command: commands.run(command, 60)))
     return facts

@@ -118,7 +118,7 @@ class Observer:
         if status := AgentStatus.load(files.read(self._root + paths.AGENT_STATUS)):
             return status
         attached = os.path.exists(self._root + paths.AGENT_ATTACHED)
-        warning = f"{paths.AGENT_STATUS} is missing or damaged, so pods are listed from containerd"
+        warning = f"{paths.AGENT_STATUS} is missing or damaged, so pods are listed from the runtime"
         return AgentStatus(attached, [], self._detector.detect(), warnings=[warning])
 
     def _with_unlisted_pods(self, status: AgentStatus, rules: Tiers) -> AgentStatus:

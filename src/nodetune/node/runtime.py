@@ -1,4 +1,4 @@
-"""Finds running pods in containerd's state on disk, for when NRI cannot tell us."""
+"""Finds running pods in the runtime's state on disk, for when NRI cannot tell us."""
 
 from __future__ import annotations
 
@@ -53,7 +53,9 @@ def _pod_of(sandbox: Container, labels: dict[str, str], has_gpu: bool) -> Pod:
 
 
 def _labels_of(sandbox: Container) -> dict[str, str]:
-    """Return a pod's labels from containerd's database, or none if it does not answer."""
+    """Return a pod's labels from its bundle or containerd, or none if that does not answer."""
+    if sandbox.labels is not None:
+        return sandbox.labels
     try:
         info = commands.run([*ctr(), "containers", "info", sandbox.id], 20)
         return dict(json.loads(info)["Labels"])

@@ -14,8 +14,7 @@ from nodetune.model.reads import Reads
 from nodetune.model.service import Service, parse_flags
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
-from nodetune.platforms import kubelet
-from nodetune.platforms.containerd import CONTAINERD, containerd_config_path, containerd_imports
+from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.gpu_allocations import kubelet_command
 from nodetune.platforms.kubelet.flavour import kubelet_root
 from nodetune.platforms.running_pods import RunningPods
@@ -44,7 +43,6 @@ _STATE = Reads(
         paths.invocation_link("*.service"),
         paths.enabling_link("nodetune-*", "*"),
     ),
-    services=(CONTAINERD,),
 )
 
 
@@ -53,10 +51,7 @@ def collect(tree: Tree, reads: Reads) -> Snapshot:
     snapshot = collect_hardware(tree)
     Reads.union([_STATE, kubelet.READS, reads]).add_to(snapshot, tree)
     _add_kubelet_config(snapshot, tree)
-    if containerd := Service.read(snapshot, CONTAINERD):
-        config = containerd_config_path(containerd)
-        snapshot.add(tree, config)
-        snapshot.add(tree, *containerd_imports(snapshot, config))
+    runtime.collect(snapshot, tree, kubelet.detect(snapshot))
     # Whoever needs the plan or the ledger reports what is wrong with it.
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
         snapshot.add(tree, *Plan.load(snapshot.files.get(paths.PLAN, "")).profile.kernel_files)

@@ -1,4 +1,4 @@
-"""Running containers, as found in containerd's state on disk."""
+"""Running containers, as found in the state that containerd or CRI-O keeps on disk."""
 
 from __future__ import annotations
 
@@ -14,20 +14,34 @@ from nodetune.platforms.gpu_allocations import GpuAllocations, GpuRequest
 from nodetune.platforms.kubelet import EMBEDDED_RUNTIMES
 
 _STATES = sorted({"/run/containerd", *(runtime.state for runtime in EMBEDDED_RUNTIMES)})
-_BUNDLES = "io.containerd.runtime.v2.task/k8s.io"
-_CRI = "io.kubernetes.cri"
 _THIS_NODE = Folder("/")
 
 
 @dataclass(frozen=True)
 class Container:
+    """A container of containerd's, which keeps a bundle for as long as the container runs."""
+
+    BUNDLES = tuple(f"{state}/io.containerd.runtime.v2.task/k8s.io/*" for state in _STATES)
+
     id: str
     pod_cgroup: str
     cgroup: str
     spec: dict[str, Any]  # the OCI runtime specification
 
     def annotation(self, name: str) -> str:
-        return str((self.spec.get("annotations") or {}).get(f"{_CRI}.{name}", ""))
+        """Return what containerd calls `io.kubernetes.cri.NAME`."""
+        return self._annotation(f"io.kubernetes.cri.{name}")
+
+    def _annotation(self, key: str) -> str:
+        return str((self.spec.get("annotations") or {}).get(key, ""))
+
+    def is_running(self, tree: Tree) -> bool:
+        return True
+
+    @property
+    def labels(self) -> dict[str, str] | None:
+        """Its labels, or None where only the runtime's database has them."""
+        return None
 
     @property
     def pod_uid(self) -> str:
@@ -52,14 +66,56 @@ class Container:
         return "/".join(map(self.annotation, keys))
 
 
+class CrioContainer(Container):
+    """A container of CRI-O's, which keeps a bundle until the kubelet removes the container."""
+
+    BUNDLES = ("/run/containers/storage/overlay-containers/*/userdata",)
+
+    def annotation(self, name: str) -> str:
+        if name == "sandbox-cpu-shares":
+            return str(self._table("PodLinuxResources").get("cpu_shares", ""))
+        # These come from the kubelet's own labels, which a pod cannot set.
+        keys = {
+            "container-name": "io.kubernetes.container.name",
+            "sandbox-name": "io.kubernetes.pod.name",
+            "sandbox-namespace": "io.kubernetes.pod.namespace",
+        }
+        return self._annotation(keys.get(name, ""))
+
+    @property
+    def is_sandbox(self) -> bool:
+        return self._annotation("io.kubernetes.cri-o.ContainerType") == "sandbox"
+
+    def is_running(self, tree: Tree) -> bool:
+        # Most sandboxes have no process, and so no scope.
+        cgroup = self.pod_cgroup if self.is_sandbox else self.cgroup
+        return tree.read(f"/sys/fs/cgroup/{cgroup}/cgroup.events") is not None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._table("Labels")
+
+    def _table(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._annotation(f"io.kubernetes.cri-o.{name}")))
+        except (ValueError, TypeError):
+            return {}
+
+
 def bundles(tree: Tree) -> list[str]:
-    """Return the folder of each running container."""
-    return [path for state in _STATES for path in tree.glob(f"{state}/{_BUNDLES}/*")]
+    """Return the folder of each container."""
+    return [bundle for _, bundle in _bundles(tree)]
+
+
+def _bundles(tree: Tree) -> Iterator[tuple[type[Container], str]]:
+    for kind in (Container, CrioContainer):
+        for pattern in kind.BUNDLES:
+            yield from ((kind, bundle) for bundle in tree.glob(pattern))
 
 
 def containers(tree: Tree = _THIS_NODE) -> Iterator[Container]:
-    """Yield the containers that belong to a pod, sandboxes included."""
-    for bundle in bundles(tree):
+    """Yield the running containers that belong to a pod, sandboxes included."""
+    for kind, bundle in _bundles(tree):
         try:
             spec = json.loads(tree.read(f"{bundle}/config.json") or b"")
             cgroups_path = spec["linux"]["cgroupsPath"]
@@ -71,8 +127,10 @@ def containers(tree: Tree = _THIS_NODE) -> Iterator[Container]:
         else:
             parent, _, leaf = cgroups_path.rpartition("/")
         pod_cgroup = cgroup_of_parent(parent)
-        if uid_of_cgroup(pod_cgroup):
-            yield Container(posixpath.basename(bundle), pod_cgroup, f"{pod_cgroup}/{leaf}", spec)
+        name = posixpath.basename(bundle.removesuffix("/userdata"))
+        container = kind(name, pod_cgroup, f"{pod_cgroup}/{leaf}", spec)
+        if container.pod_uid and container.is_running(tree):
+            yield container
 
 
 def gpu_containers(tree: Tree = _THIS_NODE) -> list[tuple[Container, set[str]]]:

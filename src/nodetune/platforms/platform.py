@@ -6,18 +6,19 @@ import re
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
-from nodetune.errors import InputError, LaterFormat
+from nodetune.errors import InputError, LaterFormat, NodetuneError
 from nodetune.model import cmdline, paths
 from nodetune.model.changes import MANAGER, STOPPED, Change, Remove, Write
 from nodetune.model.ledger import Ledger
 from nodetune.model.machine import Machine
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot, digest
-from nodetune.platforms import kubelet
-from nodetune.platforms.containerd import CONTAINERD
+from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.kubelet.config import Kubelet
 from nodetune.platforms.kubelet.flavour import Flavour
 from nodetune.platforms.running_pods import RunningPods
+from nodetune.platforms.runtime.containerd import Containerd
+from nodetune.platforms.runtime.runtime import Runtime
 
 # A run compares one program with that of every host.
 _digest_of_program = lru_cache(maxsize=1)(digest)
@@ -39,9 +40,30 @@ class Platform:
     def flavour(self) -> Flavour:
         return kubelet.detect(self.snapshot)
 
+    @cached_property
+    def runtime_endpoint(self) -> str:
+        """Where the kubelet finds its runtime. Empty where it does not say, or cannot be read."""
+        try:
+            flags, settings = (
+                (self.kubelet.flags, self.kubelet.settings()) if self.kubelet else ({}, {})
+            )
+        except NodetuneError:  # the kubelet's knob reports it
+            return ""
+        named = flags.get("container-runtime-endpoint") or settings.get("containerRuntimeEndpoint")
+        return str(named or "")
+
+    @cached_property
+    def runtime(self) -> Runtime | None:
+        """The kubelet's runtime, or None where that is none that we know."""
+        return runtime.detect(self.snapshot, self.flavour, self.runtime_endpoint)
+
     @property
     def runtime_unit(self) -> str:
-        return self.flavour.unit if self.flavour.embedded_runtime else CONTAINERD
+        return self.runtime.unit if self.runtime else Containerd.daemon
+
+    @property
+    def runtime_daemon(self) -> str:
+        return (self.runtime or Containerd).daemon
 
     @cached_property
     def kubelet(self) -> Kubelet | None:

@@ -13,7 +13,6 @@ from nodetune.node.agent.enforcer import Enforcer
 from nodetune.node.agent.wire import Frame, Message, WireError
 from nodetune.platforms.gpu_allocations import GpuAllocations, GpuRequest
 
-SOCKET = "/run/nri/nri.sock"
 _RUNTIME_SERVICE = "nri.pkg.api.v1alpha1.Runtime"
 _EVENTS = {
     "RunPodSandbox": 1,

@@ -127,10 +127,9 @@ class Agent:
         if self._connection and not self.attached and time.monotonic() > self._attach_by:
             self._disconnect(f"it did not attach us within {_ATTACH_TIMEOUT_S:.0f} s")
         if self._connection is None:
+            socket = files.read(self._root + paths.NRI_SOCKET_FILE).strip() or paths.NRI_SOCKET
             try:
-                self._connection = nri.Connection(
-                    self._root + nri.SOCKET, self._enforcer, self._root
-                )
+                self._connection = nri.Connection(self._root + socket, self._enforcer, self._root)
             except OSError:
                 return
             self._attach_by = time.monotonic() + _ATTACH_TIMEOUT_S

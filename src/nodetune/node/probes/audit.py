@@ -106,7 +106,7 @@ def _unread_pods(
         pod for pod in running if "nr_throttled" not in cgroups.stat(pod) and cgroups.exists(pod)
     ]
     return [
-        *(f"containerd's state does not describe the pod in {pod}" for pod in nameless),
+        *(f"the runtime's state does not describe the pod in {pod}" for pod in nameless),
         *(f"cannot read nr_throttled in {cgroups.root}/{pod}/cpu.stat" for pod in uncounted),
     ]
 

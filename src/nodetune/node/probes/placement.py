@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     name: str
     cpuset: CpuSet  # empty where it cannot be read
     affinity: CpuSet  # of all its threads together
-    container: Container | None  # None where containerd does not know it
+    container: Container | None  # None where the runtime does not know it
 
 
 def placements(root: str = "") -> Iterator[Placement]:

@@ -41,6 +41,7 @@ wait
 def probe(
     manifests: str,
     print_config: list[str],
+    list_images: list[str],
     namespace: str,
     label: str,
     core_cpus: int,
@@ -54,7 +55,7 @@ def probe(
         "batch": ("batch", {"requests": {"cpu": "200m"}}, 2),
         "control": ("normal", {"limits": {"cpu": "100m"}}, 1),
     }
-    image = _sandbox_image(print_config)
+    image = _sandbox_image(print_config, list_images)
     room.require(
         pods=len(specs), millicpus=1000 * core_cpus + 400, memory=_MEMORY, allocatable=allocatable
     )
@@ -87,7 +88,7 @@ def _measure() -> dict[str, Any]:
         role: c.cgroup for role in ROLES for c in workloads if c.pod_cgroup == pod_of[role]
     }
     if missing := [role for role in ROLES if role not in container_of]:
-        raise NodetuneError(f"containerd's state has no container of the {missing[0]} pod")
+        raise NodetuneError(f"the runtime's state has no container of the {missing[0]} pod")
 
     def cpuset(role: str) -> CpuSet:
         if cpus := placement.effective_cpus(cgroups, container_of[role]):
@@ -153,15 +154,18 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _sandbox_image(print_config: list[str]) -> str:
+def _sandbox_image(print_config: list[str], list_images: list[str]) -> str:
     """Every node has it. The pods run the host's own shell in it, so nothing is pulled."""
     dump = commands.run(print_config, 60)
-    present = commands.run([*runtime.ctr(), "images", "list", "--quiet"], 60).split()
-    for name in re.findall(r"""(?m)^\s*sandbox(?:_image)? = ["'](\S+)["']""", dump):
+    listed = commands.run(list_images or [*runtime.ctr(), "images", "list", "--quiet"], 60)
+    present = listed.replace('"', " ").split()
+    # CRI-O prints its defaults as comments.
+    named = r"""(?m)^[\s#]*(?:sandbox|sandbox_image|pause_image) = ["'](\S+)["']"""
+    for name in re.findall(named, dump):
         if name in present:
             return str(name)
     raise NodetuneError(
-        "containerd's sandbox image is not on the node, and the probe pulls nothing"
+        "the runtime's sandbox image is not on the node, and the probe pulls nothing"
     )
 
 
