@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nodetune.cluster import check, documents, node_groups
+from nodetune.cluster import check, node_groups, workloads
 from nodetune.cluster.objects import Pod
 from nodetune.errors import InputError
 
@@ -63,7 +63,9 @@ def test_a_label_that_no_group_has_is_named_in_any_kind_of_workload(nodetune, tm
         (spec({ACCELERATOR: "nvidia-tesla-v100"}), "fits", "v100"),
         (spec(None, ("a", "Exists", None), (ACCELERATOR, "NotIn", ["t4"])), "fits", "v100"),
         (spec({ACCELERATOR: "t4"}), "never", "the label is"),
-        (spec(tolerations=[]), "never", "the taint nvidia.com/gpu=true:NoSchedule"),
+        (spec(tolerations=[]), "unknown", "nvidia.com/gpu=true:NoSchedule, unless the cluster"),
+        (spec(limits={"nvidia.com/mig-1g.5gb": 1}), "unknown", "mig"),
+        (spec(resourceClaims=[{"name": "gpu"}]), "unknown", "resource claims not judged"),
         (
             spec(limits={"nvidia.com/gpu": 2}),
             "never",
@@ -133,20 +135,221 @@ def test_a_nodepool_offers_what_its_requirements_allow(groups):
     assert verdict(pool("family", "p3", limits={"nvidia.com/gpu": 0})) == "never"
     assert verdict(pool("family", "p3", "p9"), {name: "x900"}) == "unknown"
     assert verdict(pool("category", "c", "m")) == "never"
+    unnamed = node_pool({f"{AUTO}instance-family": ["g6e"]})
+    del unnamed["spec"]["template"]["spec"]["nodeClassRef"]
+    assert verdict(groups(unnamed), {f"{AUTO}instance-gpu-name": "l40s"}) == "fits"
     assert verdict(pool("category", "g"), None, (f"{name[:-4]}count", "Gt", ["4"])) == "fits"
+
+
+AWS, AUTO, TYPE = "karpenter.k8s.aws/", "eks.amazonaws.com/", "node.kubernetes.io/instance-type"
+ZONE, ZONE_ID = "topology.kubernetes.io/zone", "topology.k8s.aws/zone-id"
+TAINT = {"key": "nvidia.com/gpu", "value": "true", "effect": "NoSchedule"}
+
+
+def node_pool(allowed, kind="EC2NodeClass", taints=(TAINT,), **more):
+    own = {
+        "nodeClassRef": {"kind": kind, "name": "default"},
+        "requirements": [{"key": k, "operator": "In", "values": v} for k, v in allowed.items()],
+        "taints": list(taints),
+    }
+    pool = {"template": {"spec": own}, **more}
+    return {"kind": "NodePool", "metadata": {"name": "pool"}, "spec": pool}
+
+
+def eksctl(key="managedNodeGroups", **more):
+    group = {"name": "gpu", "instanceType": "g5.xlarge", "minSize": 0, "taints": [TAINT], **more}
+    group = {name: value for name, value in group.items() if value is not None}
+    return {"kind": "ClusterConfig", "metadata": {"name": "prod"}, key: [group]}
+
+
+def listing(**more):
+    overrides = {"LaunchTemplate": {"Overrides": [{"InstanceType": "g5.xlarge"}]}}
+    group = {"AutoScalingGroupName": "asg", "MixedInstancesPolicy": overrides, **more}
+    return {"AutoScalingGroups": [group]}
+
+
+SMALL, G5 = node_pool({TYPE: ["g5.xlarge"]}), node_pool({f"{AWS}instance-family": ["g5", "m5"]})
+AUTO_G6E = node_pool({f"{AUTO}instance-family": ["g6e"]}, "NodeClass")
+RESERVING = {
+    "kind": "EC2NodeClass",
+    "metadata": {"name": "default"},
+    "spec": {
+        "kubelet": {
+            "systemReserved": {"memory": "2Gi"},
+            "evictionHard": {"memory.available": "10%"},
+        }
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("document", "limits", "expected"),
+    [
+        (SMALL, {"memory": "15Gi"}, "never"),
+        (SMALL, {"memory": "14Gi"}, "unknown"),
+        (SMALL, {"memory": "12Gi", "cpu": 3}, "fits"),
+        (SMALL, {"cpu": 4}, "never"),
+        (SMALL, {"cpu": 3.9}, "unknown"),
+        ([SMALL, RESERVING], {"memory": "12Gi"}, "never"),
+        (node_pool({TYPE: ["g4dn.xlarge"]}), {"memory": "15Gi"}, "never"),
+        (G5, {"memory": "15Gi"}, "fits"),
+        (G5, {"nvidia.com/gpu": 9}, "never"),
+        (node_pool({f"{AWS}instance-family": ["g5"]}, limits={"cpu": 7.95}), {"cpu": 5}, "never"),
+        (eksctl(), {"memory": "15Gi"}, "never"),
+        (eksctl(), {"memory": "12Gi"}, "fits"),
+        (eksctl(instanceTypes=["g5.xlarge", "g5.2xlarge"]), {"memory": "20Gi"}, "unknown"),
+        (eksctl(tags={f"{TAG}resources/memory": "16Gi"}), {"memory": "15Gi"}, "never"),
+        (eksctl(tags={f"{TAG}resources/nvidia.com/gpu": "4"}), {"nvidia.com/gpu": 2}, "fits"),
+    ],
+)
+def test_a_node_offers_less_than_its_instance_type_has(groups, document, limits, expected):
+    assert verdict(groups(document), limits=limits) == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "rule", "expected"),
+    [
+        (G5, (f"{AWS}instance-gpu-memory", "Gt", ["40000"]), "never"),
+        (G5, (f"{AWS}instance-gpu-memory", "Gt", ["20000"]), "fits"),
+        (G5, (f"{AWS}instance-generation", "Gt", ["5"]), "never"),
+        (G5, (f"{AWS}instance-local-nvme", "Gt", ["9000"]), "unknown"),
+        (G5, (f"{AUTO}instance-family", "In", ["g5"]), "never"),
+        (G5, ("beta.kubernetes.io/instance-type", "In", ["g5.2xlarge"]), "fits"),
+        (G5, (ZONE_ID, "In", ["use1-az4"]), "unknown"),
+        (G5, (ZONE, "In", ["mars-1a"]), "unknown"),
+        (node_pool({ZONE_ID: ["use1-az4", "use1-az6"]}), (ZONE_ID, "In", ["use1-az4"]), "fits"),
+        (node_pool({ZONE_ID: ["use1-az6"]}), (ZONE_ID, "In", ["use1-az4"]), "never"),
+        (
+            node_pool({f"{AWS}instance-cpu-manufacturer": ["aws"]}),
+            ("a", "DoesNotExist", []),
+            "unknown",
+        ),
+        (
+            node_pool({"kubernetes.io/os": ["windows"]}),
+            ("kubernetes.io/os", "In", ["linux"]),
+            "never",
+        ),
+        (node_pool({}, replicas=0), ("a", "DoesNotExist", []), "never"),
+        (node_pool({}, replicas=2), (f"{AWS}instance-gpu-name", "In", ["t4"]), "unknown"),
+        (AUTO_G6E, (f"{AUTO}instance-gpu-name", "In", ["l40s"]), "fits"),
+        (AUTO_G6E, (f"{AUTO}instance-gpu-name", "In", ["h100"]), "never"),
+        (AUTO_G6E, (f"{AUTO}compute-type", "In", ["auto"]), "fits"),
+        (AUTO_G6E, (f"{AWS}instance-gpu-name", "In", ["l40s"]), "never"),
+        (eksctl(), ("alpha.eksctl.io/nodegroup-name", "In", ["gpu"]), "fits"),
+        (eksctl(), ("alpha.eksctl.io/cluster-name", "In", ["test"]), "never"),
+        (eksctl(), (f"{AUTO}nodegroup", "In", ["gpu"]), "fits"),
+        (eksctl(), (f"{AUTO}capacityType", "In", ["SPOT"]), "never"),
+        (eksctl(), (ZONE_ID, "In", ["use1-az4"]), "unknown"),
+        (eksctl(availabilityZones=["a", "b"]), (ZONE, "In", ["b"]), "unknown"),
+        (eksctl(availabilityZones=["a", "b"]), (ZONE, "In", ["c"]), "never"),
+        (eksctl(minSize=1), ("nvidia.com/gpu.product", "In", ["H100"]), "unknown"),
+        (eksctl("nodeGroups"), ("alpha.eksctl.io/nodegroup-name", "In", ["gpu"]), "unknown"),
+        (eksctl("nodeGroups", minSize=None, labels={"a": "b"}), ("a", "In", ["b"]), "fits"),
+        (listing(), ("team", "In", ["a"]), "never"),
+        (listing(MinSize=1), ("team", "In", ["a"]), "unknown"),
+        (
+            listing(Tags=[{"Key": "eks:nodegroup-name", "Value": "a"}]),
+            ("a", "In", ["b"]),
+            "unknown",
+        ),
+        ([SMALL, {"kind": "MachineDeployment"}], ("team", "In", ["a"]), "unknown"),
+    ],
+)
+def test_a_selector_gets_the_right_verdict_or_unknown(groups, document, rule, expected):
+    assert verdict(groups(document), None, rule) == expected
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        (eksctl(), "fits"),
+        (AUTO_G6E, "fits"),
+        (SMALL, "unknown"),
+        (eksctl(taints=[TAINT | {"effect": "NoExecute"}]), "never"),
+        (eksctl(taints=[TAINT | {"key": "dedicated"}]), "never"),
+        (eksctl(taints=[TAINT | {"key": "node.cilium.io/agent-not-ready"}]), "unknown"),
+    ],
+)
+def test_a_gpu_request_tolerates_the_taint_of_its_name_on_eks(groups, document, expected):
+    assert verdict(groups(document), tolerations=[]) == expected
+
+
+def test_auto_modes_own_pools_have_no_gpu(groups):
+    pools = groups({"kind": "ClusterConfig", "autoModeConfig": {"enabled": True}})
+    assert verdict(pools) == "never"
+    assert verdict(pools, {"kubernetes.io/arch": "amd64"}, limits={"nvidia.com/gpu": 0}) == "fits"
+
+
+def test_a_node_class_may_be_in_a_file_of_its_own(tmp_path):
+    for name, document in (("pool", SMALL), ("class", RESERVING)):
+        (tmp_path / name).write_text(yaml.safe_dump(document))
+    read = node_groups.read(tmp_path / "pool", tmp_path / "class")
+    assert verdict(read, limits={"memory": "12Gi"}) == "never"
+
+
+def nested_aliases(form):
+    levels = (f"a{n + 1}: &a{n + 1} " + form.format(", ".join([f"*a{n}"] * 30)) for n in range(9))
+    return "\n".join(["a0: &a0 {x: y}", *levels])
+
+
+def test_aliases_and_merges_of_a_usual_size_are_read(tmp_path):
+    pod = (
+        "{kind: Pod, metadata: {name: a}, spec: {containers: [&c {resources: {limits: {cpu: 1}}}, "
+    )
+    (tmp_path / "pod.yaml").write_text(pod + "*c, {<<: *c}]}}")
+    assert workloads.read_pods(tmp_path / "pod.yaml")["a"].requests["cpu"] == 3000
+
+
+def test_custom_objects_are_judged_or_named(nodetune, tmp_path):
+    def custom(kind, name, **own):
+        return {"apiVersion": "a.example/v1", "kind": kind, "metadata": {"name": name}, "spec": own}
+
+    one, eight = ({"limits": {"nvidia.com/gpu": count}} for count in (1, 8))
+    placed = {"nodeSelector": {"gpu-type": "v100"}}
+    override = {"targetJobs": [{"name": "node"}], "spec": {"containers": [{"name": "node"}]}}
+    deep = {"template": {"spec": spec(limits={"cpu": 64})}}
+    objects = [
+        custom(
+            "TrainJob",
+            "large",
+            trainer={"resourcesPerNode": eight},
+            podTemplateOverrides=[override],
+        ),
+        custom("TrainJob", "small", trainer={"resourcesPerNode": one}),
+        custom("TrainJob", "placed", podTemplateOverrides=[{**override, "spec": placed}]),
+        custom("InferenceService", "llm", predictor={"model": {"resources": eight}}),
+        custom("InferenceService", "own", predictor={"containers": [{"resources": one}], **placed}),
+        custom("InferenceService", "tiny", predictor={"sklearn": {"resources": one}}),
+        custom("SparkApplication", "spark", executor={"gpu": {"quantity": 8}}),
+        custom("Wrapper", "deep", a=[{"b": [{"c": [{"d": deep}]}]}]),
+    ]
+    (tmp_path / "pods.yaml").write_text(yaml.safe_dump_all(objects))
+    done = nodetune("cluster", "check", tmp_path / "pods.yaml", "--node-groups", GROUPS, "--json")
+    pods = json.loads(done.stdout)["pods"]
+    never = [name for name, pod in pods.items() if pod["verdict"] == "never"]
+    assert sorted(never) == ["deep", "large", "llm", "own", "placed"]
+    for name in ("small", "tiny", "spark"):
+        assert (pods[name]["verdict"], "not judged" in pods[name]["reason"]) == ("unknown", True)
 
 
 @pytest.mark.parametrize(
     ("read", "text", "cause"),
     [
-        (documents.read_pods, "a: [", "line 1 is not valid YAML"),
-        (documents.read_pods, "kind: Service", "has no pod"),
-        (documents.read_pods, "kind: Pod\nspec: {container: []}", "lacks 'containers'"),
+        (workloads.read_pods, "a: [", "line 1 is not valid YAML"),
+        (workloads.read_pods, "kind: Service", "has no pod"),
+        (workloads.read_pods, "kind: Pod\nspec: {container: []}", "lacks 'containers'"),
         (
-            documents.read_pods,
+            workloads.read_pods,
             "spec: {containers: [{resources: {limits: {cpu: x}}}]}",
             "wrong form",
         ),
+        (workloads.read_pods, nested_aliases("[{}]"), "aliases that repeat over"),
+        (node_groups.read, nested_aliases("{{<<: [{}]}}"), "aliases that repeat over"),
+        (workloads.read_pods, "a: &a [*a]", "aliases that repeat over"),
+        (workloads.read_pods, "[" * 200_000, "nested over 100"),
+        (workloads.read_pods, "- " * 200_000, "nested over 100"),
+        (workloads.read_pods, "a: *b", "undefined alias"),
+        (node_groups.read, "kind: Provisioner", "has no node group"),
         (node_groups.read, "groups: []", "has no node group"),
         (node_groups.read, "nodeGroups: [{}]", "lacks 'name'"),
         (node_groups.read, "nodeGroups: [{name: a, taints: [gpu]}]", "needs a key and an effect"),
@@ -155,6 +358,7 @@ def test_a_nodepool_offers_what_its_requirements_allow(groups):
         (node_groups.read, "nodeGroups: [{name: a, availabilityZones: b}]", "availabilityZones"),
         (node_groups.read, "version: 2\nnodeGroups: []", "has version 2"),
     ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
 )
 def test_bad_files_are_refused_with_the_cause(tmp_path, read, text, cause):
     (tmp_path / "file.yaml").write_text(text)

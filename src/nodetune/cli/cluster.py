@@ -13,9 +13,8 @@ from nodetune import kube, profiles
 from nodetune.cli import shared
 from nodetune.cli.shared import file_option
 from nodetune.cluster import check as checking
-from nodetune.cluster import documents as files
 from nodetune.cluster import manifests as objects
-from nodetune.cluster import node_groups, placement, scaling, sources
+from nodetune.cluster import node_groups, placement, scaling, sources, workloads
 from nodetune.cluster import replay as replaying
 from nodetune.cluster import serve as serving
 from nodetune.cluster.http import ServerConfig
@@ -113,8 +112,8 @@ def serve(
 @shared.json_option
 def check(pods: Path, groups_files: Sequence[Path], as_json: bool) -> int:
     """Say whether each pod can ever be scheduled, and why not."""
-    groups = [group for path in groups_files for group in node_groups.read(path)]
-    found = {name: checking.check(pod, groups) for name, pod in files.read_pods(pods).items()}
+    groups = node_groups.read(*groups_files)
+    found = {name: checking.check(pod, groups) for name, pod in workloads.read_pods(pods).items()}
     warnings = checking.warnings(groups)
     if as_json:
         listed = {name: finding._asdict() for name, finding in found.items()}

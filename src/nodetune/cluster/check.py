@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nodetune.cluster.fit import Mismatch, Shape, distance, mismatches
-from nodetune.cluster.node_groups import Group
+from nodetune.cluster.group import Group
 from nodetune.cluster.objects import GPU, Pod
+from nodetune.cluster.workloads import RUNTIME
 
 FITS, NEVER, WHILE_A_NODE_EXISTS, UNKNOWN = "fits", "never", "only-while-a-node-exists", "unknown"
 _MOST_GROUPS_NAMED = 3
+# What was not judged, and can by itself keep a pod off a new and empty node.
+_DECISIVE = {"resource claims", "pod affinity", RUNTIME}
 
 
 class Finding(NamedTuple):
@@ -16,19 +19,24 @@ class Finding(NamedTuple):
     reason: str
 
 
-def check(pod: Pod, groups: Sequence[Group]) -> Finding:
-    # The autoscaler takes a running node as its group's template, and a minimum keeps one running.
-    new = {g.name: _nearest(pod, g.running if g.always_has_a_node else g.new) for g in groups}
-    running = {group.name: _nearest(pod, group.running) for group in groups}
+def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
+    if isinstance(pod, str):
+        return Finding(UNKNOWN, f"not judged: {pod}")
+    new: dict[str, list[Mismatch]] = {}
+    running: dict[str, list[Mismatch]] = {}
+    for name in dict.fromkeys(group.name for group in groups):
+        named = [group for group in groups if group.name == name]
+        new[name] = _nearest(pod, [shape for group in named for shape in group.templates])
+        running[name] = _nearest(pod, [shape for group in named for shape in group.running])
+    unjudged = f"; {' and '.join(pod.unmodelled)} not judged" if pod.unmodelled else ""
     for name, found in new.items():
-        if not found and "resource claims" in pod.unmodelled:
-            return Finding(UNKNOWN, f"{name} suits it, but its resource claims were not judged")
+        if not found and _DECISIVE.intersection(pod.unmodelled):
+            return Finding(UNKNOWN, f"{name} suits what is known of it{unjudged}")
         if not found:
-            unjudged = f"; {' and '.join(pod.unmodelled)} not judged" if pod.unmodelled else ""
             return Finding(FITS, f"{name} can make a node for it{unjudged}")
     for name, found in new.items():
         if not distance(found)[0]:
-            return Finding(UNKNOWN, f"{name} may do, but {_joined(found)}")
+            return Finding(UNKNOWN, f"{name} may do, but {_joined(found)}{unjudged}")
     for name, found in running.items():
         if not distance(found)[0]:
             certain = [mismatch for mismatch in new[name] if mismatch.certain]
@@ -52,7 +60,7 @@ def warnings(groups: Sequence[Group]) -> list[str]:
         f"{group.name} has GPUs and no taint, so other pods can fill its nodes and keep them up"
         for group in groups
         if group.has_untainted_gpus
-    ]
+    ] + [f"{group.name} was not judged" for group in groups if group.is_unread]
 
 
 def _nearest(pod: Pod, shapes: Sequence[Shape]) -> list[Mismatch]:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from nodetune.cluster.objects import GPU, Node, Pod, Raw, Taint, Term, is_gpu, text
 
-NOTHING = re.compile("(?!)")
+NOTHING, ANYTHING = re.compile("(?!)"), re.compile(".*")
+# Taints that a node sheds by itself, and that an autoscaler may be told to ignore.
+_PASSING_TAINT = re.compile(r"(startup|ignore|status)-taint\.cluster-autoscaler\..*|.*not-ready")
 _ABOUT_GPUS = re.compile("gpu|accelerator", re.IGNORECASE)
 
 
@@ -18,12 +20,15 @@ class Shape:
     taints: tuple[Taint, ...]
     free: Mapping[str, int]
     host_ports: frozenset[str] = frozenset()
-    # For a node that does not exist yet: whether `free` lists every resource, the labels that can
-    # be chosen within `choices` or are `open` to any value, and those whose value is not given.
-    complete: bool = True
-    choices: Mapping[str, Term] = field(default_factory=dict)
-    open: re.Pattern[str] = NOTHING
-    unspecified: re.Pattern[str] = NOTHING
+    # The rest is for a node that does not exist yet.
+    complete: bool = True  # whether `free` lists every resource
+    surely_free: Mapping[str, int] = field(default_factory=dict)  # where `free` is only the most
+    choices: Mapping[str, Term] = field(default_factory=dict)  # labels that are chosen for the pod
+    unspecified: re.Pattern[str] = NOTHING  # labels whose value is not given
+    bounds: Mapping[str, Term] = field(default_factory=dict)  # what is known of those values
+    # Whether ExtendedResourceToleration has yet to add its tolerations. None is unknown.
+    tolerates_requests: bool | None = False
+    doubt: str = ""  # why there may be no such node
 
     @classmethod
     def of(cls, node: Node, residents: Iterable[Pod] = ()) -> "Shape":
@@ -43,16 +48,17 @@ class Mismatch(NamedTuple):
 def mismatches(pod: Pod, shape: Shape) -> list[Mismatch]:
     by_term = [list(_label_mismatches(term, shape)) for term in pod.terms]
     nearest = min(by_term, key=distance, default=[Mismatch("its node affinity has no term")])
-    taints = [
-        Mismatch(f"it does not tolerate the taint {taint}")
-        for taint in shape.taints
-        if taint.effect != "PreferNoSchedule"
-        and not any(_tolerates(t, taint) for t in pod.tolerations)
-    ]
+    doubts = [Mismatch(shape.doubt, certain=False)] if shape.doubt else []
     ports = [
         Mismatch(f"the host port {port} is taken") for port in pod.host_ports & shape.host_ports
     ]
-    return [*nearest, *taints, *ports, *_resource_mismatches(pod, shape)]
+    return [
+        *nearest,
+        *_taint_mismatches(pod, shape),
+        *ports,
+        *_resource_mismatches(pod, shape),
+        *doubts,
+    ]
 
 
 def distance(found: list[Mismatch]) -> tuple[int, int]:
@@ -63,13 +69,15 @@ def _label_mismatches(term: Term, shape: Shape) -> Iterator[Mismatch]:
     for key in dict.fromkeys(rule.key for rule in term):
         rules = tuple(rule for rule in term if rule.key == key)
         selects = f"it selects {' and '.join(map(str, rules))}"
+        allowed = shape.choices.get(key) or shape.bounds.get(key, ())
         if key in shape.labels:
             if not all(rule.allows(shape.labels[key]) for rule in rules):
                 yield Mismatch(f"{selects}, and the label is {key}={shape.labels[key]}")
-        elif key in shape.choices or shape.open.fullmatch(key):
-            allowed = shape.choices.get(key, ())
-            if not _satisfiable(rules + allowed):
-                yield Mismatch(f"{selects}, and the choice is {' and '.join(map(str, allowed))}")
+        elif not _satisfiable(rules + allowed):
+            choice = f"the choice is {' and '.join(map(str, allowed))}"
+            yield Mismatch(f"{selects}, and {choice if allowed else 'no value is both'}")
+        elif key in shape.choices or _implied(rules, allowed):
+            continue
         elif shape.unspecified.fullmatch(key):
             yield Mismatch(f"{selects}, and that label's value is not given", certain=False)
         elif not all(rule.allows(None) for rule in rules):
@@ -82,15 +90,33 @@ def _satisfiable(rules: Term) -> bool:
     return any(all(rule.allows(value) for rule in rules) for value in (*named, *near, "?", None))
 
 
+def _implied(rules: Term, bounds: Term) -> bool:
+    """Return whether every value within the bounds meets the rules."""
+    listed = (bound.values for bound in bounds if bound.operator == "In")
+    return any(all(rule.allows(v) for rule in rules for v in values) for values in listed)
+
+
 def _suggestion(rules: Term, shape: Shape) -> str:
     """Suggest the labels that the pod's author probably meant."""
     wanted = [value.lower() for rule in rules for value in rule.values if value not in ("", "true")]
     offered = [f"{key}={value}" for key, value in shape.labels.items()]
-    offered += [str(rule) for term in shape.choices.values() for rule in term]
+    offered += [str(rule) for term in {**shape.choices, **shape.bounds}.values() for rule in term]
     alike = [label for label in offered if any(value in label.lower() for value in wanted)]
     if not alike and _ABOUT_GPUS.search(rules[0].key):
         alike = [label for label in offered if _ABOUT_GPUS.search(label)]
     return f" (there is {', '.join(alike[:3])})" if alike else ""
+
+
+def _taint_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
+    for taint in shape.taints:
+        if taint.effect == "PreferNoSchedule" or any(_tolerates(t, taint) for t in pod.tolerations):
+            continue
+        reason = f"it does not tolerate the taint {taint}"
+        requested = "/" in taint.key and taint.key in pod.requests and taint.effect == "NoSchedule"
+        if requested and shape.tolerates_requests is None:
+            yield Mismatch(f"{reason}, unless the cluster has ExtendedResourceToleration", False)
+        elif not (requested and shape.tolerates_requests):
+            yield Mismatch(reason, certain=not _PASSING_TAINT.fullmatch(taint.key))
 
 
 def _tolerates(toleration: Raw, taint: Taint) -> bool:
@@ -104,11 +130,22 @@ def _tolerates(toleration: Raw, taint: Taint) -> bool:
 def _resource_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
     for name, asked in pod.requests.items():
         free = shape.free.get(name, 0)
-        if asked <= max(free, 0):
+        sure = max(0, min(free, shape.surely_free.get(name, free)))
+        if asked <= sure:
             continue
         requests = f"it requests {_amount(name, asked)} of {name}"
-        if shape.complete or name in shape.free or (is_gpu(name) and GPU in shape.free):
-            yield Mismatch(f"{requests}, and there is {_amount(name, max(free, 0))}", lacks=name)
+        # A node with NVIDIA's GPUs may offer them under other names too, as with MIG.
+        renamed = name.startswith("nvidia.com/") and shape.free.get(GPU)
+        if asked <= free:
+            between = f"between {_amount(name, sure)} and {_amount(name, free)}"
+            yield Mismatch(f"{requests}, and reserves and DaemonSets leave {between}", False)
+        elif (
+            shape.complete
+            or name in shape.free
+            or (is_gpu(name) and GPU in shape.free and not renamed)
+        ):
+            there = f"{'at most ' if sure < free else ''}{_amount(name, max(free, 0))}"
+            yield Mismatch(f"{requests}, and there is {there}", lacks=name)
         elif name != "pods":
             yield Mismatch(f"{requests}, and the amount on offer is not given", certain=False)
 
