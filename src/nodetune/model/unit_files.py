@@ -1,0 +1,164 @@
+"""Finds a systemd unit's file and drop-ins, and reads their lines."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from nodetune.model.snapshot import Snapshot
+from nodetune.model.tree import Tree
+
+# systemd's search path. The first folder that has a name wins.
+_FOLDERS = (
+    "/etc/systemd/system.control",
+    "/run/systemd/system.control",
+    "/run/systemd/transient",
+    "/run/systemd/generator.early",
+    "/etc/systemd/system",
+    "/etc/systemd/system.attached",
+    "/run/systemd/system",
+    "/run/systemd/system.attached",
+    "/run/systemd/generator",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+    "/lib/systemd/system",
+    "/run/systemd/generator.late",
+)
+_MANAGER_FILES = [f"{base}/systemd/system.conf" for base in ("/etc", "/usr/lib")]
+_MANAGER_FOLDERS = [
+    f"{base}/systemd/system.conf.d" for base in ("/etc", "/run", "/usr/local/lib", "/usr/lib")
+]
+
+
+def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
+    """Add the files and links that make up a unit, if it exists."""
+
+    def add(*patterns: str) -> None:
+        snapshot.add(tree, *patterns)
+        snapshot.add_links(tree, *patterns)
+
+    def add_name(name: str) -> None:
+        seen = set()
+        while name not in seen:
+            seen.add(name)
+            add(*(f"{folder}/{name}" for folder in _FOLDERS))
+            name = _alias_target(snapshot, name) or name
+
+    add_name(unit)
+    if not _entry(snapshot, unit):
+        return
+    # Another name for the unit matters only if it has drop-ins.
+    kind = unit.rpartition(".")[2]
+    for path in (path for folder in _FOLDERS for path in tree.glob(f"{folder}/*.{kind}.d")):
+        name = posixpath.basename(path).removesuffix(".d")
+        if any(tree.link(f"{folder}/{name}") for folder in _FOLDERS):
+            add_name(name)
+    folders = [*_drop_in_folders(snapshot, real_name(snapshot, unit)), *_MANAGER_FOLDERS]
+    add(*_MANAGER_FILES, *(f"{folder}/*.conf" for folder in folders))
+
+
+def real_name(snapshot: Snapshot, unit: str) -> str:
+    """Return the unit that an alias stands for."""
+    seen = set()
+    while unit not in seen:
+        seen.add(unit)
+        unit = _alias_target(snapshot, unit) or unit
+    return unit
+
+
+def paths_of(snapshot: Snapshot, unit: str) -> list[str]:
+    """Return the unit's files in the order that they apply; none if it is absent or masked."""
+    name = real_name(snapshot, unit)
+    main = _entry(snapshot, name)
+    if not snapshot.files.get(main):
+        return []
+    return [main, *_drop_ins(snapshot, _drop_in_folders(snapshot, name))]
+
+
+def manager_paths(snapshot: Snapshot) -> list[str]:
+    """Return systemd's own configuration files, in the order that they apply."""
+    main = [path for path in _MANAGER_FILES if path in snapshot.files][:1]
+    return [*main, *_drop_ins(snapshot, _MANAGER_FOLDERS)]
+
+
+def read_section(snapshot: Snapshot, paths: list[str], section: str) -> dict[str, list[str]]:
+    """Return each key's values. An empty assignment drops those before it."""
+    settings: dict[str, list[str]] = {}
+    for path in paths:
+        inside = False
+        for line in _lines(snapshot.files[path]):
+            key, equals, value = (part.strip(" \t") for part in line.partition("="))
+            if line.startswith("["):
+                inside = line == f"[{section}]"
+            elif inside and equals:
+                settings[key] = [*settings.get(key, []), value] if value else []
+    return settings
+
+
+def _lines(text: str) -> Iterator[str]:
+    """Yield whole lines, without comments, which may also stand inside a continued line."""
+    whole = ""
+    for line in re.split(r"\r\n|[\r\n]", text.removeprefix("\ufeff") + "\n\n"):
+        if line.lstrip(" \t").startswith(("#", ";")):
+            continue
+        if (len(line) - len(line.rstrip("\\"))) % 2:
+            whole += f"{line[:-1]} "
+        else:
+            yield (whole + line).strip(" \t")
+            whole = ""
+
+
+def _entry(snapshot: Snapshot, name: str) -> str:
+    """Return the file or link that decides what a unit's name means."""
+    for path in (f"{folder}/{name}" for folder in _FOLDERS):
+        # systemd ignores a link to the same name in another of its folders.
+        if _linked_unit(snapshot, path) != name and (
+            path in snapshot.files or path in snapshot.links
+        ):
+            return path
+    return ""
+
+
+def _alias_target(snapshot: Snapshot, name: str) -> str | None:
+    return _linked_unit(snapshot, _entry(snapshot, name))
+
+
+def _linked_unit(snapshot: Snapshot, path: str) -> str | None:
+    """Return the name that a link leads to, if that is within the search path."""
+    if path not in snapshot.links:
+        return None
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(path), snapshot.links[path]))
+    folder, name = posixpath.split(target)
+    return name if folder in _FOLDERS else None
+
+
+def _drop_in_folders(snapshot: Snapshot, unit: str) -> list[str]:
+    split = (path.rpartition("/") for path in snapshot.links)
+    linked = {name for folder, _, name in split if folder in _FOLDERS}
+    aliases = sorted(name for name in linked - {unit} if real_name(snapshot, name) == unit)
+    kind = unit.rpartition(".")[2]
+    groups = [_with_prefixes(name) for name in (unit, *aliases)]
+    return [
+        f"{folder}/{name}.d" for names in (*groups, [kind]) for folder in _FOLDERS for name in names
+    ]
+
+
+def _with_prefixes(unit: str) -> list[str]:
+    """For `a-b-c.service`, return it, `a-b-.service` and `a-.service`."""
+    stem, _, kind = unit.rpartition(".")
+    ends = [match.end() for match in re.finditer("-", stem)]
+    return [unit, *(f"{stem[:end]}.{kind}" for end in reversed(ends))]
+
+
+def _drop_ins(snapshot: Snapshot, folders: list[str]) -> list[str]:
+    """Return drop-ins sorted by name. Of one name the first folder's counts, even if masked."""
+    rank = {folder: index for index, folder in enumerate(dict.fromkeys(folders))}
+    split = (path.rpartition("/") for path in (*snapshot.files, *snapshot.links) if ".d/" in path)
+    found = sorted(
+        (name, rank[folder], f"{folder}/{name}")
+        for folder, _, name in split
+        if folder in rank and name.endswith(".conf") and not name.startswith(".")
+    )
+    first = {name: path for name, _, path in reversed(found)}
+    return [first[name] for name in sorted(first) if first[name] in snapshot.files]
