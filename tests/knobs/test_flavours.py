@@ -69,7 +69,7 @@ def test_a_flag_driven_kubelet_of_any_age_has_its_flags_replaced(node):
     node.write("/etc/default/kubelet", f"KUBELET_FLAGS={flags}\nKUBELET_NODE_LABELS=a=b\n")
     node.facts["kubelet_version"] = "Kubernetes v1.29.0"
     settings, files = tuned_settings(node, kubelet={"policy_options": ["full-pcpus-only"]})
-    assert (settings["kubeReservedCgroup"], settings["maxPods"]) == ("", "30")
+    assert (settings["kubeReservedCgroup"], settings["maxPods"]) == ("", 30)
     assert "--cpu-manager-policy-options=full-pcpus-only=true" in files["/etc/default/kubelet"]
     assert f"{paths.UNIT_FOLDER}/kubelet.slice.d/90-nodetune.conf" in files
     node.apply(kubelet={"policy_options": ["full-pcpus-only"]})
@@ -105,6 +105,7 @@ def test_what_k3s_and_rke2_cannot_do_is_refused(rancher):
     rancher.write(f"/etc/rancher/{rancher.name}/config.yaml.d/a.yaml", "kubelet-arg+: [v=2]")
     assert "overruled by its flag --cpu-manager-policy=none" in rancher.problems()
     shutil.rmtree(rancher.path(rancher.drop_ins))
+    rancher.facts["kubelet_version"] = f"{rancher.name} version v1.31.4+{rancher.name}1"
     assert "1.32 or later" in rancher.problems()
 
 
@@ -147,3 +148,15 @@ def test_a_slice_that_has_yet_to_start_is_told_by_property_once(node):
         "AllowedCPUs=0,4 CPUWeight=10000",
         "AllowedCPUs= CPUWeight=",
     ]
+
+
+def test_a_flag_driven_kubelet_gets_one_flag_for_each_policy_option(node):
+    kubelet_unit(
+        node, "EnvironmentFile=/etc/default/kubelet", "ExecStart=/bin/kubelet $KUBELET_FLAGS"
+    )
+    flag, own = "--cpu-manager-policy-options", "distribute-cpus-across-numa"
+    node.write("/etc/default/kubelet", f"KUBELET_FLAGS={flag}={own}=true\n")
+    ours = ["full-pcpus-only", "strict-cpu-reservation"]
+    _, files = tuned_settings(node, kubelet={"policy_options": ours})
+    words = files["/etc/default/kubelet"].replace('"', " ").split()
+    assert {w for w in words if flag in w} == {f"{flag}={name}=true" for name in [own, *ours]}

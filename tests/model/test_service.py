@@ -52,7 +52,9 @@ def test_generated_units_load_as_in_systemd(tmp_path, seed):
         return re.findall(rf"(?m)^\t+(?:{name}): (.*)$", dump)
 
     assert service.unit_paths == [p for p in dumped("Fragment Path|DropIn Path") if p not in links]
-    assert service.argv == through_a_shell(rf"printf '%s\0' {dumped('Command Line')[0]}".replace(" #", r" \#"))
+    assert service.argv == through_a_shell(
+        rf"printf '%s\0' {dumped('Command Line')[0]}".replace(" #", r" \#")
+    )
     assert service._environment_patterns == [path[1:] for path in dumped("EnvironmentFile")]
     if not (dumped("EnvironmentFile") or dumped("UnsetEnvironment")):
         assert service.environment == dict(line.split("=", 1) for line in dumped("Environment"))
@@ -93,7 +95,9 @@ def test_an_alias_has_the_real_units_name_and_the_drop_ins_of_both(tmp_path):
 
 def test_a_bare_variable_splits_and_a_braced_one_does_not(tmp_path):
     command = "ExecStart=-@/bin/kubelet name $A ${A} x$A $$A $UNSET ${UNSET}"
-    service = kubelet(tmp_path, "EnvironmentFile=/opt/env", "Environment=A=lost", command, env="A=1 '2 3'")
+    service = kubelet(
+        tmp_path, "EnvironmentFile=/opt/env", "Environment=A=lost", command, env="A=1 '2 3'"
+    )
     assert service.command == ["/bin/kubelet", "1", "2 3", "1 '2 3'", "x$A", "$A", ""]
 
 
@@ -133,7 +137,12 @@ def test_the_command_is_found_behind_a_wrapper(tmp_path, command):
 
 @pytest.mark.parametrize(
     "command",
-    ["/bin/kubelet ${ARGS}", ":/bin/kubelet $ARGS", "/bin/sh -c '/bin/kubelet \"$ARGS\"'", "/opt/s $ARGS"],
+    [
+        "/bin/kubelet ${ARGS}",
+        ":/bin/kubelet $ARGS",
+        "/bin/sh -c '/bin/kubelet \"$ARGS\"'",
+        "/opt/s $ARGS",
+    ],
 )
 def test_a_variable_that_does_not_become_arguments_is_known(tmp_path, command):
     service = kubelet(tmp_path, f"ExecStart={command}", s="#!/bin/sh\nexec /bin/kubelet --v=2\n")

@@ -18,7 +18,8 @@ _INLINE = [
     "V_A=1", '"V_A=1 2"', "V_B='3 4'", r'"V_B=\"5 6\" 7"', "V_C=", "V_C=%N", "V_D", r"V_D=a\tb",
 ]  # fmt: skip
 _VALUES = [
-    "1", "a b  ", '"a b"', "'a b'", '"a \\\n  b"', "a \\\n b", "'a\nV_D=b'", 'a "b c"', '"a" \'b\' c',
+    "1", "a b  ", '"a b"', "'a b'", '"a \\\n  b"', "a \\\n b",
+    "'a\nV_D=b'", 'a "b c"', '"a" \'b\' c',
     r'"a\"b\\ \n"', r"a\ ", "a\r", "", "a # b", "\"'a b' c\"", r"'a\ b'", '"a" ', "a\\\n",
 ]  # fmt: skip
 

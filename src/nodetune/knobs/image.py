@@ -63,7 +63,8 @@ def _for_an_image(change: Change) -> Change:
 
 def _remove_node_state(image: Platform, desired: DesiredState) -> list[Change]:
     checkpoints = {*image.snapshot.matching("/var/lib/kubelet/*_manager_state*")}
-    checkpoints |= {image.kubelet.checkpoint_path} if image.kubelet else set()
+    if image.kubelet:
+        checkpoints |= {image.kubelet.checkpoint_path, image.kubelet.memory_checkpoint_path}
     return [
         Remove(path) for path in (*sorted(checkpoints), *_MARKERS) if path in image.snapshot.files
     ]

@@ -7,29 +7,19 @@ from typing import Any
 
 from nodetune.claims import Claims
 from nodetune.claims.syntax import FlagsInVariable
-from nodetune.knobs import kubelet_backup, units
+from nodetune.knobs import kubelet_backup, kubelet_validation, units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Remove, Restart, Write
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
-from nodetune.platforms.kubelet.config import FLAG_OF_SETTING, Kubelet
+from nodetune.platforms.kubelet.config import Kubelet
+from nodetune.platforms.kubelet.flags import FLAG_OF_SETTING, TABLES, as_flags
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
 _DROP_IN = "90-nodetune.conf"
 _FIRST_WITH_DROP_INS = (1, 30)
-# The first release in which each needs no feature gate.
-_FIRST_WITH_OPTION = {
-    "full-pcpus-only": (1, 23),
-    "strict-cpu-reservation": (1, 33),
-    "prefer-align-cpus-by-uncorecache": (1, 34),
-}
-# The kubelet refuses each of these beside reservedSystemCPUs.
-_RESERVED_CGROUPS = {
-    "kubeReservedCgroup": "kube-reserved",
-    "systemReservedCgroup": "system-reserved",
-}
 
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
@@ -68,14 +58,23 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     if plan is None:
         return []
     if kubelet is None:
-        return ["there is no kubelet.service, and neither k3s nor RKE2; install the kubelet first"]
+        return [
+            "there is no kubelet.service, and neither k3s nor RKE2 is enabled; "
+            "install the kubelet first, or unmask or enable its unit"
+        ]
     # An image may get its kubelet only at its first boot.
-    found = [] if node.is_image and not kubelet.version else _version_problems(kubelet, plan)
+    found = [] if node.is_image and not kubelet.version else _version_problems(kubelet)
     if unreachable := node.flavour.problems(kubelet, node.is_image):
         return [*found, *unreachable]
     if plan.profile.kubelet.config and node.flavour.configured_by_flags:
         return [*found, f"kubelet.config cannot be set on {node.flavour.name}, which uses flags"]
-    return found + _overruled(_after(node, _file_changes(node, plan)), _wanted(node, plan))
+    before, after = (_after(node, _file_changes(node, wanted)) for wanted in (None, plan))
+    return [
+        *found,
+        *_overruled(after, _wanted(node, plan)),
+        *kubelet_validation.failures(before, after, None if node.is_image else node.machine),
+        *_unsupported(after),
+    ]
 
 
 def _file_changes(node: Platform, plan: Plan | None) -> list[Change]:
@@ -86,30 +85,34 @@ def _file_changes(node: Platform, plan: Plan | None) -> list[Change]:
     settings, args_file = _wanted(node, plan), kubelet.args_file
     if flavour.configured_by_flags and args_file:
         ours = {key: settings[key] for key in settings if key not in plan.profile.kubelet.config}
-        claims.keys(args_file, {f"--{FLAG_OF_SETTING[k]}": _flag(v) for k, v in ours.items()})
+        claims.keys(args_file, as_flags(ours))
         return claims.changes()
     folder = kubelet.drop_in_folder
     claims.file(f"{folder}/{_DROP_IN}", render("kubelet.conf", settings=settings))
-    if args_file and (args_file in claims.held or "config-dir" not in kubelet.flags):
+    if args_file and (args_file in claims.held or not kubelet.flags.get("config-dir")):
         claims.keys(args_file, {"--config-dir": folder})
     claims.files(flavour.files_for_kubelet_flags([f"--config-dir={folder}"]))
     return claims.changes()
 
 
 def _wanted(node: Platform, plan: Plan) -> dict[str, Any]:
-    existing, asked = _after(node, _file_changes(node, None)).settings(), plan.profile.kubelet
+    untuned = _after(node, _file_changes(node, None))
+    existing, asked = untuned.with_drop_ins().settings(), plan.profile.kubelet
     wanted: dict[str, Any] = {
         "cpuManagerPolicy": "static",
         "reservedSystemCPUs": str(plan.housekeeping),
         # Even where they are unset: a join or an upgrade can bring them.
-        **dict.fromkeys(_RESERVED_CGROUPS, ""),
+        **dict.fromkeys(kubelet_validation.RESERVED_CGROUPS, ""),
     }
     if asked.policy_options:
         others = existing.get("cpuManagerPolicyOptions") or {}
         wanted["cpuManagerPolicyOptions"] = others | dict.fromkeys(asked.policy_options, "true")
     if asked.topology_policy:
         wanted["topologyManagerPolicy"] = asked.topology_policy
-    elif not existing.get("topologyManagerPolicy") and plan.topology_manager:
+    # A drop-in overrules the main file, so this default waits until that file is known.
+    elif plan.topology_manager and not (
+        existing.get("topologyManagerPolicy") or untuned.awaits_config
+    ):
         wanted["topologyManagerPolicy"] = "best-effort"
     if not (node.flavour.join_sets_static_pod_path or existing.get("staticPodPath")):
         wanted["staticPodPath"] = paths.PROBE_MANIFESTS
@@ -122,56 +125,51 @@ def _after(node: Platform, found: list[Change]) -> Kubelet:
     return kubelet
 
 
-def _flag(value: str | dict[str, str]) -> str:
-    return value if isinstance(value, str) else ",".join(f"{k}={v}" for k, v in value.items())
-
-
-def _version_problems(kubelet: Kubelet, plan: Plan) -> list[str]:
+def _version_problems(kubelet: Kubelet) -> list[str]:
     version = kubelet.version
     if version is None:
         return ["the kubelet's version is unknown: `kubelet --version` fails on the node"]
-    options = plan.profile.kubelet.policy_options
-    needs = {f"has no policy option {name}": _FIRST_WITH_OPTION[name] for name in options}
-    if not kubelet.flavour.configured_by_flags:
-        needs["reads no drop-ins"] = _FIRST_WITH_DROP_INS
+    if version >= _FIRST_WITH_DROP_INS or kubelet.flavour.configured_by_flags:
+        return []
     return [
-        "kubelet {}.{} {}; upgrade to {}.{}".format(*version, lack, *first)
-        for lack, first in needs.items()
-        if version < first
+        "kubelet {}.{} reads no drop-ins; upgrade to {}.{}".format(*version, *_FIRST_WITH_DROP_INS)
     ]
 
 
 def _overruled(kubelet: Kubelet, ours: dict[str, Any]) -> list[str]:
+    if not (kubelet.flags.get("config-dir") or kubelet.flavour.configured_by_flags):
+        variable, files = kubelet.flavour.args_variable, kubelet.service.environment_files
+        return [
+            f"the kubelet would not get --config-dir through {variable}; see {', '.join(files)}"
+        ]
     found, settings = [], kubelet.settings()
     for key, value in ours.items():
-        # The other flags are named as their keys are.
-        named = (name for name in kubelet.flags if name.replace("-", "") == key.lower())
-        flag = FLAG_OF_SETTING.get(key) or next(named, "")
-        # The kubelet merges feature gates with its files, and takes every other flag whole.
-        by_flag = flag in kubelet.flags and key not in (*FLAG_OF_SETTING, "featureGates")
-        if by_flag or not _includes(settings.get(key), value):
-            by = f"a later drop-in in {kubelet.drop_in_folder}"
-            if flag in kubelet.flags:
-                by = f"its flag --{flag}={kubelet.flags[flag]}"
+        by_unread_flag = key not in FLAG_OF_SETTING and kubelet.flag_of(key)
+        if by_unread_flag or not _includes(settings.get(key), value):
+            entries = value if key in TABLES and isinstance(value, dict) else {}
+            lost = (n for n in entries if not _includes(settings.get(key, {}).get(n), entries[n]))
+            merges = key == "featureGates" or not kubelet.flag_of(key)
+            by = kubelet.source(key, next(lost, "") if merges else "")
+            by = f"a later drop-in, {by}" if by.startswith("/") else by
             found.append(f"the kubelet's {key} is overruled by {by}; remove that")
-    for key, name in _RESERVED_CGROUPS.items():
-        if name in (settings.get("enforceNodeAllocatable") or []):
-            found.append(
-                f"the kubelet cannot reserve CPUs while it enforces {key}; "
-                f"take {name} out of enforceNodeAllocatable"
-            )
-    if (settings.get("cgroupRoot") or "/") != "/":
-        found.append(
-            "a kubelet with a cgroupRoot is unsupported: its pods would count as host services"
-        )
     return found
+
+
+def _unsupported(kubelet: Kubelet) -> list[str]:
+    settings = kubelet.settings()
+    usual = {"cgroupRoot": ("", "/"), "cgroupsPerQOS": (True,)}
+    return [
+        f"this {key} is unsupported, since pods would count as host services; "
+        f"remove it from {kubelet.source(key)}"
+        for key, values in usual.items()
+        if key in settings and settings[key] not in values
+    ]
 
 
 def _includes(present: Any, wanted: Any) -> bool:
     if isinstance(wanted, dict) and isinstance(present, dict):
         return all(_includes(present.get(key), value) for key, value in wanted.items())
-    # A flag's value is text.
-    return present in (wanted, str(wanted))
+    return bool(present == wanted)
 
 
 _READS = Reads(files=[paths.KUBELET_BACKUP, paths.KUBELET_UNDONE])

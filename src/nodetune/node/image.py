@@ -49,7 +49,7 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
         root=os.access(tree.real("/etc"), os.W_OK),
         identity_of_root=identity_of_root(root),
         lacks=_missing_programs(tree),
-        credentials=_non_empty_files(tree, _CREDENTIALS),
+        credentials=_non_empty_files(tree, (*_CREDENTIALS, *kubelet.detect(taken).credentials)),
         host_identity=_non_empty_files(tree, _IDENTITY),
         **_kernel(tree),
         **_programs(tree, taken),

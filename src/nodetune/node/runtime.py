@@ -8,16 +8,17 @@ import shutil
 
 from nodetune.errors import NodetuneError
 from nodetune.model.pod import Pod
+from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
 from nodetune.node import commands
+from nodetune.platforms import kubelet
 from nodetune.platforms.container import Container, containers
 from nodetune.platforms.gpu_allocations import GpuAllocations
-from nodetune.platforms.kubelet import EMBEDDED_RUNTIMES
 
 
 def ctr() -> list[str]:
     """Return the command of containerd's client, set to the kubelet's containers."""
-    for runtime in EMBEDDED_RUNTIMES:
+    if runtime := kubelet.collect(Snapshot(), Folder("/")).embedded_runtime:
         socket = f"{runtime.state}/containerd.sock"
         if os.path.exists(socket) and shutil.which(runtime.ctr[0]):
             return [*runtime.ctr, "--address", socket, "-n", "k8s.io"]

@@ -10,9 +10,11 @@ from concurrent import futures
 from typing import NamedTuple
 
 from nodetune.model.service import parse_flags
+from nodetune.model.snapshot import Snapshot
+from nodetune.model.tree import Folder
 from nodetune.node import commands, files
 from nodetune.node.cgroups import ROOT
-from nodetune.platforms.kubelet import FLAVOURS, READS, UNITS
+from nodetune.platforms.kubelet import FLAVOURS, UNITS, collect
 from nodetune.tiers import LOWER_NO_IDLE, RAISE, kubelet
 
 _PROGRAMS = {flavour.program for flavour in FLAVOURS}
@@ -113,8 +115,8 @@ class ModeDetector:
 
     def _names_gate(self, command: list[str]) -> bool:
         flags = parse_flags(command)
-        embedded = (flavour for flavour in FLAVOURS if flavour.embedded_runtime)
-        patterns = [*READS.files, *(f"{flavour.drop_ins}/*" for flavour in embedded)]
+        snapshot, patterns = Snapshot(), []
+        collect(snapshot, Folder(self._root or "/"))
         if "config" in flags:
             patterns.append(flags["config"])
         if "config-dir" in flags:
@@ -124,7 +126,10 @@ class ModeDetector:
             for pattern in patterns
             for path in glob.glob(self._root + pattern, recursive=True)
         ]
-        return any(kubelet.READ_BACK_GATE in text for text in (*command, *configs))
+        return any(
+            kubelet.READ_BACK_GATE in text
+            for text in (*command, *configs, *snapshot.files.values())
+        )
 
 
 def _changed_s(program: str) -> float | None:

@@ -11,12 +11,10 @@ from nodetune.model.hardware import collect_hardware
 from nodetune.model.ledger import Ledger
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
-from nodetune.model.service import Service, parse_flags
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
 from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.gpu_allocations import kubelet_command
-from nodetune.platforms.kubelet.flavour import kubelet_root
 from nodetune.platforms.running_pods import RunningPods
 
 # The node's identity and general state, which belong to no one knob.
@@ -49,9 +47,10 @@ _STATE = Reads(
 def collect(tree: Tree, reads: Reads) -> Snapshot:
     """Read the hardware, the kubelet, the runtime, nodetune's own state, and `reads`."""
     snapshot = collect_hardware(tree)
-    Reads.union([_STATE, kubelet.READS, reads]).add_to(snapshot, tree)
-    _add_kubelet_config(snapshot, tree)
-    runtime.collect(snapshot, tree, kubelet.detect(snapshot))
+    Reads.union([_STATE, reads]).add_to(snapshot, tree)
+    snapshot.facts["kubelet_command"] = kubelet_command(tree)
+    flavour = kubelet.collect(snapshot, tree)
+    runtime.collect(snapshot, tree, flavour)
     # Whoever needs the plan or the ledger reports what is wrong with it.
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
         snapshot.add(tree, *Plan.load(snapshot.files.get(paths.PLAN, "")).profile.kernel_files)
@@ -59,25 +58,8 @@ def collect(tree: Tree, reads: Reads) -> Snapshot:
         ledger = Ledger.read(snapshot.files.get, "")
         snapshot.add(tree, *(path for path in ledger.entries if path not in snapshot.files))
     snapshot.facts["pods"] = asdict(RunningPods.read(tree))
-    snapshot.facts["kubelet_command"] = kubelet_command(tree)
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)
     generator = tree.read("/usr/sbin/grub-mkconfig") or b""
     snapshot.facts["grub_reads_drop_ins"] = b"default/grub.d" in generator
     return snapshot
-
-
-def _add_kubelet_config(snapshot: Snapshot, tree: Tree) -> None:
-    flavour = kubelet.detect(snapshot)
-    service = Service.read(snapshot, flavour.unit)
-    if service is None:
-        return
-    flags = {} if flavour.embedded_runtime else parse_flags(service.command)
-    snapshot.add(
-        tree,
-        flags.get("config", "/"),
-        f"{flavour.drop_ins}/*.conf",
-        f"{flags.get('config-dir', flavour.drop_ins).rstrip('/')}/*.conf",
-        f"{kubelet_root(flags)}/cpu_manager_state",
-        f"{kubelet_root(flags)}/memory_manager_state",
-    )

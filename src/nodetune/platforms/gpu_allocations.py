@@ -112,7 +112,7 @@ def _kubelet_roots(tree: Tree) -> set[str]:
     """Return every kubelet root that is configured anywhere. An unused one does no harm."""
     texts = [" ".join(kubelet_command(tree))]
     snapshot = Snapshot()
-    kubelet.READS.add_to(snapshot, tree)
+    kubelet.collect(snapshot, tree)
     services = filter(None, (Service.read(snapshot, unit) for unit in kubelet.UNITS))
     texts += [*(" ".join(service.command) for service in services), *snapshot.files.values()]
     named = re.findall(r"""root[-_]dir[= ]["']?(/[^\s"',\]*]+)""", "\n".join(texts))

@@ -4,7 +4,9 @@ import pkgutil
 
 from nodetune.model import paths
 from nodetune.model.reads import Reads
+from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.tree import Tree
 from nodetune.platforms.kubelet.flavour import Flavour
 
 
@@ -21,6 +23,7 @@ FLAVOURS = (
     _load("nodeadm:Nodeadm"),
     _load("aks:Aks"),
     _load("gke:Gke"),
+    _load("kubespray:Kubespray"),
     _load("kubeadm:Kubeadm"),  # last, since it matches any node
 )
 UNITS = sorted({flavour.unit for flavour in FLAVOURS})
@@ -29,7 +32,22 @@ READS = Reads.union([Reads(services=UNITS), *(flavour.reads for flavour in FLAVO
 
 
 def detect(snapshot: Snapshot) -> Flavour:
-    """Return the node's flavour: the first that is running, or else the first that is installed."""
+    """Return the node's flavour: the first that is running, or else the first that is enabled."""
     found = [flavour for flavour in FLAVOURS if flavour.detect(snapshot)]
     running = (f for f in found if paths.invocation_link(f.unit) in snapshot.links)
-    return next(running, found[0])
+    chosen = next(running, found[0])
+    if Service.read(snapshot, chosen.unit) is None:
+        # An image may leave it to the first boot to enable its only unit.
+        installed = [flavour for flavour in FLAVOURS if Service.read(snapshot, flavour.unit)]
+        chosen = installed[0] if len(installed) == 1 else chosen
+    return chosen.located(snapshot)
+
+
+def collect(snapshot: Snapshot, tree: Tree) -> Flavour:
+    """Add the kubelet's unit, configuration and checkpoints, and return the node's flavour."""
+    READS.add_to(snapshot, tree)
+    snapshot.add_links(tree, *map(paths.invocation_link, UNITS))
+    flavour = detect(snapshot)
+    if service := Service.read(snapshot, flavour.unit):
+        flavour.collect(snapshot, tree, service)
+    return flavour.located(snapshot)

@@ -3,41 +3,32 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model import envfile
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.documents import merge
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.kubelet.documents import read_json, read_yaml
+from nodetune.platforms.kubelet.documents import drop_ins_below, read_json, read_yaml
+from nodetune.platforms.kubelet.flags import (
+    FLAG_OF_SETTING,
+    TABLES,
+    Arguments,
+    apply_flags,
+    is_true,
+)
 from nodetune.platforms.kubelet.flavour import Flavour, kubelet_root
 
-FLAG_OF_SETTING = {
-    "cpuManagerPolicy": "cpu-manager-policy",
-    "cpuManagerPolicyOptions": "cpu-manager-policy-options",
-    "reservedSystemCPUs": "reserved-cpus",
-    "topologyManagerPolicy": "topology-manager-policy",
-    "systemReservedCgroup": "system-reserved-cgroup",
-    "kubeReservedCgroup": "kube-reserved-cgroup",
-    "systemReserved": "system-reserved",
-    "kubeReserved": "kube-reserved",
-    "enforceNodeAllocatable": "enforce-node-allocatable",
-    "staticPodPath": "pod-manifest-path",
-    "memoryManagerPolicy": "memory-manager-policy",
-    "maxPods": "max-pods",
-    "cgroupRoot": "cgroup-root",
-    "healthzPort": "healthz-port",
-    "healthzBindAddress": "healthz-bind-address",
-}
+_KEY_IN_ANY_CASE = {key.lower(): key for key in FLAG_OF_SETTING}
 
 
 @dataclass(frozen=True)
 class Kubelet:
     service: Service
-    flags: dict[str, str]
+    arguments: Arguments
     snapshot: Snapshot
     flavour: Flavour
 
@@ -46,7 +37,12 @@ class Kubelet:
         service = Service.read(snapshot, flavour.unit)
         if service is None:
             return None
-        return cls(service, flavour.flags(snapshot, service), snapshot, flavour)
+        return cls(service, flavour.arguments(snapshot, service), snapshot, flavour)
+
+    @cached_property
+    def flags(self) -> dict[str, str]:
+        """Each flag's last value."""
+        return dict(self.arguments)
 
     @property
     def args_file(self) -> str | None:
@@ -76,7 +72,26 @@ class Kubelet:
 
     @property
     def drop_in_folder(self) -> str:
-        return self.flags.get("config-dir", self.flavour.drop_ins).rstrip("/")
+        return self.service.absolute(self.flags.get("config-dir") or self.flavour.drop_ins)
+
+    @property
+    def config_path(self) -> str | None:
+        return self.service.absolute(self.flags["config"]) if self.flags.get("config") else None
+
+    @property
+    def awaits_config(self) -> bool:
+        """Whether its configuration file is still to come, as before `kubeadm join`."""
+        return bool(self.config_path) and self.config_path not in self.snapshot.files
+
+    @cached_property
+    def drop_ins(self) -> list[str]:
+        """Its drop-ins, in the order that they apply. A copy is named by its source."""
+        if not self.flags.get("config-dir"):
+            return []
+        found = {path: path for path in drop_ins_below(self.snapshot, self.drop_in_folder)}
+        found.update(self.flavour.copied_drop_ins(self.snapshot, self.service))
+        # A subfolder is read where its name falls among the files beside it.
+        return [found[path] for path in sorted(found, key=lambda path: path.split("/"))]
 
     @property
     def checkpoint_path(self) -> str:
@@ -88,19 +103,73 @@ class Kubelet:
 
     def settings(self) -> dict[str, Any]:
         """Return the settings that the kubelet would run with if it started now."""
-        merged = dict(read_yaml(self.snapshot, self.flags.get("config", "")))
-        names = self.snapshot.children(self.drop_in_folder) if "config-dir" in self.flags else []
-        for name in names:
-            merged = merge(merged, read_yaml(self.snapshot, f"{self.drop_in_folder}/{name}"))
-        for key, flag in FLAG_OF_SETTING.items():
-            if flag in self.flags:
-                value = self.flags[flag]
-                merged[key] = dict(re.findall(r"([^,=]+)=([^,]*)", value)) or value
-        return merged
+        main, *drop_ins = map(self._table, [self.config_path or "", *self.drop_ins])
+        merged = _patch(dict(self.flavour.defaults), main)
+        for table in drop_ins:
+            merged = _patch(merged, table)
+        # Drop-ins are decoded without regard to case, and with their keys sorted.
+        for key in sorted(merged.keys() & set().union(*drop_ins)):
+            if key > (known := _KEY_IN_ANY_CASE.get(key.lower(), key)):
+                merged[known] = _patch(merged.get(known), merged.pop(key))
+        return apply_flags(merged, self.arguments)
+
+    def with_drop_ins(self) -> Kubelet:
+        """Return the kubelet as it would be once it reads its drop-in folder."""
+        if self.flags.get("config-dir") or self.flavour.configured_by_flags:
+            return self
+        return replace(self, arguments=[*self.arguments, ("config-dir", self.drop_in_folder)])
+
+    def flag_of(self, key: str) -> str | None:
+        """Return the name of the flag that sets a key, if the kubelet is given it."""
+        flag = FLAG_OF_SETTING.get(key)
+        named = (n for n in self.flags if n == flag or n.replace("-", "") == key.lower())
+        return next(named, None)
+
+    def source(self, key: str, entry: str = "") -> str:
+        """Say which file or flag decides a key, or one entry of its table."""
+        flag = self.flag_of(key)
+        if values := [v for name, v in self.arguments if name == flag and entry in v]:
+            spelled = re.compile(rf"(?m)^[^#\n]*{str(flag).replace('-', '[-_]')}(?![\w-])")
+            paths = self.flavour.argument_files(self.snapshot, self.service)
+            named = [p for p in paths if spelled.search(self.snapshot.files.get(p, ""))]
+            return f"its flag --{flag}={values[-1]}" + (f", from {named[-1]}" if named else "")
+        found = [
+            (name, index, path, value[entry] if entry else value)
+            for index, path in enumerate([self.config_path or "", *self.drop_ins])
+            for name, value in self._table(path).items()
+            if name == key or (index and name.lower() == key.lower())
+            if not entry or entry in (value or {})
+        ]
+        if not found:
+            return "its defaults"
+        # Of two spellings the one that sorts last wins, and of two files the later.
+        *_, path, winner = max(found, key=lambda each: each[:2])
+        # Our drop-in repeats the node's own options.
+        return next(path for *_, path, value in found if value == winner) if entry else path
 
     def has_option(self, name: str) -> bool:
-        options = self.settings().get("cpuManagerPolicyOptions") or {}
-        return str(options.get(name)).lower() == "true"
+        return is_true(self.settings().get("cpuManagerPolicyOptions", {}).get(name))
+
+    def memory_eviction_threshold(self) -> str | None:
+        """Return evictionHard's memory.available, or None where its default cannot be told."""
+        if threshold := self.settings().get("evictionHard", {}).get("memory.available"):
+            return str(threshold)
+        if self.flag_of("evictionHard"):
+            return "0"
+        if self.awaits_config or not self.config_path:
+            return None
+        main = self._table(self.config_path)
+        has_default = main.get("evictionHard") is None or main.get("mergeDefaultEvictionSettings")
+        return "100Mi" if has_default else "0"
+
+    def _table(self, path: str) -> dict[str, Any]:
+        table = read_yaml(self.snapshot, path)
+        for key, value in table.items():
+            if _KEY_IN_ANY_CASE.get(key.lower()) in TABLES and not isinstance(
+                value, (dict, type(None))
+            ):
+                raise NodetuneError(f"{key} in {path} is not a table")
+        return table
 
     def checkpoint(self) -> dict[str, Any]:
         return read_json(self.snapshot, self.checkpoint_path)
@@ -133,6 +202,15 @@ class Kubelet:
         if self.has_option("strict-cpu-reservation"):
             return shared | held == online - reserved
         return shared | held == online and reserved <= shared
+
+
+def _patch(earlier: Any, later: Any) -> Any:
+    """Apply a JSON merge patch: tables merge, null deletes, and all else replaces."""
+    if not isinstance(later, dict):
+        return later
+    if isinstance(earlier, dict):
+        later = {**earlier, **{key: _patch(earlier.get(key), v) for key, v in later.items()}}
+    return {key: value for key, value in later.items() if value is not None}
 
 
 def reserved_millicpus(settings: dict[str, Any]) -> int:

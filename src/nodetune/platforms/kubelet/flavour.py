@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from nodetune.model import paths
 from nodetune.model.reads import Reads
-from nodetune.model.service import Service, parse_flags
+from nodetune.model.service import Service, flag_pairs
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.tree import Tree
+from nodetune.platforms.kubelet.documents import collect_drop_ins
+from nodetune.platforms.kubelet.flags import Arguments
 
 if TYPE_CHECKING:
     from nodetune.platforms.kubelet.config import Kubelet
@@ -37,6 +40,8 @@ class Flavour:
     args_files: tuple[str, ...] = ("/etc/default/kubelet", "/etc/sysconfig/kubelet")
     configured_by_flags = False  # its flags would overrule a drop-in
     join_sets_static_pod_path = False
+    defaults: Mapping[str, object] = {}  # settings that it writes only as it starts
+    credentials: tuple[str, ...] = ()  # files that it has once it has joined a cluster
     embedded_runtime: EmbeddedRuntime | None = None
     agent_wanted_by = paths.BOOT_TARGET
     apply_unit_ordering: tuple[str, ...] = ()  # lines for nodetune-apply.service
@@ -52,16 +57,46 @@ class Flavour:
         """Return whether this unit is laid out in this flavour's way."""
         return service.expands(self.args_variable)
 
-    def flags(self, snapshot: Snapshot, service: Service) -> dict[str, str]:
-        """Return the flags that the kubelet would start with."""
-        # A wrapper script can add flags that only the running process shows.
-        running = parse_flags(snapshot.facts.get("kubelet_command", []))
-        hidden = {} if re.match(r"\S*/kubelet(\s|$)", service.exec_start) else running
-        return {**parse_flags(service.command), **hidden}
+    def located(self, snapshot: Snapshot) -> Flavour:
+        """Return this flavour with the folders that the node's configuration gives it."""
+        return self
+
+    def collect(self, snapshot: Snapshot, tree: Tree, service: Service) -> None:
+        """Add the kubelet's configuration and checkpoints to the snapshot."""
+        flags = dict(self.arguments(snapshot, service))
+        folder = service.absolute(flags.get("config-dir") or self.drop_ins)
+        snapshot.add(tree, service.absolute(flags.get("config", "/")))
+        snapshot.add_links(tree, folder)
+        for path in {folder, self.drop_ins}:
+            collect_drop_ins(snapshot, tree, path)
+        collect_checkpoints(snapshot, tree, flags)
+
+    def arguments(self, snapshot: Snapshot, service: Service) -> Arguments:
+        """Return the flags that the kubelet would start with, in order."""
+        configured = flag_pairs(service.command)
+        if service.argv == service.command and not service.script:
+            return configured
+        # A wrapper can add flags that only the running process shows.
+        running = flag_pairs(snapshot.facts.get("kubelet_command", []))
+        return [*(pair for pair in configured if pair[0] not in dict(running)), *running]
+
+    def argument_files(self, snapshot: Snapshot, service: Service) -> list[str]:
+        """Return the files that can hold a flag."""
+        return [*service.unit_paths, *service.environment_files, service.script or ""]
+
+    def copied_drop_ins(self, snapshot: Snapshot, service: Service) -> dict[str, str]:
+        """Return the source of each file that is copied into the drop-in folder at every start."""
+        return {}
 
     def problems(self, kubelet: Kubelet, in_image: bool) -> list[str]:
         """Return the reasons why our settings could not reach the kubelet."""
-        if kubelet.args_file or ("config-dir" in kubelet.flags and not self.configured_by_flags):
+        named, folder = kubelet.flags.get("config-dir", ""), kubelet.drop_in_folder
+        if folder in kubelet.snapshot.links and not (self.configured_by_flags or named[-1:] == "/"):
+            return [
+                f"{folder} is a symbolic link, which the kubelet's --config-dir does not follow; "
+                f"start it with --config-dir={folder}/"
+            ]
+        if kubelet.args_file or (named and not self.configured_by_flags):
             return []
         return [
             f"the kubelet has no --config-dir, and takes no {self.args_variable} from "
@@ -75,6 +110,11 @@ class Flavour:
     def files_for_containerd_config(self, config: str) -> dict[str, str]:
         """Return the files that keep this TOML where the platform rewrites its own at boot."""
         return {}
+
+
+def collect_checkpoints(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
+    root = kubelet_root(flags)
+    snapshot.add(tree, f"{root}/cpu_manager_state", f"{root}/memory_manager_state")
 
 
 def kubelet_root(flags: dict[str, str]) -> str:

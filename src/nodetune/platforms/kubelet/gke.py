@@ -12,4 +12,4 @@ class Gke(Flavour):
     )
 
     def runs(self, service: Service) -> bool:
-        return service.exec_start.startswith("/home/kubernetes/")
+        return "".join(service.argv).startswith("/home/kubernetes/")

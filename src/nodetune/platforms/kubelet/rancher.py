@@ -3,63 +3,164 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from nodetune.errors import NodetuneError
 from nodetune.model import paths
 from nodetune.model.reads import Reads
-from nodetune.model.service import Service, parse_flags
+from nodetune.model.service import Service, flag_pairs, parse_flags
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.kubelet.documents import read_yaml
-from nodetune.platforms.kubelet.flavour import EmbeddedRuntime, Flavour
+from nodetune.model.tree import Tree
+from nodetune.platforms.kubelet.documents import collect_drop_ins, drop_ins_below, read_yaml
+from nodetune.platforms.kubelet.flags import Arguments, is_true
+from nodetune.platforms.kubelet.flavour import EmbeddedRuntime, Flavour, collect_checkpoints
 
 if TYPE_CHECKING:
     from nodetune.platforms.kubelet.config import Kubelet
 
 _FIRST_WITH_DROP_INS = (1, 32)
+# A snapshot is taken without a YAML library, so these find the paths that it must follow.
+_PATH = r"""["']?([\w/.~][^\s"',\]}]*)"""
+_DATA_DIR = re.compile(rf"""(?:^|[\s{{,"'])(?:data-dir|d)["']? *:\s*{_PATH}""")
+_KUBELET_PATH = re.compile(
+    rf"""(?<!\w)(config|config-dir|root[-_]dir)(?:[+-]?=|["']?\s*(?:,|\n *-)\s*){_PATH}"""
+)
+_COPIES = {"config": "10-cli-config.conf", "config-dir": "20-cli-config-dir"}
 
 
 class _Rancher(Flavour):
     ctr: tuple[str, ...]
+    join_sets_static_pod_path = True
 
-    def __init__(self, unit: str) -> None:
-        etc = f"/var/lib/rancher/{self.name}/agent/etc"
-        config = f"/etc/rancher/{self.name}/config.yaml"
-        self.unit, self.program, self.drop_ins = unit, self.name, f"{etc}/kubelet.conf.d"
-        self.embedded_runtime = EmbeddedRuntime(
-            f"{etc}/containerd/config.toml", "/run/k3s/containerd", self.ctr
+    def __init__(self, unit: str, data_dir: str = "") -> None:
+        self.unit, self.program = unit, self.name
+        self._data_dir = data_dir or f"/var/lib/rancher/{self.name}"
+        self._default_config = f"/etc/rancher/{self.name}/config.yaml"
+        agent = f"{self._data_dir}/agent"
+        self.drop_ins = f"{agent}/etc/kubelet.conf.d"
+        self.defaults = {"staticPodPath": f"{agent}/pod-manifests"}
+        self.credentials = (f"{agent}/client-kubelet.key",)
+        self.embedded_runtime: EmbeddedRuntime = EmbeddedRuntime(
+            f"{agent}/etc/containerd/config.toml",
+            "/run/k3s/containerd",
+            tuple(word.format(data_dir=self._data_dir) for word in self.ctr),
         )
-        self._configs = [config, f"{config}.d/*.yaml", f"{config}.d/*.yml"]
-        self.reads = Reads(
-            files=[self.embedded_runtime.config, *self._configs], links=[paths.enabling_link(unit)]
-        )
+        self.reads = Reads(files=[self._default_config], links=[paths.enabling_link(unit)])
 
     def detect(self, snapshot: Snapshot) -> bool:
         # RKE2 installs both of its units, and any of them can stand beside an unused kubelet's.
         links = {paths.invocation_link(self.unit), paths.enabling_link(self.unit)}
         return not links.isdisjoint(snapshot.links)
 
-    def flags(self, snapshot: Snapshot, service: Service) -> dict[str, str]:
-        """Return the `kubelet-arg` values from the configuration files and the command line."""
-        arguments: list[object] = []
-        for path in (path for pattern in self._configs for path in snapshot.matching(pattern)):
-            for key, value in read_yaml(snapshot, path).items():
-                if key in ("kubelet-arg", "kubelet-arg+"):
-                    earlier = arguments if key.endswith("+") else []
-                    arguments = [*earlier, *(value if isinstance(value, list) else [value])]
-        arguments += re.findall(r"--kubelet-arg[= ](\S+)", " ".join(service.command))
-        flags = parse_flags([f"--{argument}" for argument in arguments])
-        # Whatever folder is named there, its files are copied into this one.
-        return {**flags, "config-dir": self.drop_ins}
+    def located(self, snapshot: Snapshot) -> _Rancher:
+        service = Service.read(snapshot, self.unit)
+        if service is None:
+            return self
+        named = _DATA_DIR.findall(self._config_text(snapshot, service))
+        return type(self)(self.unit, self._choose_data_dir(service, named))
+
+    def collect(self, snapshot: Snapshot, tree: Tree, service: Service) -> None:
+        config = self._config(service)
+        snapshot.add(tree, config, *filter(_is_yaml, tree.glob(f"{config}.d/*")))
+        here = self.located(snapshot)
+        snapshot.add(tree, here.embedded_runtime.config)
+        collect_drop_ins(snapshot, tree, here.drop_ins)
+        collect_checkpoints(snapshot, tree, {})
+        text = "\n".join([self._config_text(snapshot, service), ",".join(service.command)])
+        for flag, path in _KUBELET_PATH.findall(text.replace(",--kubelet-arg", "")):
+            if flag == "config":
+                snapshot.add(tree, service.absolute(path))
+            elif flag == "config-dir":
+                collect_drop_ins(snapshot, tree, service.absolute(path))
+            else:
+                collect_checkpoints(snapshot, tree, {"root-dir": path})
+
+    def arguments(self, snapshot: Snapshot, service: Service) -> Arguments:
+        given = self._kubelet_arguments(snapshot, service)
+        return [*(pair for pair in given if pair[0] not in _COPIES), ("config-dir", self.drop_ins)]
+
+    def argument_files(self, snapshot: Snapshot, service: Service) -> list[str]:
+        return [*self._config_files(snapshot, service), *super().argument_files(snapshot, service)]
+
+    def copied_drop_ins(self, snapshot: Snapshot, service: Service) -> dict[str, str]:
+        given, copies = dict(self._kubelet_arguments(snapshot, service)), {}
+        for flag, name in _COPIES.items():
+            if flag in given and not given[flag].startswith(self.drop_ins):
+                source = service.absolute(given[flag])
+                for path in [source] if flag == "config" else drop_ins_below(snapshot, source):
+                    copies[f"{self.drop_ins}/{name}{path.removeprefix(source)}"] = path
+        return copies
 
     def problems(self, kubelet: Kubelet, in_image: bool) -> list[str]:
-        will_read = in_image and (kubelet.version or (0, 0)) >= _FIRST_WITH_DROP_INS
-        reads = will_read or kubelet.snapshot.matching(f"{self.drop_ins}/00-*")
-        if reads and "root-dir" not in kubelet.flags:
-            return []
-        return [
-            f"{self.name} must be 1.32 or later, have started once, and use the default "
-            f"data-dir and kubelet root-dir, so that it reads {self.drop_ins}"
+        snapshot, service = kubelet.snapshot, kubelet.service
+        config, options = self._config(service), self._options(snapshot, service)
+        files = ", ".join(self._config_files(snapshot, service))
+        named = [str(value) for key in ("d", "data-dir") for value in options.get(key, [])]
+        if re.match("/https?:", config):
+            return [f"{self.name} takes its --config from a URL, which nodetune cannot read"]
+        if (self._choose_data_dir(service, named) or self._data_dir) != self._data_dir:
+            return [f"cannot follow data-dir in {files}; write it once, as a plain path"]
+        switches = [
+            *options.get("disable-agent", []),
+            parse_flags(service.command).get("disable-agent"),
         ]
+        if any(value == "" or is_true(value) for value in switches):
+            return [f"{self.name} runs no kubelet, since it has disable-agent"]
+        has_written = snapshot.matching(f"{self.drop_ins}/00-{self.name}-*")
+        if not has_written and (kubelet.version or (0, 0)) < _FIRST_WITH_DROP_INS:
+            return [f"{self.name} must be 1.32 or later, so that it reads {self.drop_ins}"]
+        return []
+
+    def _config(self, service: Service) -> str:
+        flagged = (value for name, value in flag_pairs(service.command) if name in ("config", "c"))
+        named = service.environment.get(f"{self.name.upper()}_CONFIG_FILE") or next(flagged, "")
+        return service.absolute(named or self._default_config)
+
+    def _config_files(self, snapshot: Snapshot, service: Service) -> list[str]:
+        config = self._config(service)
+        below = (f"{config}.d/{name}" for name in snapshot.children(f"{config}.d"))
+        return [path for path in (config, *filter(_is_yaml, below)) if path in snapshot.files]
+
+    def _config_text(self, snapshot: Snapshot, service: Service) -> str:
+        texts = (snapshot.files[path] for path in self._config_files(snapshot, service))
+        return re.sub(r"(?m)(^|\s)#.*", "", "\n".join(texts).replace("\ufeff", ""))
+
+    def _choose_data_dir(self, service: Service, in_files: list[str]) -> str:
+        """The command line overrules the files, which overrule the environment."""
+        flagged = [v for name, v in flag_pairs(service.command) if name in ("data-dir", "d")]
+        variable = service.environment.get(f"{self.name.upper()}_DATA_DIR", "")
+        chosen = [variable, *in_files, *flagged][-1]
+        return service.absolute(chosen or f"/var/lib/rancher/{self.name}")
+
+    def _options(self, snapshot: Snapshot, service: Service) -> dict[str, list[Any]]:
+        """Merge the files. A key replaces its earlier values, unless it ends in `+`."""
+        options: dict[str, list[Any]] = {}
+        for path in self._config_files(snapshot, service):
+            for key, value in read_yaml(snapshot, path).items():
+                name = key.removesuffix("+")
+                values = value if isinstance(value, list) else [] if value is None else [value]
+                if name == "kubelet-arg" and not all(isinstance(item, str) for item in values):
+                    raise NodetuneError(f"{key} in {path} should hold text such as max-pods=50")
+                options[name] = [*(options.get(name, []) if name != key else []), *values]
+        return options
+
+    def _kubelet_arguments(self, snapshot: Snapshot, service: Service) -> Arguments:
+        command = re.sub("\0(--?kubelet-arg)\0", "\0\\1=", "\0".join(service.command))
+        flagged = re.findall("\0--?kubelet-arg=([^\0]*)", command)
+        given = iter([*self._options(snapshot, service).get("kubelet-arg", []), *flagged])
+        found: list[tuple[str, str]] = []
+        for argument in given:
+            name, equals, value = argument.removeprefix("--").partition("=")
+            if not equals:
+                value = next(given, "") if name in _COPIES else "true"
+            # `name+=value` goes after the other values of its flag, and `name-=value` before.
+            place = 0 if name.endswith("-") else len(found)
+            found.insert(place, (name.rstrip("+-").replace("_", "-"), value))
+        return found
+
+
+def _is_yaml(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
 
 
 class K3s(_Rancher):
@@ -69,4 +170,4 @@ class K3s(_Rancher):
 
 class Rke2(_Rancher):
     name = "rke2"
-    ctr = ("/var/lib/rancher/rke2/bin/ctr",)
+    ctr = ("{data_dir}/bin/ctr",)
