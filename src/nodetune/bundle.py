@@ -18,6 +18,7 @@ from nodetune.resources import PACKAGE
 NODE_PYTHON = packing.NODE_PYTHON
 _ANSWER_MARK = "nodetune-answer:"
 _MAX_ANSWER_MIB = 64
+_TYPING_ONLY = r"(?m)^if TYPE_CHECKING:\n(?: .*\n|\n)+"
 _UNUSED_NVML = re.compile("nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink|ConfCompute|System|Fan|Account)")
 
 # Runs under whatever Python the node has, so it checks the version before it uses it.
@@ -122,8 +123,8 @@ def _sources(module: str) -> dict[str, str]:
         sources[name] = path.read_text(encoding="utf-8")
         queue.append(name.rpartition(".")[0])
         if "pkgutil.resolve_name" in sources[name]:  # a registry, which loads its modules by name
-            queue += [f"{name}.{file.stem}" for file in sorted(stem.glob("[!_]*.py"))]
-        for statement in ast.walk(ast.parse(sources[name])):
+            queue += [f"{name}.{word}" for word in re.findall(r'"(\w+)[":]', sources[name])]
+        for statement in ast.walk(ast.parse(re.sub(_TYPING_ONLY, "", sources[name]))):
             if isinstance(statement, ast.ImportFrom) and statement.module:
                 queue += [
                     statement.module,
