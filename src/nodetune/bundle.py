@@ -120,11 +120,14 @@ def _sources(module: str) -> dict[str, str]:
         path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
         if name in sources or not name.startswith("nodetune") or not path.is_file():
             continue
-        sources[name] = path.read_text(encoding="utf-8")
+        text = path.read_text(encoding="utf-8")
+        sources[name] = re.sub(_TYPING_ONLY, lambda block: "\n" * block[0].count("\n"), text)
         queue.append(name.rpartition(".")[0])
         if "pkgutil.resolve_name" in sources[name]:  # a registry, which loads its modules by name
             queue += [f"{name}.{word}" for word in re.findall(r'"(\w+)[":]', sources[name])]
-        for statement in ast.walk(ast.parse(re.sub(_TYPING_ONLY, "", sources[name]))):
+        nodes = list(ast.walk(ast.parse(sources[name])))
+        sources[name] = _without_docstrings(sources[name], nodes)
+        for statement in nodes:
             if isinstance(statement, ast.ImportFrom) and statement.module:
                 queue += [
                     statement.module,
@@ -133,6 +136,16 @@ def _sources(module: str) -> dict[str, str]:
             elif isinstance(statement, ast.Import) and statement.names[0].name == "pynvml":
                 sources["pynvml"] = _short_pynvml()
     return sources
+
+
+def _without_docstrings(source: str, nodes: list[ast.AST]) -> str:
+    """Empty each docstring, to keep the command short. Lines keep their numbers."""
+    lines = source.split("\n")
+    for node in nodes:
+        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
+            first, end = node.lineno - 1, node.end_lineno or node.lineno
+            lines[first:end] = [" " * node.col_offset + '""', *[""] * (end - first - 1)]
+    return "\n".join(lines)
 
 
 @cache
