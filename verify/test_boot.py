@@ -2,6 +2,7 @@
 
 import pytest
 
+from nodetune.errors import InputError
 from nodetune.model import cmdline, paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import HUGE_PAGE_KIB
@@ -42,8 +43,13 @@ def test_next_boot_keeps_the_kernel_arguments(context, not_deferred, arguments_d
     if not arguments_due:
         pytest.skip("the profile has no kernel arguments")
     loader = boot_loader(context.node)
-    expect_none(loader.problems())
-    assert loader.first_entry_carries(arguments_due), "GRUB's first entry lacks them"
+    expect_none(loader.problems(arguments_due))
+    try:
+        words = loader.next_arguments()
+    except InputError as error:
+        pytest.fail(str(error), pytrace=False)
+    found = cmdline.split_ours(" ".join(words))[0] or "none of our arguments"
+    assert cmdline.carries(words, arguments_due), f"the default boot entry has {found}"
 
 
 def test_isolated_cpus_are_nohz_full(partitioned, not_deferred):

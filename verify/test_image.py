@@ -12,7 +12,7 @@ from nodetune.knobs import boot_args
 from nodetune.knobs import image as baked
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.reads import snapshot_arguments
-from nodetune.model import paths
+from nodetune.model import cmdline, paths
 from nodetune.model.changes import Forget
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import ImageRoot
@@ -84,7 +84,11 @@ def test_image_boots_with_the_kernel_arguments(image, desired, expect_none):
             else "the profile has no kernel arguments"
         )
     expect_none(_needs(image, desired, lambda knob: knob == "boot_args"))
-    assert boot_loader(image).first_entry_carries(wanted), "GRUB's first entry lacks them"
+    try:
+        words = boot_loader(image).next_arguments()
+    except InputError as error:  # image_passes_preflight fails, unless GRUB is yet to be installed
+        pytest.skip(str(error))
+    assert cmdline.carries(words, wanted), "the default boot entry lacks them"
 
 
 def test_image_has_the_plans_files_and_units(image, desired, expect_none):

@@ -60,7 +60,8 @@ def test_rollback_restores_every_byte(node):
 def test_a_kernel_installed_since_is_no_drift_and_follows_later_changes(node):
     node.apply(kernel={"args": ["iommu=pt"]})
     install_kernel(node, "6.13.0", node.read("/etc/kernel/cmdline").strip())
-    assert node.apply(kernel={"args": ["iommu=pt"]})[0] == []
+    # The pending trial moves to the new default.
+    assert node.apply(kernel={"args": ["iommu=pt"]})[0] == ["write /boot/grub2/custom.cfg"]
     node.apply(kernel={"args": ["audit=0"]})
     assert ("iommu" in options(node, "6.13.0"), "audit=0" in options(node, "6.13.0")) == (
         False,

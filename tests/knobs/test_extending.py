@@ -138,7 +138,7 @@ def lines_that_single_out_a_platform(source):
 
 @pytest.mark.parametrize(
     "source",
-    ["name in ('k3s', 'rke2')", "node.flavour.name == wanted", "isinstance(loader, BlsEntries)"],
+    ["name in ('k3s', 'rke2')", "node.flavour.name == wanted", "isinstance(loader, SystemdBoot)"],
 )
 def test_the_search_finds_code_that_singles_out_a_platform(source):
     assert lines_that_single_out_a_platform(source) == [1]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import tomlkit
 
-from nodetune.model import cmdline, envfile
+from nodetune.model import envfile
 
 _BOM = "\ufeff"
 
@@ -66,37 +66,6 @@ class Blocks:
     @staticmethod
     def _pattern(key: str) -> str:
         return rf"(?ms)^# begin {key}\n(.*?)^# end {key}\n"
-
-
-class KernelArguments:
-    """Edits our kernel arguments in a file. The key says which kind of file it is."""
-
-    ENTRY, CMDLINE, DEFAULTS = "options", "cmdline", "GRUB_CMDLINE_LINUX"
-
-    def get(self, text: str, key: str) -> str | None:
-        ours = (cmdline.split_ours(match["line"])[0] for match in self._lines(text, key))
-        return " ".join(filter(None, ours)) or None
-
-    def set(self, text: str, key: str, value: str | None) -> str:
-        if self.get(text, key) == value:
-            return text
-        lines = self._lines(text, key)
-        if not lines:
-            new = f"{key} {value}" if key == self.ENTRY else f'{key}="${key} {value}"'
-            return f"{text.rstrip()}\n{new}\n".lstrip()
-        for match in reversed(lines):
-            ours = [value] if value and match is lines[-1] else []
-            line = " ".join(filter(None, [cmdline.split_ours(match["line"])[1], *ours]))
-            text = text[: match.start("line")] + line + text[match.end("line") :]
-        return text
-
-    def _lines(self, text: str, key: str) -> list[re.Match[str]]:
-        pattern = {
-            self.ENTRY: r"(?m)^options[ \t]+(?P<line>.*?)[ \t]*$",
-            self.CMDLINE: r"(?s)\A(?P<line>.*?)\s*\Z",
-            self.DEFAULTS: rf"""(?m)^(?:export )?{key}(?:_DEFAULT)?=(["'])(?P<line>.*)\1""",
-        }[key]
-        return list(re.finditer(pattern, text))
 
 
 class Toml:

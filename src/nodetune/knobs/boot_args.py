@@ -13,6 +13,7 @@ from nodetune.model.reads import Reads
 from nodetune.planning import kernel_args
 from nodetune.platforms import boot
 from nodetune.platforms.boot import boot_loader
+from nodetune.platforms.boot.loader import NoTrial
 from nodetune.platforms.platform import Platform
 
 _HUGE_PAGES = "/sys/kernel/mm/hugepages"
@@ -44,17 +45,18 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     if not wanted:
         return [*entries, *trial_boot.uninstall(node), Reboot("to drop the kernel arguments")]
     reason = "to load the kernel arguments"
-    if why_not := trial_boot.why_unavailable(node):
+    try:
+        return [*trial_boot.install(node, wanted), *entries, Reboot(reason)]
+    except NoTrial as why_not:
         reboot = Reboot(f"{reason} (with no trial boot, since {why_not})")
         return [*trial_boot.uninstall(node), *entries, reboot]
-    return [*trial_boot.install(node, wanted), *entries, Reboot(reason)]
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     plan, wanted = desired.plan, wanted_words(desired)
     if not (plan and wanted):
         return []
-    found = boot_loader(node).problems()
+    found = boot_loader(node).problems(wanted)
     if desired.partition and plan.profile.cpus.nohz_full and not _can_stop_the_tick(node):
         found.append(
             "nohz_full is unsupported: this kernel was built without CONFIG_NO_HZ_FULL; "

@@ -105,6 +105,7 @@ class Run:
 @dataclass
 class RebuildGrub:
     kernel_args: list[str]
+    titles: list[str] = field(default_factory=list)  # of hand-written entries that must have them
 
     def __str__(self) -> str:
         return "regenerate GRUB's configuration"

@@ -17,6 +17,7 @@ TRIAL_WORDS = "panic=10 nodetune.trial"
 # On the command line of a node that has fallen back to its old arguments.
 FALLBACK_MARKER = "nodetune.fallback"
 
+_WORD = r'(?:"[^"]*"|\S)+'
 _KEYS = "|".join(key.replace("_", "[_-]") for key in OWNED_KEYS)
 # For re and for sed -E alike, between spaces.
 OWNED_PATTERN = f"({_KEYS})(=[^ ]*)?"
@@ -27,12 +28,16 @@ _OURS = re.compile(
 
 
 def arguments(line: str) -> list[str]:
-    words = re.findall(r'(?:"[^"]*"|\S)+', line)
-    return words[: words.index("--")] if "--" in words else words
+    """Return the words that the kernel takes for itself."""
+    return all_words(split_init(line)[0])
+
+
+def all_words(line: str) -> list[str]:
+    return re.findall(_WORD, line)
 
 
 def owned(words: list[str]) -> list[str]:
-    return [word for word in words if re.fullmatch(OWNED_PATTERN, word)]
+    return [word for word in words if re.fullmatch(OWNED_PATTERN, word.strip('"'))]
 
 
 def marked(isolation: list[str], extra: list[str]) -> list[str]:
@@ -56,7 +61,27 @@ def carries(words: list[str], wanted: list[str]) -> bool:
 
 def split_ours(line: str) -> tuple[str, str]:
     """Split a line in two: our arguments with any owned keys, whoever set them; and the rest."""
-    return "".join(m[0] for m in _OURS.finditer(line)).strip(), _OURS.sub("", line).lstrip()
+    line, for_init = split_init(line)
+    ours = " ".join(match[0].strip() for match in _OURS.finditer(line))
+    return ours, (_OURS.sub("", line) + for_init).lstrip()
+
+
+def split_init(line: str) -> tuple[str, str]:
+    """Split a line before its `--`, from which on the kernel passes the words to init."""
+    found = (match for match in re.finditer(rf"\s*({_WORD})", line) if match[1] == "--")
+    position = next((match.start() for match in found), len(line))
+    return line[:position], line[position:]
+
+
+def with_ours(line: str, ours: str) -> str:
+    """Return the line with these arguments in place of ours and of any owned keys."""
+    return appended(split_ours(line)[1], ours)
+
+
+def appended(line: str, added: str) -> str:
+    """Return the line with more arguments for the kernel."""
+    for_kernel, for_init = split_init(line)
+    return " ".join(filter(None, [for_kernel, added, for_init.lstrip()]))
 
 
 def _signatures(words: list[str]) -> list[str]:

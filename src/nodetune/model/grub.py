@@ -1,57 +1,69 @@
-"""Reads and edits GRUB's generated configuration."""
+"""Reads and edits GRUB's generated configuration and its environment block."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
-from nodetune.model import cmdline
+from nodetune.model import cmdline, grub_script
+from nodetune.model.grub_script import Command
 
 CONFIG = "/boot/grub/grub.cfg"
 DEFAULTS = "/etc/default/grub"
-LINUX_LINE = re.compile(r"(?m)^[ \t]*linux(?:efi|16)?[ \t]+(\S+)(.*)$")
-_OWN_SECTION = re.compile(r"(?s)### BEGIN \S*/10_linux\w* ###(.*?)### END")
+ENVIRONMENT_HEADER = "# GRUB Environment Block\n"
+_SECTION = re.compile(r"(?s)### BEGIN (\S+) ###.*?### END")
 _RECOVERY = {"single", "recovery"}
 
 
-def entries(config: str) -> list[list[str]]:
-    """Return the arguments of each of this system's own entries, except those for recovery."""
-    found = [cmdline.arguments(line) for _, line in LINUX_LINE.findall(_own_sections(config))]
-    return [words for words in found if not _RECOVERY & set(words)]
+def generator_of(config: str, command: Command) -> str:
+    """Return the script in /etc/grub.d that wrote a command, or "" if none did."""
+    position = command.spans[0][0]
+    return next((m[1] for m in _SECTION.finditer(config) if m.start() < position < m.end()), "")
 
 
-def with_arguments(config: str, wanted: list[str]) -> str:
+def is_own(config: str, command: Command) -> bool:
+    """Return whether the generator wrote a `linux` command for a kernel of this system."""
+    return "/10_linux" in generator_of(config, command)
+
+
+def is_recovery(command: Command) -> bool:
+    return bool(_RECOVERY & set(cmdline.arguments(" ".join(command.words))))
+
+
+def own_commands(config: str) -> list[Command]:
+    """Return the `linux` commands of this system's own entries, except those for recovery."""
+    found = grub_script.linux_commands(config)
+    return [command for command in found if is_own(config, command) and not is_recovery(command)]
+
+
+def carries(config: str, wanted: list[str], titles: Collection[str] = ()) -> bool:
+    """Return whether the system's own entries, and those with these titles, have the arguments."""
+    found = [*own_commands(config), *_titled(config, titles)]
+    lines = (cmdline.arguments(grub_script.arguments_of(config, command)) for command in found)
+    return bool(found or not wanted) and all(cmdline.carries(words, wanted) for words in lines)
+
+
+def with_arguments(config: str, wanted: list[str], titles: Collection[str] = ()) -> str:
     """Return the configuration as its generator would write it with our `wanted` arguments."""
 
-    def rewrite(entry: re.Match[str]) -> str:
-        line, separator, for_init = entry[2].partition(" -- ")
-        if _RECOVERY & set(line.split()):
-            return entry[0]
-        ours, others = cmdline.split_ours(line)
+    def edit(line: str, added: list[str]) -> str:
+        ours = cmdline.split_ours(line)[0]
         kept = [] if cmdline.owned(wanted) or cmdline.MARKER in ours else ours.split()
-        added = [*wanted, cmdline.TRIAL_VARIABLE] if wanted else []
-        start = entry[0][: entry.start(2) - entry.start()]
-        return " ".join([start, others.rstrip(), *kept, *added]) + separator + for_init
+        return cmdline.with_ours(line, " ".join([*kept, *added]))
 
-    return _OWN_SECTION.sub(lambda section: LINUX_LINE.sub(rewrite, section[0]), config)
-
-
-def carries(config: str, wanted: list[str]) -> bool:
-    found = entries(config)
-    return bool(found or not wanted) and all(cmdline.carries(words, wanted) for words in found)
+    marked = [*wanted, cmdline.TRIAL_VARIABLE] if wanted else []
+    config = grub_script.rewrite(config, own_commands(config), lambda line: edit(line, marked))
+    return grub_script.rewrite(config, _titled(config, titles), lambda line: edit(line, wanted))
 
 
-def first_entry(config: str) -> list[str]:
-    """Return the arguments of the first entry, which GRUB boots by default."""
-    return next((cmdline.arguments(line) for _, line in LINUX_LINE.findall(config)), [])
+def environment(block: str) -> dict[str, str]:
+    """Return the variables in an environment block, such as grubenv."""
+    if not block.startswith(ENVIRONMENT_HEADER):
+        return {}
+    found = re.findall(r"(?ms)^([^#=\n][^=\n]*)=((?:\\.|[^\\\n])*)\n", block)
+    return {name: re.sub(r"(?s)\\(.)", r"\1", value) for name, value in found}
 
 
-def commands_that_boot(config: str, release: str) -> str | None:
-    """Return the body of the first entry for that kernel."""
-    for body in re.findall(r"(?ms)^\s*menuentry [^\n]*\{\n(.*?)^\s*\}$", _own_sections(config)):
-        if any(image.endswith(f"-{release}") for image, _ in LINUX_LINE.findall(body)):
-            return str(body)
-    return None
-
-
-def _own_sections(config: str) -> str:
-    return "\n".join(_OWN_SECTION.findall(config))
+def _titled(config: str, titles: Collection[str]) -> list[Command]:
+    found = grub_script.linux_commands(config)
+    return [c for c in found if c.entry in titles and not is_own(config, c)]

@@ -44,6 +44,7 @@ class _WouldDisturbPods(Exception):
 class Executor:
     def __init__(self, root: str, run: Callable[[list[str]], object] = commands.run) -> None:
         self._tree = Folder(root)
+        self._is_running_system = not self._tree.prefix
         self._run = run
         self._ledger = Ledger()
         self._result = Execution()
@@ -124,12 +125,22 @@ class Executor:
     def _apply(self, change: Change) -> None:
         with failing_as(f"cannot {change}", NodetuneError):
             getattr(self, f"_do_{type(change).__name__.lower()}")(change)
-        in_boot = getattr(change, "path", "").startswith("/boot/")
-        if in_boot or isinstance(change, kinds.RebuildGrub):
-            files.empty_journal(self._real("/boot"))
+        path = grub.CONFIG if isinstance(change, kinds.RebuildGrub) else getattr(change, "path", "")
+        if path.startswith("/boot/") and not isinstance(change, kinds.Forget):
+            self._flush_for_boot_loader(os.path.dirname(self._real(path)))
         released = isinstance(change, (kinds.Write, kinds.Set)) and change.record is None
         if released or isinstance(change, (kinds.Remove, kinds.Forget)):
             self._ledger.forget(change.path)  # type: ignore[union-attr]
+
+    def _flush_for_boot_loader(self, folder: str) -> None:
+        """GRUB replays no journal, so it misses a change that is only synced."""
+        if not os.path.isdir(folder):
+            return
+        # An image's folder may be on its builder's own file system, and is unmounted before use.
+        if files.mount_of(folder)[1] == "xfs" and self._is_running_system:
+            files.freeze_and_thaw(folder)
+        else:
+            files.empty_journal(folder)
 
     def _do_write(self, change: kinds.Write) -> None:
         target = self._real(change.path)
@@ -214,7 +225,8 @@ class Executor:
         with files.replacing(self._real(grub.CONFIG)) as aside:
             self._run(["grub-mkconfig", "-o", aside])
             config = files.read(aside)
-            if not (grub.entries(config) and grub.carries(config, change.kernel_args)):
+            carried = grub.carries(config, change.kernel_args, change.titles)
+            if not (grub.own_commands(config) and carried):
                 raise NodetuneError(
                     f"GRUB generated the wrong kernel arguments, so {grub.CONFIG} is unchanged",
                     hint="look for a file in /etc/default/grub.d that sorts after nodetune's",

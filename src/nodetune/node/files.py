@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
+import signal
 from collections.abc import Iterator
 
 _EXT4_IOC_CHECKPOINT = 0x4004662B
+_FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
 
 
 @contextlib.contextmanager
@@ -21,10 +24,12 @@ def replacing(path: str, mode: int = 0o644) -> Iterator[str]:
     try:
         yield aside
         with contextlib.suppress(FileNotFoundError):
-            present = os.stat(path)
+            present, new = os.stat(path), os.stat(aside)
             mode = present.st_mode & 0o7777
-            os.chown(aside, present.st_uid, present.st_gid)
-        os.chmod(aside, mode)
+            if (present.st_uid, present.st_gid) != (new.st_uid, new.st_gid):
+                os.chown(aside, present.st_uid, present.st_gid)
+        with contextlib.suppress(PermissionError):  # FAT has the modes that it was mounted with
+            os.chmod(aside, mode)
         sync(aside)
         os.replace(aside, path)
         sync(folder)
@@ -71,8 +76,43 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
+def mount_of(folder: str) -> list[str]:
+    """Return the device and file system type that hold a folder, or empty texts if unknown."""
+    mounts = [line.split() for line in read("/proc/self/mounts").splitlines()]
+    places = {place: [device, kind] for device, place, kind, *_ in mounts}
+    place = os.path.realpath(folder)
+    while place not in places and place != "/":
+        place = os.path.dirname(place)
+    return places.get(place, ["", ""])
+
+
+def freeze_and_thaw(folder: str) -> None:
+    """Make XFS write what is in its log to its place, which only a freeze or an unmount does."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # In a process of its own, so that whatever ends this run cannot leave it frozen.
+        if not (child := os.fork()):
+            os._exit(_freeze_and_thaw(descriptor))
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    finally:
+        os.close(descriptor)
+    if code not in (0, errno.EBUSY):  # someone else has frozen it, which does as well
+        raise OSError(code, f"flushing XFS's log failed: {os.strerror(code)}", folder)
+
+
+def _freeze_and_thaw(descriptor: int) -> int:
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.setsid()
+        fcntl.ioctl(descriptor, _FIFREEZE, 0)
+        fcntl.ioctl(descriptor, _FITHAW, 0)
+    except OSError as error:
+        return error.errno or errno.EIO
+    return 0
+
+
 def empty_journal(folder: str) -> None:
-    """Checkpoint ext4's journal. GRUB replays none, so it misses a rename that is only synced."""
+    """Checkpoint ext4's journal. Other file systems refuse the request."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ from nodetune.errors import NodetuneError
 from nodetune.knobs import first_boot
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
-from nodetune.node import commands, live
+from nodetune.node import commands, files
 from nodetune.node.executor import Executor
 from nodetune.node.local import plan_for_this_hardware, read_this_node
 from nodetune.platforms.platform import Platform
@@ -27,7 +27,7 @@ def reboot_once() -> None:
             "the node has finished starting",
             hint="use `nodetune apply --reboot`, with the --profile that the image was baked with",
         )
-    if (kind := live.mount_of(os.path.dirname(paths.ARGUMENTS_DUE))[1]) in _VOLATILE_FILE_SYSTEMS:
+    if (kind := files.mount_of(os.path.dirname(paths.ARGUMENTS_DUE))[1]) in _VOLATILE_FILE_SYSTEMS:
         raise NodetuneError(f"not rebooting: on {kind}, nothing would keep it from doing so again")
     # The plan reserves vectors for the IRQs that it sees.
     with contextlib.suppress(NodetuneError):

@@ -60,23 +60,13 @@ def read_snapshot(reads: Reads) -> Snapshot:
     taken.facts["root"] = os.geteuid() == 0
     taken.facts["processor"] = os.uname().machine
     grub_folder = "/boot/grub2" if os.path.isdir("/boot/grub2") else "/boot/grub"
-    taken.facts["boot_mount"] = mount_of(grub_folder)
+    taken.facts["boot_mount"] = files.mount_of(grub_folder)
     taken.facts["read_only_irqs"] = [
         int(irq)
         for irq in taken.children("/proc/irq")
         if irq.isdigit() and _is_read_only(f"/proc/irq/{irq}/smp_affinity_list")
     ]
     return taken
-
-
-def mount_of(folder: str) -> list[str]:
-    """Return the device and file system type that hold a folder, or empty texts if unknown."""
-    mounts = [line.split() for line in files.read("/proc/self/mounts").splitlines()]
-    places = {place: [device, kind] for device, place, kind, *_ in mounts}
-    place = os.path.realpath(folder)
-    while place not in places and place != "/":
-        place = os.path.dirname(place)
-    return places.get(place, ["", ""])
 
 
 def _is_read_only(path: str) -> bool:

@@ -14,6 +14,7 @@ from nodetune.model.reads import Reads
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
 from nodetune.platforms import kubelet, runtime
+from nodetune.platforms.firmware import collect_boot
 from nodetune.platforms.gpu_allocations import kubelet_command
 from nodetune.platforms.running_pods import RunningPods
 
@@ -60,6 +61,5 @@ def collect(tree: Tree, reads: Reads) -> Snapshot:
     snapshot.facts["pods"] = asdict(RunningPods.read(tree))
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)
-    generator = tree.read("/usr/sbin/grub-mkconfig") or b""
-    snapshot.facts["grub_reads_drop_ins"] = b"default/grub.d" in generator
+    collect_boot(snapshot, tree)
     return snapshot

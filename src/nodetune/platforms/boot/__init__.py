@@ -1,11 +1,16 @@
 """Boot loaders. To add one, subclass `BootLoader` in a file here and list it in `LOADERS`."""
 
 from nodetune.model.reads import Reads
-from nodetune.platforms.boot import bls_entries, generated_grub
+from nodetune.platforms.boot import generated_grub, grub, systemd_boot, unsupported
 from nodetune.platforms.boot.loader import BootLoader
 from nodetune.platforms.platform import Platform
 
-LOADERS = (bls_entries.BlsEntries, generated_grub.GeneratedGrub)
+LOADERS = (
+    generated_grub.GeneratedGrub,
+    grub.Grub,
+    systemd_boot.SystemdBoot,
+    unsupported.Unsupported,
+)
 READS = Reads.union(loader.reads for loader in LOADERS)
 
 

@@ -2,76 +2,75 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 
-from nodetune.claims import Claims
-from nodetune.model import cmdline, grub
+from nodetune.errors import InputError
+from nodetune.model import grub
 from nodetune.model.changes import Change, RebuildGrub, Write
-from nodetune.model.reads import Reads
 from nodetune.model.snapshot import text_digest
-from nodetune.platforms.boot.loader import BLS_ENTRIES, KNOB_NAME, BootLoader
+from nodetune.platforms.boot import syntax
+from nodetune.platforms.boot.grub import Grub
+from nodetune.platforms.boot.loader import BootLoader, Place
 from nodetune.platforms.platform import Platform
-from nodetune.rendering import render
-
-# Read last: vendors' drop-ins assign the line afresh, and digits sort before their letters.
-_DROP_IN = "/etc/default/grub.d/zzz-nodetune.cfg"
-_ASSIGNS_AFRESH = re.compile(r"(?m)^\s*(?:export )?(GRUB_CMDLINE_LINUX_DEFAULT)=(?!.*\$\{?\1)")
 
 
-class GeneratedGrub(BootLoader):
-    config = grub.CONFIG
-    reads = Reads(files=[config, grub.DEFAULTS, "/etc/default/grub.d/*.cfg"])
-
-    def __init__(self, node: Platform) -> None:
-        super().__init__(node)
-        self._text = self._files.get(self.config, "")
-
+class GeneratedGrub(Grub):
     def detect(self) -> bool:
-        # It is the last in the registry, and `problems` reports a node that has neither.
-        return True
+        if "boot" not in self._node.snapshot.facts:  # a saved machine, whose files are previewed
+            return True
+        if not self._path.generator_reads_drop_ins or grub.CONFIG in self._path.real:
+            return False
+        with contextlib.suppress(InputError):
+            generated = grub.own_commands(self._files.get(grub.CONFIG, ""))
+            return self._awaits_generator or (super().detect() and bool(generated))
+        return False
 
     def changes(self, wanted: list[str]) -> list[Change]:
-        claims = Claims(self._node, KNOB_NAME)
-        if wanted:
-            replaced = cmdline.OWNED_PATTERN if cmdline.owned(wanted) else None
-            arguments = [*wanted, f"\\{cmdline.TRIAL_VARIABLE}"]
-            claims.file(_DROP_IN, render("grub.cfg", replaced=replaced, arguments=arguments))
-        found = claims.changes()
-        done = self.awaits_generator or grub.carries(self._text, wanted)
-        return found if done else [*found, RebuildGrub(wanted)]
+        found = super().changes(wanted)
+        if grub.CONFIG not in self._files:
+            return found
+        places = [place for place in super()._places() if place.path == grub.CONFIG]
+        kinds = [place.key.partition(syntax.MENU_ENTRY) for place in places]
+        titles = [title for _, is_entry, title in kinds if is_entry]
+        copied = any(getattr(change, "path", "").startswith("/etc/grub.d/") for change in found)
+        done = grub.carries(self._files[grub.CONFIG], wanted, titles) and not copied
+        return found if done else [*found, RebuildGrub(wanted, titles)]
 
-    @property
-    def awaits_generator(self) -> bool:
-        """Whether this is an image whose builder has yet to install the boot loader."""
-        return self._node.is_image and not self._text
-
-    def problems(self) -> list[str]:
-        snapshot = self._node.snapshot
-        generated = self.awaits_generator or grub.entries(self._text)
-        if not (generated and snapshot.facts.get("grub_reads_drop_ins")):
-            return [
-                f"the boot loader is unsupported: nodetune needs a {self.config} that is generated "
-                f"from /etc/default/grub.d, or entries in {BLS_ENTRIES} that it boots from; "
-                "or use the profile tiers-only"
-            ]
-        return [
-            f"{path} assigns the kernel command line afresh after nodetune's drop-in; rename it"
-            for path in snapshot.matching("/etc/default/grub.d/*")
-            if path > _DROP_IN and _ASSIGNS_AFRESH.search(snapshot.files[path])
+    def problems(self, wanted: list[str]) -> list[str]:
+        found = super().problems(wanted)
+        if self._node.is_image:
+            return found
+        sources = {place.key for place in self._in_custom_scripts()}
+        return found + [
+            f"the default entry '{place.key.partition(':')[2]}' is only in {grub.CONFIG}, and "
+            "regenerating that would drop it; put it in /etc/grub.d/40_custom"
+            for place in super()._places()
+            if place.path == grub.CONFIG
+            and place.key.startswith(syntax.MENU_ENTRY)
+            and place.key not in sources
         ]
 
-    def first_entry_carries(self, wanted: list[str]) -> bool:
-        return self.awaits_generator or cmdline.carries(grub.first_entry(self._text), wanted)
+    def next_arguments(self) -> list[str]:
+        if self._awaits_generator:
+            raise InputError(f"the image has no {grub.CONFIG} yet")
+        return super().next_arguments()
 
-    def commands_that_boot(self, release: str, arguments: str) -> str | None:
-        body = grub.commands_that_boot(self._text, release)
-        if body is None:
-            return None
-        # The default must not become this entry, and Ubuntu's try without an initrd is for its own.
-        body = re.sub(r"(?m)^\s*(savedefault|initrdfail)\n", "", body)
-        initrd = "".join(re.findall(r"(?m)^\s*(initrd(?:efi|16)?\s.*)$", body)[:1])
-        body = re.sub(r"(?m)^\s*initrd(efi|16)?\s.*\n", "", body)
-        return grub.LINUX_LINE.sub(lambda m: f"\tlinux {m[1]} {arguments}\n\t{initrd}", body)
+    @property
+    def _awaits_generator(self) -> bool:
+        """Whether this is an image whose builder has yet to install the boot loader."""
+        has_entries = self._node.snapshot.matching("*/loader/entries/*.conf")
+        return self._node.is_image and not (self._path.loaders or has_entries)
+
+    @property
+    def _uses_drop_in(self) -> bool:
+        return True
+
+    def _places(self) -> list[Place]:
+        return [place for place in super()._places() if place.path != grub.CONFIG]
+
+    def _after(self, wanted: list[str]) -> BootLoader:
+        edits = [without_generator(self._node, change) for change in self.changes(wanted)]
+        return GeneratedGrub(self._node.after(edits))
 
 
 def without_generator(node: Platform, change: Change) -> Change:
@@ -82,5 +81,5 @@ def without_generator(node: Platform, change: Change) -> Change:
     if not isinstance(change, RebuildGrub):
         return change
     config = node.snapshot.files[grub.CONFIG]
-    text = grub.with_arguments(config, change.kernel_args)
+    text = grub.with_arguments(config, change.kernel_args, change.titles)
     return Write(grub.CONFIG, text, text_digest(config), None)
