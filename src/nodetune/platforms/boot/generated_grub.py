@@ -25,16 +25,15 @@ class GeneratedGrub(Grub):
             return self._awaits_generator or (super().detect() and bool(generated))
         return False
 
-    def changes(self, wanted: list[str]) -> list[Change]:
-        found = super().changes(wanted)
+    def _regenerated(self, changes: list[Change], wanted: list[str]) -> list[Change]:
         if grub.CONFIG not in self._files:
-            return found
+            return changes
         places = [place for place in super()._places() if place.path == grub.CONFIG]
         kinds = [place.key.partition(syntax.MENU_ENTRY) for place in places]
         titles = [title for _, is_entry, title in kinds if is_entry]
-        copied = any(getattr(change, "path", "").startswith("/etc/grub.d/") for change in found)
+        copied = any(getattr(change, "path", "").startswith("/etc/grub.d/") for change in changes)
         done = grub.carries(self._files[grub.CONFIG], wanted, titles) and not copied
-        return found if done else [*found, RebuildGrub(wanted, titles)]
+        return changes if done else [*changes, RebuildGrub(wanted, titles)]
 
     def problems(self, wanted: list[str]) -> list[str]:
         found = super().problems(wanted)

@@ -17,12 +17,17 @@ from nodetune.model.grub_menu import Boot
 from nodetune.model.reads import Reads
 from nodetune.model.snapshot import Snapshot
 from nodetune.platforms.boot import grub_trial, syntax
-from nodetune.platforms.boot.loader import KERNEL_CMDLINE, BootLoader, NoTrial, Place, Trial
+from nodetune.platforms.boot.loader import (
+    GRUB_DROP_IN,
+    KERNEL_CMDLINE,
+    BootLoader,
+    NoTrial,
+    Place,
+    Trial,
+)
 from nodetune.platforms.firmware import GRUB, BootPath
 from nodetune.rendering import render
 
-# Read last: vendors' drop-ins assign the line afresh, and digits sort before their letters.
-_DROP_IN = "/etc/default/grub.d/zzz-nodetune.cfg"
 _DROP_INS = "/etc/default/grub.d/*.cfg"
 _ASSIGNS_AFRESH = re.compile(r"(?m)^\s*(?:export )?(GRUB_CMDLINE_LINUX_DEFAULT)=(?!.*\$\{?\1)")
 _WRITABLE_BY_GRUB = ("ext2", "ext3", "ext4", "xfs", "vfat")
@@ -37,7 +42,7 @@ class Grub(BootLoader):
         return self._path.loaders == [GRUB] and bool(self._path.grub_configs)
 
     def problems(self, wanted: list[str]) -> list[str]:
-        later = [p for p in self._node.snapshot.matching(_DROP_INS) if p > _DROP_IN]
+        later = [p for p in self._node.snapshot.matching(_DROP_INS) if p > GRUB_DROP_IN]
         return super().problems(wanted) + [
             f"{path} assigns the kernel command line afresh after nodetune's drop-in; rename it"
             for path in later
@@ -131,7 +136,7 @@ class Grub(BootLoader):
     def _defaults(self) -> str:
         """The generator's settings, without ours."""
         paths = [grub.DEFAULTS, *self._node.snapshot.matching(_DROP_INS)]
-        return "\n".join(self._files.get(path, "") for path in paths if path != _DROP_IN)
+        return "\n".join(self._files.get(path, "") for path in paths if path != GRUB_DROP_IN)
 
     def _claim_own_files(self, claims: Claims, wanted: list[str]) -> None:
         if wanted and self._uses_drop_in:
@@ -141,7 +146,7 @@ class Grub(BootLoader):
                 arguments=[*wanted, f"\\{cmdline.TRIAL_VARIABLE}"],
                 before_init=re.search(r"""(?m)^[^#\n]*[\s"']--[\s"']""", self._defaults),
             )
-            claims.file(_DROP_IN, text)
+            claims.file(GRUB_DROP_IN, text)
 
     def _places(self) -> list[Place]:
         # In this order: kernel-install regenerates everything if GRUB's defaults are the newer.

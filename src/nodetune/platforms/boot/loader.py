@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from nodetune.claims import Claims
 from nodetune.errors import InputError
-from nodetune.model import cmdline
-from nodetune.model.changes import Change
+from nodetune.model import cmdline, grub
+from nodetune.model.changes import Change, RebuildGrub, Remove
 from nodetune.model.reads import Reads
 from nodetune.platforms.boot.syntax import KernelArguments
 from nodetune.platforms.firmware import BootPath
@@ -17,6 +17,8 @@ from nodetune.platforms.platform import Platform
 
 KNOB_NAME = "boot_args"
 KERNEL_CMDLINE = "/etc/kernel/cmdline"
+# Read last: vendors' drop-ins assign the line afresh, and digits sort before their letters.
+GRUB_DROP_IN = "/etc/default/grub.d/zzz-nodetune.cfg"
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ class BootLoader(ABC):
             edits.setdefault(place.path, {})[place.key] = value or None
         for path, keys in edits.items() if wanted else ():
             claims.keys(path, keys)
-        return claims.changes()
+        return self._regenerated(claims.changes(), wanted)
 
     def trial(self, wanted: list[str], tries: int) -> Trial:
         """Return what boots these arguments that many times, and then the running ones."""
@@ -139,6 +141,12 @@ class BootLoader(ABC):
 
     def _claim_own_files(self, claims: Claims, wanted: list[str]) -> None:  # noqa: B027
         """Ask for the files that are wholly ours."""
+
+    def _regenerated(self, changes: list[Change], wanted: list[str]) -> list[Change]:
+        """Add a run of GRUB's generator, if an earlier run's arguments would stay in its output."""
+        dropped = Remove(GRUB_DROP_IN) in changes and not wanted
+        stale = dropped and cmdline.MARKER in self._files.get(grub.CONFIG, "")
+        return [*changes, RebuildGrub([])] if stale else changes
 
     def _after(self, wanted: list[str]) -> BootLoader:
         return type(self)(self._node.after(self.changes(wanted)))
