@@ -1,43 +1,44 @@
 """Kubernetes API calls that the rollout and the cluster process share."""
 
 import contextlib
-import os
 from collections.abc import Container, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import httpx2
-from lightkube import ApiError, Client, ConfigError, KubeConfig
+import lightkube
+from lightkube import ApiError
+from lightkube.config.models import Cluster, User
 from lightkube.models.meta_v1 import DeleteOptions, ObjectMeta, Preconditions
 from lightkube.resources.core_v1 import Pod
 from lightkube.utils.quantity import parse_quantity
 
 from nodetune.errors import InputError, NodetuneError
+from nodetune.kube import config
+from nodetune.kube.transport import Transport
 
 FORBIDDEN, GONE, CONFLICT = 403, 404, 409
 
 
+class Client(lightkube.Client):
+    """lightkube's typed calls, and `http` for lists and watches of plain JSON."""
+
+    def __init__(self, transport: Transport) -> None:
+        url, timeout = str(transport.url), httpx2.Timeout(30)
+        server = lightkube.KubeConfig.from_one(cluster=Cluster(server=url), user=User())
+        super().__init__(server, timeout=timeout, transport=transport, trust_env=False)
+        self.http = httpx2.Client(base_url=url, timeout=timeout, transport=transport)
+
+
 def connect(kubeconfig: Path | None, context: str | None) -> Client:
     """Return a client from a kubeconfig, or without one from the pod's service account."""
-    listed = os.environ.get("KUBECONFIG") or "~/.kube/config"
-    present = [
-        path for path in listed.split(os.pathsep) if os.path.exists(os.path.expanduser(path))
-    ]
     try:
-        configs = [KubeConfig.from_file(path) for path in ([kubeconfig] if kubeconfig else present)]
-        if not configs and "KUBERNETES_SERVICE_HOST" in os.environ:
-            configs = [KubeConfig.from_service_account()]
-        if not configs:
-            raise ConfigError(f"there is no {listed}")
-        context = context or next(filter(None, (c.current_context for c in configs)), None)
-        holder = next((config for config in configs if context in config.contexts), configs[0])
-        return Client(holder.get(context), timeout=httpx2.Timeout(30))
-    except ConfigError as error:
+        return Client(Transport(config.load(kubeconfig, context)))
+    except OSError as error:
         raise InputError(f"cannot use the kubeconfig: {error}") from None
-    except Exception as error:  # the library checks nothing, and YAML's errors can quote a token
-        cause = error if isinstance(error, KeyError | OSError) else type(error).__name__
-        raise InputError(f"the kubeconfig is damaged or incomplete: {cause}") from None
+    except (httpx2.InvalidURL, ValueError):  # whose messages can quote a proxy's password
+        raise InputError("the kubeconfig's server or proxy-url is not a usable URL") from None
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def asking(to: str, *, ignoring: Container[int | None] = ()) -> Iterator[None]:
     """Report a failed call as "cannot {to}". A status that is ignored only ends the block."""
     try:
         yield
-    except (httpx2.HTTPError, ConfigError, OSError) as error:
+    except (httpx2.HTTPError, OSError) as error:
         if not (isinstance(error, ApiError) and error.status.code in ignoring):
             raise NodetuneError(f"cannot {to}: {error or type(error).__name__}") from None
 

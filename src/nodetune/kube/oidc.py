@@ -1,0 +1,78 @@
+"""The `oidc` auth provider, the only one that kubectl still has built in."""
+
+import base64
+import json
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import httpx2
+import yaml
+
+from nodetune.errors import NodetuneError
+from nodetune.kube import config, tls
+
+_EARLY_S = 10
+
+
+def id_token(target: config.Target) -> tuple[str, float]:
+    """Return the user's ID token and when it expires. An expired one is refreshed."""
+    provider = target.user.auth_provider
+    assert provider
+    assert target.user_file
+    if provider.name != "oidc":
+        raise NodetuneError(
+            f"the kubeconfig's auth-provider {provider.name} is one that kubectl has removed",
+            hint="use your cloud's exec plugin",
+        )
+    settings = provider.config
+    if _expires_s(settings.get("id-token", "")) < time.time():
+        # kubectl may have refreshed it since we started.
+        content = config.read(target.user_file)
+        entry = next(user for user in content["users"] if user["name"] == target.user_name)
+        stored = entry["user"]["auth-provider"].setdefault("config", {})
+        if _expires_s(stored.get("id-token", "")) < time.time():
+            stored |= _refresh(stored, target.user_file.parent)
+            # A refresh token may work only once, so kubectl needs the new one.
+            _replace(target.user_file.resolve(), yaml.safe_dump(content))
+        settings |= stored
+    return settings["id-token"], _expires_s(settings["id-token"])
+
+
+def _expires_s(token: str) -> float:
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        return float(claims["exp"]) - _EARLY_S
+    except (ValueError, LookupError, TypeError):
+        return 0
+
+
+def _refresh(settings: dict[str, str], folder: Path) -> dict[str, str]:
+    try:
+        authority = base64.b64decode(settings.get("idp-certificate-authority-data", ""))
+        if not authority and (file := settings.get("idp-certificate-authority")):
+            authority = (folder / file).read_bytes()
+        form = {"grant_type": "refresh_token", "refresh_token": settings["refresh-token"]}
+        client = settings["client-id"], settings.get("client-secret", "")
+        issuer = settings["idp-issuer-url"].rstrip("/")
+        with httpx2.Client(verify=tls.context(authority), timeout=30) as http:
+            found = http.get(f"{issuer}/.well-known/openid-configuration").raise_for_status()
+            endpoint = found.json()["token_endpoint"]
+            answer = http.post(endpoint, data=form, auth=client)
+            if answer.is_client_error:  # some providers take the client only in the form
+                named = {"client_id": client[0], "client_secret": client[1]}
+                answer = http.post(endpoint, data=form | {k: v for k, v in named.items() if v})
+            tokens = answer.raise_for_status().json()
+        refresh_token = tokens.get("refresh_token") or settings["refresh-token"]
+        return {"id-token": tokens["id_token"], "refresh-token": refresh_token}
+    except (httpx2.HTTPError, httpx2.InvalidURL, KeyError, ValueError, TypeError) as error:
+        cause = f"there is no {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+        raise NodetuneError(f"cannot refresh the kubeconfig's OIDC token: {cause}") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    shutil.copymode(path, file.name)
+    Path(file.name).replace(path)

@@ -1,0 +1,155 @@
+"""Sends requests to the API server as a kubeconfig says, and waits when it is told to."""
+
+import contextlib
+import ipaddress
+import threading
+import time
+import urllib.request
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
+from urllib.parse import quote
+
+import httpx2
+
+from nodetune.errors import InputError, NodetuneError
+from nodetune.kube import credentials, tls
+from nodetune.kube.config import Target, User
+from nodetune.kube.credentials import Credentials
+
+_ATTEMPTS, _PATIENCE_S, _LONGEST_PAUSE_S = 5, 30, 600
+
+
+class Transport(httpx2.BaseTransport):
+    def __init__(self, target: Target) -> None:
+        self._target, self._lock = target, threading.Lock()
+        cluster, user = target.cluster, target.user
+        self._authority = cluster.authority
+        if self._authority and cluster.insecure_skip_tls_verify:
+            raise InputError("the kubeconfig has both a CA and insecure-skip-tls-verify")
+        pair = user.client_certificate or user.client_certificate_data
+        scheme = "https" if self._authority or pair or cluster.insecure_skip_tls_verify else "http"
+        self.url = httpx2.URL(
+            cluster.server if "://" in cluster.server else f"{scheme}://{cluster.server}"
+        )
+        self._proxy = cluster.proxy_url or _proxy_of_environment(self.url)
+        self._credentials = Credentials(expires_s=0)
+        self._pool = self._connect(b"")
+        self._paused_until: dict[str, float] = {}  # by an eviction's path, or "" for all requests
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        # An eviction is never sent late, and a budget that refuses one holds up nothing else.
+        eviction = request.url.path if request.url.path.endswith("/eviction") else ""
+        renewed = False
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            until = max(self._paused_until.get(scope, 0) for scope in ("", eviction))
+            wait_s = max(0, until - time.monotonic())
+            if wait_s > (0 if eviction else _PATIENCE_S):
+                message = f"the API server asked for a pause, which lasts {wait_s:.0f} s more"
+                return httpx2.Response(429, json={"code": 429, "message": message})
+            time.sleep(wait_s)
+            used, response = self._send(request)
+            if response.status_code == HTTPStatus.UNAUTHORIZED and not renewed:
+                again = renewed = self._renew(used)[0][:2] != used[:2]
+            elif pause_s := retry_after_s(response.status_code, response.headers):
+                self._pause(eviction, pause_s)
+                again = not eviction
+            else:
+                again = False
+            if not (again and attempts_left):
+                break
+            response.close()
+        return response
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _send(self, request: httpx2.Request) -> tuple[Credentials, httpx2.Response]:
+        used, pool = self._renew()
+        headers = [*request.headers.raw, *_impersonation(self._target.user)]
+        if used.authorization:
+            headers.append((b"Authorization", used.authorization.encode()))
+        name = self._target.cluster.tls_server_name
+        extensions = {**request.extensions, **({"sni_hostname": name} if name else {})}
+        signed = httpx2.Request(
+            request.method,
+            request.url,
+            headers=headers,
+            stream=request.stream,
+            extensions=extensions,
+        )
+        return used, pool.handle_request(signed)
+
+    def _renew(
+        self, refused: Credentials | None = None
+    ) -> tuple[Credentials, httpx2.BaseTransport]:
+        """Return credentials that have not expired, and the connections that present them."""
+        with self._lock:
+            old = self._credentials
+            # Like kubectl, it sends none in clear text.
+            if self.url.scheme == "https" and (old is refused or old.expires_s <= time.time()):
+                new = credentials.obtain(self._target)
+                if new.certificate_and_key != old.certificate_and_key:
+                    # The old pool is left open for the watches that still use it.
+                    self._pool = self._connect(new.certificate_and_key)
+                self._credentials = new
+            return self._credentials, self._pool
+
+    def _connect(self, certificate_and_key: bytes) -> httpx2.BaseTransport:
+        verify = not self._target.cluster.insecure_skip_tls_verify
+        try:
+            context = tls.context(self._authority, certificate_and_key, verify)
+        except OSError as error:
+            raise NodetuneError(f"cannot use the kubeconfig's certificates: {error}") from None
+        return httpx2.HTTPTransport(verify=context, proxy=self._proxy)
+
+    def _pause(self, scope: str, seconds: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            paused = {key: until for key, until in self._paused_until.items() if until > now}
+            self._paused_until = {**paused, scope: max(paused.get(scope, 0), now + seconds)}
+
+
+def retry_after_s(status: int, headers: Mapping[str, str]) -> float:
+    """Return the pause that a refusal asks for, in seconds or by a date, or else 0."""
+    asked = headers.get("Retry-After", "").strip()
+    if status != HTTPStatus.TOO_MANY_REQUESTS and status < HTTPStatus.INTERNAL_SERVER_ERROR:
+        return 0
+    try:
+        seconds = (
+            float(asked)
+            if asked.isdecimal()
+            else parsedate_to_datetime(asked).timestamp() - time.time()
+        )
+    except (ValueError, OverflowError):
+        return 0
+    return min(max(seconds, 0), _LONGEST_PAUSE_S)
+
+
+def _impersonation(user: User) -> list[tuple[bytes, bytes]]:
+    headers = [
+        ("User", user.as_user),
+        ("Uid", user.as_uid),
+        *(("Group", group) for group in user.as_groups),
+        *(
+            (f"Extra-{quote(key, safe='')}", value)
+            for key, values in user.as_user_extra.items()
+            for value in values
+        ),
+    ]
+    return [(f"Impersonate-{name}".encode(), value.encode()) for name, value in headers if value]
+
+
+def _proxy_of_environment(url: httpx2.URL) -> str | None:
+    """Apply HTTPS_PROXY and NO_PROXY as Go does: with CIDR ranges, and never for loopback."""
+    proxies = urllib.request.getproxies_environment()
+    ranges = ["127.0.0.0/8", "::1", *proxies.get("no", "").replace(" ", "").split(",")]
+    for listed in ranges:
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(url.host) in ipaddress.ip_network(listed, strict=False):
+                return None
+    proxies["no"] = ",".join(name.removeprefix("*.") for name in [*ranges, "localhost"])
+    bypassed = urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies)  # type: ignore[attr-defined]
+    if bypassed or "*" in ranges or not (proxy := proxies.get(url.scheme)):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
