@@ -13,8 +13,8 @@ try:
     asked = dict(host.data.get("nodetune_cluster") or {})
     if not isinstance(asked.get("evict", False), bool) or isinstance(asked.get("serve_args"), str):
         raise TypeError("evict is True or False, and serve_args a list")
-    authority = asked.pop("hpa_ca", None)
-    objects = render(Installation(**asked, hpa_ca=authority and Path(authority)))
+    files = {key: Path(asked[key]) for key in ("hpa_ca", "node_ca") if asked.get(key)}
+    objects = render(Installation(**asked | files))
 except (TypeError, ValueError, NodetuneError) as error:
     raise DeployError(f"the data nodetune_cluster of {host.name}: {error}") from None
 

@@ -13,8 +13,8 @@ from nodetune import kube, profiles
 from nodetune.cli import shared
 from nodetune.cli.shared import file_option
 from nodetune.cluster import check as checking
+from nodetune.cluster import fetching, node_groups, placement, queueing, scaling, sources, workloads
 from nodetune.cluster import manifests as objects
-from nodetune.cluster import node_groups, placement, scaling, sources, workloads
 from nodetune.cluster import replay as replaying
 from nodetune.cluster import serve as serving
 from nodetune.cluster.http import ServerConfig
@@ -52,6 +52,11 @@ def cluster() -> None:
 @click.option("--hpa", is_flag=True, help="Admit the API server, which asks for the HPA.")
 @shared.number_option("--interval", 15, "SECONDS", "How often to fetch samples and look for work.")
 @shared.number_option("--node-port", Gpus.port, "PORT", "That of the nodes' samplers.")
+@file_option("--node-ca", help="Reach the nodes over TLS only, and trust this CA.")
+@click.option("--node-server-name", metavar="NAME", help="In their certificates. Default: each InternalIP.")
+@shared.number_option(
+    "--queue-wait", queueing.WAIT_S, "SECONDS", "Scale so that 95% of requests queue for less."
+)
 @click.option("--prometheus", metavar="URL", help="Read dcgm-exporter's samples there instead.")
 @shared.number_option("--scrape-interval", 30, "SECONDS", "How often Prometheus scrapes it.")
 @file_option("--source-token-file", help="The bearer token for the nodes, or for Prometheus.")
@@ -69,6 +74,8 @@ def serve(
     context: str | None,
     hpa: bool,
     node_port: int,
+    node_ca: Path | None,
+    node_server_name: str | None,
     prometheus: str | None,
     scrape_interval: int,
     source_token_file: Path | None,
@@ -89,12 +96,18 @@ def serve(
     if prometheus and not prometheus.startswith(("http://", "https://")):
         raise click.UsageError("--prometheus takes a URL that begins with http:// or https://")
     if source_token_file:
-        sources.read_token(source_token_file)
+        fetching.read_token(source_token_file)
+    if node_ca and prometheus:
+        raise click.UsageError("--node-ca is for the nodes' samples, which --prometheus replaces")
+    if node_ca:
+        fetching.read_authority(node_ca)
+    elif node_server_name:
+        raise click.UsageError("--node-server-name needs --node-ca")
     client = kube.connect(kubeconfig, context)
     source = (
         sources.Prometheus(prometheus, scrape_interval, source_token_file)
         if prometheus
-        else sources.NodeSamplers(node_port, source_token_file)
+        else sources.NodeSamplers(node_port, source_token_file, node_ca, node_server_name)
     )
     config = serving.with_aggregator(client, config) if hpa else config
     serving.serve(client, source, config, **options)
@@ -157,7 +170,7 @@ def replay(
     demand = replaying.read_demand(trace, replicas, request_seconds)
     runs = {
         name: replaying.simulate(demand, rule, replicas, max_replicas, cold_start)
-        for name, rule in (("naive", replaying.naive), ("nodetune", replaying.ours))
+        for name, rule in (("naive", replaying.naive), ("nodetune", replaying.Ours()))
     }
     figures = {name: run.figures for name, run in runs.items()}
     if chart_file:
@@ -174,6 +187,7 @@ def replay(
 @_namespace
 @_evict
 @file_option("--hpa-ca", help="Serve the HPA's metrics API, with a certificate from this CA.")
+@file_option("--node-ca", help="Reach the nodes over TLS only, and trust this CA.")
 @click.argument("serve_args", nargs=-1, metavar="[-- SERVE OPTIONS]")
 def manifests(**asked: Any) -> None:
     """Print the objects that run `serve`, with the least permissions that it needs."""

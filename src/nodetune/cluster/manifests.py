@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from nodetune import rendering
+from nodetune.cluster.fetching import read_authority
 from nodetune.cluster.record import LEASE
 from nodetune.errors import InputError
 from nodetune.text_files import read_text
@@ -23,13 +24,15 @@ class Installation:
     namespace: str = NAMESPACE
     evict: bool = False
     hpa_ca: Path | None = None  # signed the Secret's certificate; with it, the HPA's API is served
+    node_ca: Path | None = None  # signed the nodes' certificates
     serve_args: Sequence[str] = ()
 
 
 def render(asked: Installation) -> str:
     _require_name(asked.namespace, "namespace")
     bundle = base64.b64encode(read_text(asked.hpa_ca).encode()).decode() if asked.hpa_ca else ""
-    return _render("install", **vars(asked), ca_bundle=bundle, lease=LEASE, port=PORT)
+    values = {**vars(asked), "node_ca": asked.node_ca and read_authority(asked.node_ca)}
+    return _render("install", **values, ca_bundle=bundle, lease=LEASE, port=PORT)
 
 
 def tier_policy(tiers: Mapping[str, str], label: str, api_version: str) -> str:

@@ -121,6 +121,11 @@ class Pod:
     scheduled_s: float | None = None
     ready_s: float | None = None
     terminating: bool = False
+    address: str = ""
+    metrics_ports: tuple[int, ...] = ()  # where a server may publish its queue
+    claims: tuple[str, ...] = ()  # the names of its ResourceClaims
+    claimed_gpus: int = 0  # the GPUs in those, which only the cache can tell
+    unreadable: bool = False
 
     @classmethod
     def read(cls, raw: Raw) -> "Pod":
@@ -170,11 +175,35 @@ class Pod:
             scheduled_s=_true_since(conditions.get("PodScheduled")),
             ready_s=_true_since(conditions.get("Ready")),
             terminating=bool(metadata.get("deletionTimestamp")),
+            address=status.get("podIP") or "",
+            metrics_ports=_metrics_ports(metadata, containers),
+            claims=tuple(
+                claim["resourceClaimName"]
+                for claim in (spec.get("resourceClaims") or [])
+                + (status.get("resourceClaimStatuses") or [])
+                if claim.get("resourceClaimName")
+            ),
         )
+
+    @classmethod
+    def unknown(cls, raw: Raw) -> "Pod":
+        """Stand in for a pod that `read` refuses, and that may take any part of its node."""
+        namespace, name, uid = (raw["metadata"][key] for key in ("namespace", "name", "uid"))
+        node = (raw.get("spec") or {}).get("nodeName") or ""
+        return cls(namespace, name, uid, node=node, unreadable=True)
+
+    @property
+    def waiting(self) -> bool:
+        return self.unschedulable and not (self.node or self.terminating)
+
+    @property
+    def serving(self) -> bool:
+        return bool(self.ready_s) and not self.terminating
 
     @property
     def gpus(self) -> int:
-        return sum(amount for name, amount in self.requests.items() if is_gpu(name)) // 1000
+        requested = sum(amount for name, amount in self.requests.items() if is_gpu(name))
+        return requested // 1000 + self.claimed_gpus
 
     @property
     def workload(self) -> str:
@@ -248,6 +277,18 @@ def _unmodelled(spec: Raw, affinity: Raw) -> tuple[str, ...]:
         "resource claims": spec.get("resourceClaims"),
     }
     return tuple(name for name, there in present.items() if there)
+
+
+def _metrics_ports(metadata: Raw, containers: list[Raw]) -> tuple[int, ...]:
+    named = text((metadata.get("annotations") or {}).get("prometheus.io/port"))
+    declared = [
+        port.get("containerPort")
+        for container in containers
+        for port in container.get("ports") or []
+        if port.get("protocol", "TCP") == "TCP"
+    ]
+    ports = (int(port) for port in map(text, [named, *declared]) if re.fullmatch("[0-9]{1,5}", port))
+    return tuple(dict.fromkeys(ports))[:8]
 
 
 def _owner(metadata: Raw) -> str:

@@ -15,7 +15,7 @@ from lightkube.resources.core_v1 import PersistentVolume, PersistentVolumeClaim
 
 from nodetune import kube
 from nodetune.cluster import idleness, victims
-from nodetune.cluster.cache import UNENDED, Cache
+from nodetune.cluster.cache import Cache
 from nodetune.cluster.objects import Node, Pod, terms_of
 from nodetune.cluster.record import ANNOTATION, LEASE, Record
 from nodetune.cluster.telemetry import Telemetry
@@ -24,6 +24,8 @@ from nodetune.errors import NodetuneError
 
 # Shorter quiet periods are not counted as idle GPU-hours.
 _SHORTEST_QUIET_S = 600
+# A choice that was confirmed longer ago than this is not acted on.
+_CONFIRMED_S = 20
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +51,19 @@ class Reclaimer:
         kept = {
             pod.uid: self._why_not_idle(pod) for pod in pods if pod.node and not pod.terminating
         }
-        idle = {uid for uid, reason in kept.items() if reason is None}
-        waiting = [pod for pod in pods if pod.unschedulable and not (pod.node or pod.terminating)]
+        # Which claims a freed device would satisfy is known only to the scheduler.
+        evictable = {p.uid for p in pods if kept.get(p.uid, "") is None and not p.claimed_gpus}
+        waiting = [pod for pod in pods if pod.waiting]
         record, reasons, tried = self._cache.record, {}, set()
         for preemptor in sorted(waiting, key=lambda pod: -pod.priority):
             reason = self._why_blocked(preemptor, record)
             # Pods of one workload get the same answer, and a Job can have thousands.
-            if not reason and idle and preemptor.workload not in tried:
+            if not reason and evictable and preemptor.workload not in tried:
                 tried.add(preemptor.workload)
-                reason, record = self._reclaim_for(preemptor, idle, record)
+                try:
+                    reason, record = self._reclaim_for(preemptor, evictable, record)
+                except NodetuneError as error:
+                    reason = str(error)
             reasons[str(preemptor)] = reason or "no set of idle pods makes room for it"
         for name, reason in reasons.items():
             if reason != self.report["waiting"].get(name):
@@ -67,11 +73,16 @@ class Reclaimer:
     def _why_not_idle(self, pod: Pod) -> str | None:
         policy = self._cache.policy_of(pod)
         spans = self._telemetry.spans(pod, policy.window_s) if policy else []
-        return idleness.why_not_idle(pod, policy, spans, time.time(), self._telemetry.fresh_s)
+        reason = idleness.why_not_idle(pod, policy, spans, time.time(), self._telemetry.fresh_s)
+        if reason or self._telemetry.is_measured(pod):
+            return reason
+        return "unmeasured: its latest sample is missing, or is not a number"
 
     def _why_blocked(self, preemptor: Pod, record: Record) -> str | None:
         now, unmodelled = time.time(), " and ".join(preemptor.unmodelled)
+        stale = ", ".join(self._cache.stale)
         obstacles = {
+            f"the cache is stale: the watch on {stale} is down": stale,
             "its preemptionPolicy is Never": not preemptor.may_preempt,
             "the scheduler is preempting for it": preemptor.nominated_node,
             f"its fit cannot be judged: it has {unmodelled}": unmodelled,
@@ -94,17 +105,17 @@ class Reclaimer:
         if not self._evicts:
             return f"would evict {choice}", record
         # The Lease is read before the validation and written after it, so only one replica wins.
-        lease = self._lease()
+        deadline, lease = time.monotonic() + _CONFIRMED_S, self._lease()
         record = Record.read(lease.to_dict())
         if reason := self._why_blocked(preemptor, record):
             return reason, record
-        if not self._revalidate(choice, record):
+        if not self._revalidate(choice, record) or time.monotonic() > deadline:
             return "things changed as it was being served", record
         policies = filter(None, map(self._cache.policy_of, choice.victims))
         claimed = record.after(choice, time.time(), max((p.idle_s for p in policies), default=0))
         if not self._claim(lease, claimed):
             return "another replica is reclaiming", replace(record, evicted_s=time.time())
-        return self._evict(choice), claimed
+        return self._evict(choice, deadline), claimed
 
     def _choose(
         self,
@@ -123,23 +134,27 @@ class Reclaimer:
 
     def _revalidate(self, choice: Choice, record: Record) -> bool:
         """Check the choice against the API server and new samples, as the cache can be stale."""
-        preemptor = choice.preemptor
+        preemptor, cache = choice.preemptor, self._cache
         if not self._telemetry.poll([choice.node]):
             return False
-        with kube.asking(f"look again at {choice.node}"):
-            node = Node.read(self._client.get(core_v1.Node, choice.node).to_dict())
-            pods = self._pods("*", {"spec.nodeName": choice.node})
-            waiting = self._pods(preemptor.namespace, {"metadata.name": preemptor.name})
-        if not any(p.uid == preemptor.uid and not (p.node or p.terminating) for p in waiting):
+        nodes = cache.nodes.fetch(f"metadata.name={choice.node}")
+        pods = cache.pods.fetch(f"spec.nodeName={choice.node}")
+        waiting = cache.pods.fetch(
+            f"metadata.namespace={preemptor.namespace},metadata.name={preemptor.name}"
+        )
+        if not any(p.uid == preemptor.uid and p.waiting and not p.nominated_node for p in waiting):
             return False
+        for pod in choice.victims:
+            policies = cache.policies.fetch(f"metadata.name={pod.priority_class}")
+            budgets = cache.budgets.fetch(f"metadata.namespace={pod.namespace}")
+            if cache.policy_of(pod) not in policies:
+                return False
+            if not all(budget.permits(choice.victims) for budget in budgets):
+                return False
         chosen = {pod.uid for pod in choice.victims}
         idle = {pod.uid for pod in pods if pod.uid in chosen and self._why_not_idle(pod) is None}
-        again = self._choose(preemptor, [(node, pods)], idle, record)
+        again = self._choose(preemptor, [(n, pods) for n in nodes if n.name == choice.node], idle, record)
         return again is not None and {pod.uid for pod in again.victims} == chosen
-
-    def _pods(self, namespace: str, fields: dict[str, str]) -> list[Pod]:
-        listed = self._client.list(core_v1.Pod, namespace=namespace, fields={**UNENDED, **fields})
-        return [Pod.read(pod.to_dict()) for pod in listed]
 
     def _with_volumes(self, pod: Pod) -> Pod | None:
         """Add the node affinity of the pod's volumes. Return None if a claim is unbound."""
@@ -171,7 +186,9 @@ class Reclaimer:
             return True
         return False
 
-    def _evict(self, choice: Choice) -> str:
+    def _evict(self, choice: Choice, deadline: float) -> str:
+        if self._cache.stale or time.monotonic() > deadline:
+            return "the API server was too slow to confirm the choice"
         for pod in choice.victims:
             if refusal := kube.evict(self._client, pod.namespace, pod.name, pod.uid):
                 return f"the eviction of {pod} was refused: {refusal}"

@@ -42,8 +42,15 @@ def naive(loads: list[Load], asked: int, ready: int) -> int:
     return asked + (busy > scaling.UP_PERCENT) - (busy < scaling.DOWN_PERCENT)
 
 
-def ours(loads: list[Load], asked: int, ready: int) -> int:
-    return scaling.signal(loads, asked, ready).replicas
+class Ours:
+    """The signal by utilization, for one run."""
+
+    def __init__(self) -> None:
+        self._rise = scaling.LastRise()
+
+    def __call__(self, loads: list[Load], asked: int, ready: int) -> int:
+        self._rise.add(loads[-1])
+        return scaling.signal(loads, asked, ready, None, self._rise.unlowered_percent).replicas
 
 
 def simulate(demand: list[float], rule: Rule, replicas: int, most: int, cold_start_s: int) -> Run:

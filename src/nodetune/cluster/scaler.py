@@ -1,7 +1,8 @@
 """The scale signal of a live workload, for the HPA and for KEDA."""
 
+import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -14,9 +15,11 @@ from nodetune import kube
 from nodetune.cluster import scaling
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.objects import Pod
-from nodetune.cluster.scaling import STEP_S, STEPS, Load, Signal
+from nodetune.cluster.queues import Queues, Workload
+from nodetune.cluster.scaling import STEP_S, STEPS, LastRise, Load, Signal
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.cluster.usage import Span, average, other_bottleneck
+from nodetune.cluster.usage import Span, Usage, average, other_bottleneck
+from nodetune.diagnosis import CPU_STARVED
 from nodetune.model.documents import VERSION
 
 METRICS_API, METRIC = "external.metrics.k8s.io/v1beta1", "gpu-wanted-replicas"
@@ -38,39 +41,79 @@ DISCOVERY = {
         }
     ],
 }
-_DIAGNOSED_S = 180
+_DIAGNOSED_S, _KEPT_S = 180, (STEPS + 4) * STEP_S
 
 Replica = tuple[Pod, list[Span]]
 
 
 class Scaler:
-    def __init__(self, client: Client, cache: Cache, telemetry: Telemetry) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, telemetry: Telemetry, queues: Queues, wait_s: float
+    ) -> None:
         self._client, self._cache, self._telemetry = client, cache, telemetry
+        self._queues, self._wait_s, self._lock = queues, wait_s, threading.Lock()
+        self._rises: dict[Workload, tuple[LastRise, float]] = {}  # and the last step that it took
 
     def signal(self, namespace: str, kind: str, name: str) -> Signal:
-        asked = self._asked(namespace, kind, name)
-        owner, since = (namespace, f"{kind}/{name}"), time.time() - (STEPS + 4) * STEP_S
-        ready = {
-            pod.uid: (pod, self._telemetry.spans(pod, (STEPS + 1) * STEP_S))
-            for pod in self._cache.pods.all()
-            if (pod.namespace, pod.owner) == owner and pod.ready_s and not pod.terminating
-        }
-        former = [
-            (pod, usage.since(since))
-            for pod, usage in self._telemetry.replicas.values()
-            if (pod.namespace, pod.owner) == owner and pod.uid not in ready
-        ]
-        end = min((spans[-1].end_s for _, spans in ready.values() if spans), default=0)
-        if end < time.time() - self._telemetry.fresh_s:
-            return Signal(asked, "there are no fresh samples")
-        steps = [end - back * STEP_S for back in reversed(range(STEPS))]
-        loads = [_load([*ready.values()], former, step) for step in steps]
+        asked, workload = self._asked(namespace, kind, name), (namespace, f"{kind}/{name}")
+        if not self._cache.pods.fresh:
+            return Signal(asked, "the cache is stale")
+        pods = [p for p in self._cache.pods.all() if (p.namespace, p.owner) == workload]
+        ready = [(p, self._telemetry.spans(p, _KEPT_S)) for p in pods if p.serving]
+        end = min((spans[-1].end_s for _, spans in ready if spans), default=0)
         verdicts = Counter(
             other_bottleneck([span for span in spans if span.end_s > end - _DIAGNOSED_S])
-            for _, spans in ready.values()
+            for _, spans in ready
         )
         elsewhere = next(filter(None, verdicts), None) if 2 * verdicts[None] <= len(ready) else None
-        return scaling.signal(loads, asked, len(ready), elsewhere)
+        if history := self._queues.of(workload):
+            wanted = history.signal(time.time(), asked, self._wait_s)
+            if wanted.replicas > asked and elsewhere == CPU_STARVED:
+                return Signal(asked, f"it is {elsewhere}, which more GPUs would not cure")
+            return wanted
+        if end < time.time() - self._telemetry.fresh_s:
+            return Signal(asked, "there are no fresh samples")
+        replicas = self._replicas().get(workload, [])
+        former = self._former(replicas, _KEPT_S)
+        loads = [_load(ready, former, end - back * STEP_S) for back in reversed(range(STEPS))]
+        rise = self._follow(workload, replicas)
+        return scaling.signal(loads, asked, len(ready), elsewhere, rise.unlowered_percent)
+
+    def observe(self) -> None:
+        """Follow every workload, so that a process that was not asked knows of each rise too."""
+        workloads = self._replicas()
+        for workload, replicas in workloads.items():
+            self._follow(workload, replicas)
+        with self._lock:
+            self._rises = {key: kept for key, kept in self._rises.items() if key in workloads}
+
+    def _follow(self, workload: Workload, replicas: list[tuple[Pod, Usage]]) -> LastRise:
+        with self._lock:
+            rise, at = self._rises.get(workload) or (LastRise(), 0)
+            at = max(at, time.time() - _KEPT_S)
+            ready = [(pod, usage.since(at)) for pod, usage in replicas if self._is_serving(pod)]
+            former = self._former(replicas, time.time() - at)
+            end = min((spans[-1].end_s for _, spans in ready if spans), default=0)
+            while at + STEP_S <= end:
+                at += STEP_S
+                rise.add(_load(ready, former, at))
+            self._rises[workload] = rise, at
+            return rise
+
+    def _replicas(self) -> dict[Workload, list[tuple[Pod, Usage]]]:
+        found = defaultdict(list)
+        for pod, usage in self._telemetry.replicas.values():
+            if pod.owner.partition("/")[0] in KINDS:
+                found[pod.namespace, pod.owner].append((pod, usage))
+        return found
+
+    def _former(self, replicas: list[tuple[Pod, Usage]], seconds: float) -> list[Replica]:
+        since = time.time() - seconds
+        return [(pod, usage.since(since)) for pod, usage in replicas if not self._is_serving(pod)]
+
+    def _is_serving(self, pod: Pod) -> bool:
+        present = self._cache.pods.items.get(pod.uid)
+        return bool(present and present.serving)
 
     def report(self, query: object, namespace: str, kind: str, name: str) -> dict[str, Any]:
         return {"version": VERSION, **self.signal(namespace, kind, name)._asdict()}

@@ -1,6 +1,7 @@
-"""Computes a workload's replicas from its GPU use. It keeps no state, so restarts agree."""
+"""Computes a workload's replicas from its GPU utilization."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -9,6 +10,8 @@ STEP_S = 15
 UP_PERCENT, DOWN_PERCENT, _AIM_PERCENT = 70, 30, 50
 _ROLLING_STEPS, _UP_STEPS, _DOWN_STEPS = 60 // STEP_S, 120 // STEP_S, 300 // STEP_S
 STEPS = _ROLLING_STEPS + _DOWN_STEPS
+# Utilization this far above what a rise did not lower is new load.
+_NEW_LOAD_PERCENT = 10
 
 
 class Load(NamedTuple):
@@ -23,8 +26,48 @@ class Signal(NamedTuple):
     reason: str
 
 
+class LastRise:
+    """Remembers the utilization that more replicas did not lower, until they are gone again."""
+
+    def __init__(self) -> None:
+        self.unlowered_percent: float | None = None
+        self._rose_from = 0
+        self._recent = deque[Load](maxlen=_ROLLING_STEPS)
+        self._before = self._now = Load(0, 0)
+        self._steps_at_this_size = 0
+
+    def add(self, load: Load | None) -> None:
+        """Take each step's load, once and in order."""
+        if load is None:
+            return
+        self._recent.append(load)
+        if sum(other.replicas == load.replicas for other in self._recent) < _ROLLING_STEPS:
+            return
+        if load.replicas != self._now.replicas:
+            self._before, self._steps_at_this_size = self._now, 0
+        self._now = Load(fmean(other.total for other in self._recent), load.replicas)
+        self._steps_at_this_size += 1
+        if load.replicas <= self._rose_from:
+            self.unlowered_percent, self._rose_from = None, 0
+        # Later changes of utilization are the load's doing.
+        if 0 < self._before.replicas < load.replicas and self._steps_at_this_size <= _UP_STEPS:
+            self._judge(self._before, self._now)
+
+    def _judge(self, before: Load, after: Load) -> None:
+        was, is_now = before.total / before.replicas, after.total / after.replicas
+        halfway = (was + before.total / after.replicas) / 2
+        if was > UP_PERCENT and is_now > halfway:
+            self.unlowered_percent, self._rose_from = is_now, self._rose_from or before.replicas
+        elif self._rose_from == before.replicas:
+            self.unlowered_percent, self._rose_from = None, 0
+
+
 def signal(
-    loads: Sequence[Load | None], asked: int, ready: int, other_bottleneck: str | None = None
+    loads: Sequence[Load | None],
+    asked: int,
+    ready: int,
+    other_bottleneck: str | None = None,
+    unlowered_percent: float | None = None,
 ) -> Signal:
     """Return the wanted replicas. `loads` end now, with None for an unmeasured step."""
     recent, long = _rolling(loads, _UP_STEPS), _rolling(loads, _DOWN_STEPS)
@@ -36,7 +79,10 @@ def signal(
             return Signal(asked, "replicas are still starting")
         if other_bottleneck:
             return Signal(asked, f"it is {other_bottleneck}, which more GPUs would not cure")
-        needed = math.ceil(fmean(load.total for load in recent[-1]) / _AIM_PERCENT)
+        total = fmean(load.total for load in recent[-1])
+        if unlowered_percent and total / asked <= unlowered_percent + _NEW_LOAD_PERCENT:
+            return Signal(asked, "more replicas did not lower its utilization")
+        needed = math.ceil(total / _AIM_PERCENT)
         return Signal(needed, f"it has been over {UP_PERCENT}% for 2 minutes")
     if long and all(fmean(x.total / x.replicas for x in mean) < DOWN_PERCENT for mean in long):
         # By the peak, since a replica that a burst needs would take a cold start to get back.

@@ -7,13 +7,14 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
-from lightkube import Client
 from lightkube.resources.core_v1 import ConfigMap
 
 from nodetune import kube
 from nodetune.cluster import http
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.extender import Extender
+from nodetune.cluster.informer import patiently
+from nodetune.cluster.queues import Queues
 from nodetune.cluster.reclaimer import Reclaimer
 from nodetune.cluster.scaler import DISCOVERY, KINDS, METRIC, METRICS_API, Scaler
 from nodetune.cluster.sources import NodeSamplers, Prometheus
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    client: Client,
+    client: kube.Client,
     source: NodeSamplers | Prometheus,
     config: http.ServerConfig,
     *,
@@ -38,18 +39,20 @@ def serve(
     cooldown: float,
     evict: bool,
     scheme: str,
+    queue_wait: float,
 ) -> NoReturn:
-    cache = Cache(client, namespace)
+    cache = Cache(client.http, namespace)
     telemetry, extender = Telemetry(cache, source, interval), Extender(cache, scheme)
     cache.on_gpu_pods_changed, telemetry.on_reading = extender.update, extender.take
     reclaimer = Reclaimer(client, cache, telemetry, namespace, cooldown, evicts=evict)
-    scaler = Scaler(client, cache, telemetry)
+    queues = Queues(cache)
+    scaler = Scaler(client, cache, telemetry, queues, queue_wait)
     namespace_part = f"{{namespace:{_NAME}}}"
     routes: dict[str, http.Route] = {
         "POST /filter": extender.filter,
         "POST /prioritize": extender.prioritize,
         "GET /reclaim": lambda _: {"version": VERSION, **reclaimer.report},
-        "GET /metrics": lambda _: _metrics(reclaimer, len(source.silent)),
+        "GET /metrics": lambda _: _metrics(reclaimer, len(source.silent), len(cache.stale)),
         f"GET /scale/{namespace_part}/{{kind:{'|'.join(KINDS)}}}/{{name:{_NAME}}}": scaler.report,
         f"GET /apis/{METRICS_API}": lambda _: DISCOVERY,
         f"GET /apis/{METRICS_API}/namespaces/{namespace_part}/{METRIC}": scaler.external_metric,
@@ -57,6 +60,7 @@ def serve(
     # A bad option should not have to wait for a large cluster to be listed.
     config.validate()
     cache.start()
+    queues.start()
     # The scheduler waits for each answer, and polling would hold the interpreter 5 ms at a time.
     sys.setswitchinterval(0.0005)
     http.start(config, routes)
@@ -64,19 +68,22 @@ def serve(
     log.info("serving on %s port %s%s", config.address, config.port, mode)
     while True:
         due = time.monotonic() + interval
-        try:
-            telemetry.poll_all()
-            extender.refresh()
-            reclaimer.cycle()
-        except NodetuneError as error:
-            log.warning("%s", error)
+        for task in (telemetry.poll_all, extender.refresh, scaler.observe, reclaimer.cycle):
+            try:
+                task()
+            except Exception:
+                # The scheduler and the HPA still need their answers.
+                log.exception("%s failed", task.__qualname__)
+                break
         time.sleep(max(0, due - time.monotonic()))
 
 
-def with_aggregator(client: Client, config: http.ServerConfig) -> http.ServerConfig:
+def with_aggregator(client: kube.Client, config: http.ServerConfig) -> http.ServerConfig:
     """Also accept the API server's proxy certificate, with which it forwards the HPA's requests."""
-    with kube.asking(f"read the ConfigMap kube-system/{AGGREGATOR_SETTINGS}"):
-        settings = client.get(ConfigMap, AGGREGATOR_SETTINGS, namespace="kube-system").data or {}
+    settings = patiently(
+        f"read the ConfigMap kube-system/{AGGREGATOR_SETTINGS}",
+        lambda: client.get(ConfigMap, AGGREGATOR_SETTINGS, namespace="kube-system").data or {},
+    )
     if not (authority := settings.get("requestheader-client-ca-file")):
         raise NodetuneError("--hpa needs an API server with --requestheader-client-ca-file")
     names = json.loads(settings.get("requestheader-allowed-names") or "[]") or []
@@ -89,7 +96,7 @@ def with_aggregator(client: Client, config: http.ServerConfig) -> http.ServerCon
     )
 
 
-def _metrics(reclaimer: Reclaimer, silent: int) -> str:
+def _metrics(reclaimer: Reclaimer, silent: int, stale: int) -> str:
     report = reclaimer.report
     idle = sum(pod["idle"] for pod in report["pods"].values())
     figures = [
@@ -98,5 +105,6 @@ def _metrics(reclaimer: Reclaimer, silent: int) -> str:
         ("waiting_pods", "GPU pods that cannot be scheduled.", len(report["waiting"])),
         ("evictions_total", "Idle pods that this replica has evicted.", reclaimer.evictions),
         ("silent_sources", "Nodes, or Prometheus, that gave no samples.", silent),
+        ("stale_watches", "Watches that are down. While any is, nothing is evicted.", stale),
     ]
     return "".join(family(f"cluster_{name}", summary, [({}, n)]) for name, summary, n in figures)

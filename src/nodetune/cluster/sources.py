@@ -5,18 +5,18 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx2
+from pydantic import BaseModel, Field
 
-from nodetune.cluster.objects import MALFORMED, Node, Pod
-from nodetune.errors import InputError, failing_as
-from nodetune.model import documents
-from nodetune.model.gpu import Gpu, GpuPod, Sample, read_gpus
+from nodetune.cluster import report_schema
+from nodetune.cluster.fetching import BAD_ANSWER, DEADLINE_S, Fetcher, cause_of, url_of
+from nodetune.cluster.objects import Node, Pod
+from nodetune.cluster.report_schema import Amount
+from nodetune.model.gpu import Gpu, GpuPod, Sample
 
-_TIMEOUT_S, _AT_ONCE, _NODES_A_SECOND = 5, 32, 200
+_VIDEO = {"encoder_busy": "DCGM_FI_DEV_ENC_UTIL", "decoder_busy": "DCGM_FI_DEV_DEC_UTIL"}
 _UTILIZATION = "DCGM_FI_DEV_GPU_UTIL"
 # Our agent's counter, or else cAdvisor's; and the factor to the column's unit.
 _CPU_RATES = {
@@ -27,7 +27,7 @@ _CPU_RATES = {
     ),
     "cpu_cores": ("nodetune_pod_cpu_seconds_total", "container_cpu_usage_seconds_total", 1),
 }
-_BAD_ANSWER = (httpx2.HTTPError, httpx2.InvalidURL, InputError, IndexError, *MALFORMED)
+Points = list[tuple[float, float]]
 
 log = logging.getLogger(__name__)
 
@@ -38,27 +38,31 @@ class Reading(NamedTuple):
     offset_s: float  # our clock less the source's
 
 
+class _Series(BaseModel):
+    metric: dict[str, str]
+    values: list[tuple[Amount, float]] = Field(fail_fast=True)
+
+
+class _Result(BaseModel):
+    result: list[_Series] = Field(fail_fast=True)
+
+
+class _PrometheusAnswer(BaseModel):
+    data: _Result
+
+
 class _Source:
-    def __init__(self, token_file: Path | None, *, proxied: bool) -> None:
-        self._token_file = token_file
-        limits = httpx2.Limits(max_connections=_AT_ONCE, max_keepalive_connections=0)
-        self._http = httpx2.Client(timeout=_TIMEOUT_S, trust_env=proxied, limits=limits)
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
         self._read_at: dict[str, float] = {}
         self.silent: set[str] = set()
 
     def forget_all_but(self, nodes: set[str]) -> None:
         self._read_at = {name: at for name, at in self._read_at.items() if name in nodes}
 
-    def _get(self, url: str, **query: str | float) -> httpx2.Response:
-        headers = (
-            {"Authorization": f"Bearer {read_token(self._token_file)}"} if self._token_file else {}
-        )
-        return self._http.get(url, params=query, headers=headers).raise_for_status()
-
-    def _record_failure(self, name: str, error: Exception) -> None:
+    def _record_failure(self, name: str, cause: str) -> None:
         if name not in self.silent:
             self.silent.add(name)
-            cause = str(error).partition("\n")[0] or type(error).__name__
             log.warning("no samples from %s: %s", name, cause)
 
 
@@ -66,51 +70,50 @@ class NodeSamplers(_Source):
     period_s = 1.0
     _BACKFILL_S = 420
 
-    def __init__(self, port: int, token_file: Path | None) -> None:
-        super().__init__(token_file, proxied=False)
-        self._port = port
-        self._pool = ThreadPoolExecutor(_AT_ONCE)
+    def __init__(
+        self,
+        port: int,
+        token_file: Path | None,
+        ca_file: Path | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        super().__init__(Fetcher(token_file, ca_file=ca_file, server_name=server_name))
+        self._scheme, self._port = "https" if ca_file else "http", port
 
     def read(
         self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]], window_s: float
     ) -> Iterator[Reading]:
-        asked = []
-        for node, _ in nodes.values():
-            asked.append(self._pool.submit(self._ask, node))
-            # Paced, so that the extender's answers do not queue behind a thousand of these.
-            time.sleep(1 / _NODES_A_SECOND)
-            while asked and (asked[0].done() or len(asked) >= 4 * _AT_ONCE):
-                yield from filter(None, [asked.pop(0).result()])
-        yield from filter(None, (answer.result() for answer in asked))
+        for name, pending in self._fetcher.get_all(self._requests(nodes)):
+            try:
+                answer = pending.result()
+                gpus, now_s = report_schema.parse(answer.body)
+            except BAD_ANSWER as error:
+                self._record_failure(name, cause_of(error))
+                continue
+            self.silent.discard(name)
+            self._read_at[name] = answer.time_s
+            yield Reading(name, gpus, answer.time_s - now_s)
 
     def forget_all_but(self, nodes: set[str]) -> None:
         super().forget_all_but(nodes)
         self.silent &= nodes
 
-    def _ask(self, node: Node) -> Reading | None:
-        started = time.time()
-        seconds = min(self._BACKFILL_S, started - self._read_at.get(node.name, 0) + _TIMEOUT_S)
-        try:
-            if not node.address:
-                raise ValueError("its Node has no InternalIP")
-            host = f"[{node.address}]" if ":" in node.address else node.address
-            answer = self._get(f"http://{host}:{self._port}/samples", seconds=round(seconds))
-            answered = started + answer.elapsed.total_seconds() / 2
-            report = documents.load(answer.content, "its answer")
-            reading = Reading(node.name, read_gpus(report), answered - report["now_s"])
-        except _BAD_ANSWER as error:
-            self._record_failure(node.name, error)
-            return None
-        self.silent.discard(node.name)
-        self._read_at[node.name] = started
-        return reading
+    def _requests(
+        self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]]
+    ) -> Iterator[tuple[str, str, dict[str, float]]]:
+        for name, (node, _) in nodes.items():
+            if node.address:
+                unread_s = time.time() - self._read_at.get(name, 0) + DEADLINE_S
+                url = url_of(self._scheme, node.address, self._port, "/samples")
+                yield name, url, {"seconds": round(min(self._BACKFILL_S, unread_s))}
+            else:
+                self._record_failure(name, "its Node has no InternalIP")
 
 
 class Prometheus(_Source):
     def __init__(self, url: str, scrape_s: float, token_file: Path | None) -> None:
-        super().__init__(token_file, proxied=True)
+        super().__init__(Fetcher(token_file, proxied=True, deadline_s=60, limit_mib=256))
         self._url, self.period_s = url.rstrip("/"), scrape_s
-        self._http.timeout = httpx2.Timeout(60)
 
     def read(
         self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]], window_s: float
@@ -121,59 +124,68 @@ class Prometheus(_Source):
         pods = {(pod.namespace, pod.name): pod for _, pods in nodes.values() for pod in pods}
         try:
             rates = {column: self._rates(column, now, seconds) for column in _CPU_RATES}
-            # The samples themselves, since a query at steps would paper over the holes.
-            series = self._query("query", query=f"{_UTILIZATION}[{seconds}s]", time=now)
+            video = {
+                column: {_holding(s): dict(s.values) for s in self._samples(name, now, seconds)}
+                for column, name in _VIDEO.items()
+            }
             gpus: dict[str, list[Gpu]] = defaultdict(list)
-            for found in series:
-                if pod := pods.get(key := _pod_of(found["metric"])):
+            for found in self._samples(_UTILIZATION, now, seconds):
+                if pod := pods.get(key := _pod_of(found.metric)):
                     own = {column: of_pods.get(key, []) for column, of_pods in rates.items()}
-                    gpus[pod.node].append(self._gpu(found, pod, own))
-        except _BAD_ANSWER as error:
-            self._record_failure("Prometheus", error)
+                    engines = {column: of.get(_holding(found), {}) for column, of in video.items()}
+                    gpus[pod.node].append(self._gpu(found, pod, own, engines))
+        except BAD_ANSWER as error:
+            self._record_failure("Prometheus", cause_of(error))
             return
         self.silent.discard("Prometheus")
         self._read_at |= dict.fromkeys(nodes, now)
         yield from (Reading(node, _merged(found), 0) for node, found in gpus.items())
 
-    def _gpu(self, found: Any, pod: Pod, rates: dict[str, list[tuple[float, float]]]) -> Gpu:
+    def _gpu(
+        self,
+        found: _Series,
+        pod: Pod,
+        rates: dict[str, Points],
+        engines: dict[str, dict[float, float]],
+    ) -> Gpu:
         # A name outlives its pod, so earlier samples may be another's.
         holder = GpuPod(pod.uid, pod.namespace, pod.name, "", None, pod.scheduled_s or time.time())
-        samples = [
-            Sample(at, float(value) if 0 <= float(value) <= 100 else None)._replace(
-                **{column: self._near(points, at) for column, points in rates.items()}  # type: ignore[arg-type]
-            )
-            for at, value in found["values"]
-        ]
-        return Gpu(found["metric"]["UUID"], pods=[holder], samples=samples)
+        samples = []
+        for at, busy in found.values:
+            percents = {"gpu_busy": busy, **{c: of[at] for c, of in engines.items() if at in of}}
+            columns: dict[str, Any] = {c: self._near(points, at) for c, points in rates.items()}
+            if all(0 <= percent <= 100 for percent in percents.values()):
+                columns |= percents
+            samples.append(Sample(at, **columns))
+        return Gpu(found.metric["UUID"], pods=[holder], samples=samples)
 
-    def _near(self, points: list[tuple[float, float]], time_s: float) -> float | None:
+    def _near(self, points: Points, time_s: float) -> float | None:
         at = bisect.bisect_left(points, (time_s, 0))
         return points[at][1] if points[at:] and points[at][0] - time_s <= self.period_s else None
 
-    def _rates(
-        self, column: str, now: float, seconds: int
-    ) -> dict[tuple[str, str], list[tuple[float, float]]]:
+    def _samples(self, metric: str, now: float, seconds: int) -> list[_Series]:
+        """Return the samples themselves, since a query at steps would paper over the holes."""
+        return self._query("query", query=f"{metric}[{seconds}s]", time=now)
+
+    def _rates(self, column: str, now: float, seconds: int) -> dict[tuple[str, str], Points]:
         *counters, factor = _CPU_RATES[column]
         rates = " or ".join(f"rate({name}[{round(4 * self.period_s)}s])" for name in counters)
         query = f"{factor} * max by (namespace, pod, exported_namespace, exported_pod) ({rates})"
         steps = seconds // self.period_s + 1
         span = {"start": now - steps * self.period_s, "end": now + 0.01, "step": self.period_s}
         return {
-            _pod_of(found["metric"]): [(at, float(value)) for at, value in found["values"]]
+            _pod_of(found.metric): [(at, rate) for at, rate in found.values if 0 <= rate < 1e12]
             for found in self._query("query_range", query=query, **span)
         }
 
-    def _query(self, kind: str, **query: str | float) -> Any:
-        return self._get(f"{self._url}/api/v1/{kind}", **query).json()["data"]["result"]
+    def _query(self, kind: str, **query: str | float) -> list[_Series]:
+        answer = self._fetcher.get(f"{self._url}/api/v1/{kind}", **query).result()
+        return _PrometheusAnswer.model_validate_json(answer.body).data.result
 
 
-def read_token(path: Path) -> str:
-    """Read a bearer token. Call it for each request, since Secrets are rotated."""
-    with failing_as(f"cannot read the token {path}"):
-        token = path.read_text(errors="replace").strip()
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError(f"{path} must hold a token, on one line of ASCII")
-    return token
+def _holding(series: _Series) -> frozenset[tuple[str, str]]:
+    """Return the labels that one GPU's series share while one pod holds it."""
+    return frozenset(pair for pair in series.metric.items() if pair[0] != "__name__")
 
 
 def _pod_of(labels: Mapping[str, str]) -> tuple[str, str]:

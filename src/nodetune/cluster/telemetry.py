@@ -1,6 +1,5 @@
 """Each GPU pod's usage, kept up to date from a source."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable
 
@@ -12,14 +11,13 @@ from nodetune.cluster.usage import Span, Usage
 
 _SCALING_S = (scaling.STEPS + 4) * scaling.STEP_S
 
-log = logging.getLogger(__name__)
-
 
 class Telemetry:
     def __init__(self, cache: Cache, source: NodeSamplers | Prometheus, interval_s: float) -> None:
         self._cache, self.source = cache, source
         self.fresh_s = 2 * (source.period_s + interval_s) + 5
         self.usage: dict[str, Usage] = {}
+        self._unanswered: set[str] = set()
         # Pods that are ready, or lately were. Forgetting one's load would scale down again.
         self.replicas: dict[str, tuple[Pod, Usage]] = {}
         self.on_reading: Callable[[Reading, dict[str, list[Span]]], None] = lambda *_: None
@@ -33,6 +31,7 @@ class Telemetry:
             **{pod.uid: (pod, self.usage[pod.uid]) for pod in pods if pod.ready_s},
         }
         self.source.forget_all_but(nodes := {pod.node for pod in pods})
+        self._unanswered &= nodes
         self.poll(nodes)
 
     def poll(self, names: Iterable[str]) -> set[str]:
@@ -45,15 +44,18 @@ class Telemetry:
         windows = [self._kept_s(pod) for _, pods in nodes.values() for pod in pods]
         answered = set()
         for reading in self.source.read(nodes, max(windows, default=0)):
-            try:
-                # A node is believed only about its own pods.
-                self.on_reading(
-                    reading, {p.uid: self._add_samples(p, reading) for p in nodes[reading.node][1]}
-                )
-                answered.add(reading.node)
-            except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-                log.warning("the samples of %s make no sense: %s", reading.node, error)
+            # A node is believed only about its own pods.
+            self.on_reading(
+                reading, {p.uid: self._add_samples(p, reading) for p in nodes[reading.node][1]}
+            )
+            answered.add(reading.node)
+        self._unanswered = (self._unanswered | nodes.keys()) - answered
         return answered
+
+    def is_measured(self, pod: Pod) -> bool:
+        """Return whether its node last answered well, and with a number for each of its GPUs."""
+        usage = self.usage.get(pod.uid)
+        return bool(usage and usage.latest_is_known) and pod.node not in self._unanswered
 
     def spans(self, pod: Pod, seconds: float) -> list[Span]:
         usage = self.usage.get(pod.uid)

@@ -46,7 +46,7 @@ class Usage:
         for gpu in gpus:
             for sample in gpu.samples:
                 if sample.time_s > self._seen_s and sample.time_s >= since:
-                    at.setdefault(sample.time_s, []).append(sample)
+                    at.setdefault(sample.time_s, []).append(_with_video_engines(sample))
         alone = all(pod.uid == uid for gpu in gpus for pod in gpu.pods)
         spans = [
             _span(start + offset_s, end + offset_s, len(gpus), samples, None if alone else uid)
@@ -55,6 +55,10 @@ class Usage:
         for span in spans:
             self._add(span)
         return spans
+
+    @property
+    def latest_is_known(self) -> bool:
+        return self._known_s == self._seen_s
 
     @property
     def last_s(self) -> float:
@@ -127,6 +131,12 @@ def other_bottleneck(spans: Sequence[Span]) -> str | None:
     return verdict if verdict in GPU_IS_NOT_THE_LIMIT else None
 
 
+def _with_video_engines(sample: Sample) -> Sample:
+    """Take the busiest engine's utilization for the GPU's, since a transcoder runs no kernels."""
+    video = max(sample.encoder_busy or 0, sample.decoder_busy or 0)
+    return sample._replace(gpu_busy=video) if video > (sample.gpu_busy or 0) else sample
+
+
 def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: str | None) -> Span:
     columns = dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
     known = {c: [value for value in columns[c] if value is not None] for c in _MEANS}
@@ -135,4 +145,5 @@ def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: st
     if sharer:
         memory = tuple((of_pods or {}).get(sharer) for of_pods in columns["memory_mib_of_pods"])
     most_memory = max((mib for mib in memory if mib is not None), default=math.nan)
-    return Span(start, end, gpus, max(known["gpu_busy"]), most_memory, *means)
+    peak = max(*known["gpu_busy"], *(burst or 0 for burst in columns["gpu_peak"]))
+    return Span(start, end, gpus, peak, most_memory, *means)

@@ -33,6 +33,8 @@ def choose(
         found = mismatches(preemptor, Shape.of(node, staying))
         if not found:
             return None
+        if any(pod.unreadable for pod in staying):
+            continue
         if any(is_gpu(mismatch.lacks) for mismatch in found):
             idle = [p for p in staying if evictable(p) and all(b.permits([p]) for b in budgets)]
             if victims := _smallest_set(preemptor, node, staying, idle, budgets):
