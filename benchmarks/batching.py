@@ -1,0 +1,81 @@
+"""The scale signal against the replicas needed, as a request trace is replayed on simulated vLLM.
+
+    python -m benchmarks.batching [TRACE.csv]
+
+"Needed" is the fewest fixed replicas that give 95% of the trace's requests their first token within
+10 s, and is found without the signal. "Needed nearby" is the same for the requests within 5 minutes
+of each moment. The trace is played twice, from 2 replicas: the first pass has the climb from there,
+and the second is judged.
+"""
+
+import csv
+import sys
+from datetime import datetime
+from pathlib import Path
+from statistics import fmean
+
+from nodetune.cluster.scaling import STEP_S
+from tests.stand_ins import vllm
+
+TRACE = Path(__file__).parents[2] / "shared/traces/azure_llm_2023_code_requests.csv"
+WAIT_S, NEARBY_S = 10, 300
+# The card, and how many copies of the trace arrive together, each shifted in time.
+SETUPS = {"A100": (vllm.A100, 1), "L4": (vllm.L4, 1), "A100, 8 copies": (vllm.A100, 8)}
+
+
+def read(path: Path, copies: int) -> tuple[list[vllm.Request], float]:
+    with path.open() as file:
+        _, *rows = csv.reader(file)
+    times = [datetime.fromisoformat(row[0]).timestamp() for row in rows]
+    length = STEP_S * ((times[-1] - times[0]) // STEP_S + 1)
+    requests = (
+        vllm.Request((at - times[0] + copy * length / copies) % length, int(prompt), int(output))
+        for at, (_, prompt, output) in zip(times, rows, strict=True)
+        for copy in range(copies)
+    )
+    return sorted(requests), length
+
+
+def needed_nearby(requests: list[vllm.Request], card: vllm.Card, steps: int) -> list[int]:
+    needed, replicas, reach = [0] * steps, 0, NEARBY_S // STEP_S
+    while not all(needed):
+        replicas += 1
+        total, late = [0] * steps, [0] * steps
+        for at, wait in vllm.serve(requests, card, replicas).first_tokens:
+            total[int(at // STEP_S)] += 1
+            late[int(at // STEP_S)] += wait > WAIT_S
+        for step in range(steps):
+            near = slice(max(0, step - reach), step + reach)
+            if not needed[step] and sum(late[near]) <= 0.05 * sum(total[near]):
+                needed[step] = replicas
+    return needed
+
+
+def ratios(signal: list[int], needed: list[int]) -> str:
+    each = [asked / need for asked, need in zip(signal, needed, strict=True)]
+    within = fmean(1 / 1.5 <= ratio <= 1.5 for ratio in each)
+    lowest, highest = (
+        f"{ratio:.2f} at minute {each.index(ratio) * STEP_S // 60}" for ratio in (min(each), max(each))
+    )
+    return f"mean {fmean(each):.2f}, lowest {lowest}, highest {highest}; within 1.5x {within:.0%}"
+
+
+def measure(name: str, path: Path, card: vllm.Card, copies: int) -> None:
+    requests, length = read(path, copies)
+    steps = int(length // STEP_S)
+    needed, nearby = vllm.needed(requests, card, WAIT_S), needed_nearby(requests, card, steps)
+    print(f"{name}: {needed} needed; nearby, from {min(nearby)} to {max(nearby)}")
+    twice = requests + [request._replace(time_s=request.time_s + length) for request in requests]
+    for by in ("queue", "utilization"):
+        signal, first_tokens = vllm.serve(twice, card, 2, by)
+        first, second = signal[:steps], (signal + signal[-1:])[steps : 2 * steps]
+        served = vllm.share_within([token for token in first_tokens if token[0] > length], WAIT_S)
+        print(f"  by {by}: {min(second)} to {max(second)} replicas; {served:.0%} served in time")
+        print(f"    over needed: {ratios(second, [needed] * steps)}")
+        print(f"    over needed nearby: {ratios(second, nearby)}")
+        print(f"    first pass, over needed: {ratios(first, [needed] * steps)}")
+
+
+if __name__ == "__main__":
+    for title, setup in SETUPS.items():
+        measure(title, Path(sys.argv[1]) if sys.argv[1:] else TRACE, *setup)
