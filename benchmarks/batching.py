@@ -55,7 +55,8 @@ def ratios(signal: list[int], needed: list[int]) -> str:
     each = [asked / need for asked, need in zip(signal, needed, strict=True)]
     within = fmean(1 / 1.5 <= ratio <= 1.5 for ratio in each)
     lowest, highest = (
-        f"{ratio:.2f} at minute {each.index(ratio) * STEP_S // 60}" for ratio in (min(each), max(each))
+        f"{ratio:.2f} at minute {each.index(ratio) * STEP_S // 60}"
+        for ratio in (min(each), max(each))
     )
     return f"mean {fmean(each):.2f}, lowest {lowest}, highest {highest}; within 1.5x {within:.0%}"
 

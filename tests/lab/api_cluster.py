@@ -39,7 +39,7 @@ def ago(seconds):
 
 
 class ApiCluster(ControlPlane):
-    def begin(self):
+    def begin(self, apiserver=""):
         folder, self.port, self.addresses = self._folder, free_ports(1)[0], {}
         self.samplers = self.enter_context(StandInSamplers())
         install(folder / "client", "kubernetes-client")
@@ -48,7 +48,8 @@ class ApiCluster(ControlPlane):
         (folder / "token").write_text("serve-secret")
         (folder / "source-token").write_text(TOKEN)
         (folder / "scheduler.yaml").write_text(json.dumps(_scheduler_configuration(self.port)))
-        self.start(apiserver=APISERVER, scheduler="--config=scheduler.yaml", manager=MANAGER)
+        options = f"{APISERVER} {apiserver}"
+        self.start(apiserver=options, scheduler="--config=scheduler.yaml", manager=MANAGER)
 
     def run(self, program, *arguments, stdin=None):
         path = f"{self._folder}/client/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"

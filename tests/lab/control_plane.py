@@ -32,7 +32,7 @@ def eventually(condition, seconds=240):
 class ControlPlane(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
-        self._folder, self._token = folder, secrets.token_hex()
+        self._folder, self.token = folder, secrets.token_hex()
         self.kubeconfig = folder / "kubeconfig"
         self._certify("ca", "-addext", "keyUsage=keyCertSign")
 
@@ -46,10 +46,10 @@ class ControlPlane(contextlib.ExitStack):
     ):
         """Options name files in its folder."""
         tools.install(self._folder, "etcd", "kubernetes-server 1.34.*")
-        self._port, client, peer = free_ports(3)
+        self.api_port, client, peer = free_ports(3)
         self._log = self.enter_context((self._folder / "log").open("w"))
-        (self._folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
-        self.kubeconfig.write_text(self._kubeconfig(self._port))
+        (self._folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
+        self.kubeconfig.write_text(self._kubeconfig(self.api_port))
         key = ["ssh-keygen", "-q", "-t", "rsa", "-m", "PEM", "-N", "", "-f", self._folder / "key"]
         subprocess.run(key, check=True)
         etcd = f"http://127.0.0.1:{client}"
@@ -59,7 +59,7 @@ class ControlPlane(contextlib.ExitStack):
         )
         self.serve(
             f"kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 "
-            f"--secure-port={self._port} --advertise-address=127.0.0.1 --cert-dir=certs "
+            f"--secure-port={self.api_port} --advertise-address=127.0.0.1 --cert-dir=certs "
             "--endpoint-reconciler-type=none --token-auth-file=tokens.csv "
             "--service-account-key-file=key --service-account-signing-key-file=key "
             "--service-account-issuer=lab --disable-admission-plugins=ServiceAccount "
@@ -75,13 +75,13 @@ class ControlPlane(contextlib.ExitStack):
             )
 
     def kubeconfig_for(self, token):
-        return self._kubeconfig(self._port).replace(self._token, token)
+        return self._kubeconfig(self.api_port).replace(self.token, token)
 
     def call(self, method, path, body=None):
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         data = body and json.dumps(body).encode()
-        url = f"https://127.0.0.1:{self._port}{path}"
+        url = f"https://127.0.0.1:{self.api_port}{path}"
         tls = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
         return json.load(opener.open(urllib.request.Request(url, data, headers, method=method)))
@@ -147,7 +147,7 @@ class ControlPlane(contextlib.ExitStack):
     def _keep_tunnel(self, lab):
         """Opens it again after each of the node's reboots."""
         *ssh, host = lab.ssh_command()
-        forward = f"-N -R 127.0.0.1:6443:127.0.0.1:{self._port} -o ServerAliveInterval=5".split()
+        forward = f"-N -R 127.0.0.1:6443:127.0.0.1:{self.api_port} -o ServerAliveInterval=5".split()
         done = threading.Event()
 
         def keep():
@@ -167,7 +167,7 @@ class ControlPlane(contextlib.ExitStack):
         return json.dumps(
             {
                 "clusters": [{"name": "lab", "cluster": cluster}],
-                "users": [{"name": "lab", "user": {"token": self._token}}],
+                "users": [{"name": "lab", "user": {"token": self.token}}],
                 "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
                 "current-context": "lab",
             }

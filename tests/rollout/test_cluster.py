@@ -74,7 +74,8 @@ def test_pods_that_the_new_kubelet_would_not_admit_are_named(node):
     ("text", "cause"),
     [
         ("token: [secret", "damaged"),
-        ("users: []", "'clusters'"),
+        ("users: []", "'staging' not found"),
+        ("contexts: [{name: staging, context: {user: secret}}]", "staging.cluster: Field required"),
         ("clusters: []\ncontexts: []", "'staging' not found"),
     ],
 )

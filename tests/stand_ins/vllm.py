@@ -110,7 +110,7 @@ class Outcome(NamedTuple):
 def serve(requests, card, replicas, by=None, cold_start_s=240):
     """Replay requests. The replicas are fixed, or follow the signal `by` "queue" or "utilization".
 
-    Like kube-proxy, it sends each request to a random ready replica. A removed one finishes its own.
+    Like kube-proxy, it sends each request to a random ready replica.
     """
     outcome, pick, coming = Outcome([], []), random.Random(0).choice, deque(requests)
     servers = [StandInVllm(card, outcome.first_tokens) for _ in range(replicas)]

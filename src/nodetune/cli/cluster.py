@@ -53,7 +53,9 @@ def cluster() -> None:
 @shared.number_option("--interval", 15, "SECONDS", "How often to fetch samples and look for work.")
 @shared.number_option("--node-port", Gpus.port, "PORT", "That of the nodes' samplers.")
 @file_option("--node-ca", help="Reach the nodes over TLS only, and trust this CA.")
-@click.option("--node-server-name", metavar="NAME", help="In their certificates. Default: each InternalIP.")
+@click.option(
+    "--node-server-name", metavar="NAME", help="In their certificates. Default: each InternalIP."
+)
 @shared.number_option(
     "--queue-wait", queueing.WAIT_S, "SECONDS", "Scale so that 95% of requests queue for less."
 )

@@ -14,7 +14,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from nodetune.cluster.objects import MALFORMED
-from nodetune.errors import InputError, NodetuneError
+from nodetune.errors import InputError, NodetuneError, failing_as
 from nodetune.kube import tls
 from nodetune.kube.transport import retry_after_s
 from nodetune.text_files import read_text
@@ -24,7 +24,6 @@ DEADLINE_S, LIMIT_MIB = 5, 8
 _AT_ONCE, _REQUESTS_A_SECOND = 128, 200
 # What fetching an answer or parsing it can raise.
 BAD_ANSWER = (aiohttp.ClientError, OSError, NodetuneError, RecursionError, IndexError, *MALFORMED)
-
 
 
 class Answer(NamedTuple):
@@ -117,10 +116,8 @@ def cause_of(error: Exception) -> str:
 
 def read_token(path: Path) -> str:
     """Read a bearer token. Call it for each request, since Secrets are rotated."""
-    try:
+    with failing_as(f"cannot read the token {path}"):
         token = path.read_text(errors="replace").strip()
-    except OSError as error:
-        raise InputError(f"cannot read the token {path}: {error.strerror}") from None
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"{path} must hold a token, on one line of ASCII")
     return token

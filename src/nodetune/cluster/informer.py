@@ -94,7 +94,8 @@ class Informer(Generic[Item]):
                 failures += 1
 
     def _list(self) -> None:
-        for self._path in self._paths:
+        for path in self._paths:
+            self._path = path
             try:
                 present = set[str]()
                 for page in self._pages():

@@ -287,7 +287,9 @@ def _metrics_ports(metadata: Raw, containers: list[Raw]) -> tuple[int, ...]:
         for port in container.get("ports") or []
         if port.get("protocol", "TCP") == "TCP"
     ]
-    ports = (int(port) for port in map(text, [named, *declared]) if re.fullmatch("[0-9]{1,5}", port))
+    ports = (
+        int(port) for port in map(text, [named, *declared]) if re.fullmatch("[0-9]{1,5}", port)
+    )
     return tuple(dict.fromkeys(ports))[:8]
 
 

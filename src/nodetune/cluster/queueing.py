@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nodetune.cluster.scaling import Signal
 
 PERIOD_S, WAIT_S = 5, 10
-WINDOW_S, _RISE_S, _PROBE_S, _CAPACITY_KEPT_S = 900, 60, 300, 86400
+_RISE_S, _RECENT_S, _FALL_S, _KEPT_S, _CAPACITY_KEPT_S = 60, 300, 900, 3600, 86400
 _LATE_SHARE, _FULLEST, _MARGIN_TO_FALL = 0.05, 0.8, 0.9
 _FEWEST_BACKLOGS, _MOST_REPLICAS = 3, 10_000
 
@@ -43,40 +43,44 @@ class QueueHistory:
         self._last: dict[str, Queue] = {}
         self._rounds = deque[_Round]()
         self._backlogs = deque[tuple[float, float]](maxlen=200)  # the time, and requests a second
-        self._end_s, self._counted = -math.inf, False
+        self._now_s = self._end_s = -math.inf
+        self._counted = False
 
     def add(self, now_s: float, queues: Mapping[str, Queue | None]) -> None:
         """Take a reading of each ready replica, with None for one that did not answer."""
+        self._now_s = now_s
         known = {name: queue for name, queue in queues.items() if queue}
         arrived = sum(self._arrived(self._last.get(name), queue) for name, queue in known.items())
         self._last = {name: was for name, was in self._last.items() if name in queues} | known
         if known:
             self._counted = all(queue.finished is not None for queue in known.values())
-            waiting, running = (sum(getattr(q, n) for q in known.values()) for n in Queue._fields[1:3])
+            waiting, running = (
+                sum(getattr(q, n) for q in known.values()) for n in Queue._fields[1:3]
+            )
             seconds = min(now_s - self._end_s, _RISE_S) if self._rounds else PERIOD_S
             complete = len(known) == len(queues)
             self._rounds.append(
                 _Round(now_s, seconds, max(0, arrived), waiting, running, len(known), complete)
             )
             self._end_s = now_s
-        while self._rounds and self._rounds[0].end_s < now_s - WINDOW_S - _RISE_S:
+        while self._rounds and self._rounds[0].end_s < now_s - _KEPT_S:
             self._rounds.popleft()
         while self._backlogs and self._backlogs[0][0] < now_s - _CAPACITY_KEPT_S:
             self._backlogs.popleft()
 
     @property
     def offered(self) -> bool:
-        return bool(self._rounds)
+        return bool(self._rounds) and self._now_s - self._end_s < _FALL_S
 
     def signal(self, now_s: float, asked: int, wait_s: float = WAIT_S) -> Signal:
-        """Return the fewest replicas with which 95% of recent requests would wait under `wait_s`."""
+        """Return the fewest replicas that would keep 95% of recent waits under `wait_s`."""
         rounds = list(self._rounds)
         seen_s = rounds[-1].end_s - rounds[0].end_s if rounds else 0
         if not asked or seen_s < _RISE_S or now_s - rounds[-1].end_s > _RISE_S:
             return Signal(asked, "there are too few readings of its queue")
         if len(self._backlogs) >= _FEWEST_BACKLOGS:
             capacity = fmean(rate for _, rate in self._backlogs)
-            wanted = self._by_capacity(_since(rounds, WINDOW_S), capacity, asked, wait_s, seen_s)
+            wanted = self._by_capacity(rounds, capacity, asked, wait_s, seen_s)
         else:
             wanted = self._by_concurrency(rounds, asked, seen_s)
         if wanted.replicas < asked and not all(r.complete for r in _since(rounds, _RISE_S)):
@@ -103,8 +107,8 @@ class QueueHistory:
         if (needed := _needed(rounds, capacity, wait_s)) > asked:
             return Signal(needed, f"its requests would wait over {wait_s:g} s, as {rate}")
         needed = _needed(rounds, _MARGIN_TO_FALL * capacity, wait_s)
-        if needed < asked and seen_s >= WINDOW_S:
-            return Signal(needed, f"fewer would have served the last 15 minutes, as {rate}")
+        if needed < asked and seen_s >= _FALL_S:
+            return Signal(needed, f"fewer would have been enough, as {rate}")
         return Signal(asked, "its queue is within bounds")
 
     def _by_concurrency(self, rounds: Sequence[_Round], asked: int, seen_s: float) -> Signal:
@@ -115,10 +119,10 @@ class QueueHistory:
             needed = min(r.replicas * min(2, 1 + r.waiting / r.running) for r in recent)
             if recent[-1].replicas >= asked < round(needed):
                 return Signal(round(needed), "requests have been waiting for a minute")
-        quiet = _since(rounds, _PROBE_S)
+        quiet = _since(rounds, _RECENT_S)
         no_queue = fmean(r.waiting for r in quiet) < _LATE_SHARE * asked
-        if asked > 1 and seen_s >= WINDOW_S and no_queue and {r.replicas for r in quiet} == {asked}:
-            unused = not any(r.arrived or r.running for r in rounds)
+        if asked > 1 and seen_s >= _FALL_S and no_queue and {r.replicas for r in quiet} == {asked}:
+            unused = not any(r.arrived or r.running for r in _since(rounds, _FALL_S))
             return Signal(1 if unused else 3 * asked // 4, "it has had no queue for 5 minutes")
         return Signal(asked, "its queue is within bounds")
 
@@ -128,9 +132,18 @@ def _since(rounds: Sequence[_Round], seconds: float) -> list[_Round]:
 
 
 def _needed(rounds: Sequence[_Round], capacity: float, wait_s: float) -> int:
-    """Replay the arrivals against pools of each size, and return the smallest that is enough."""
-    recent = _since(rounds, _PROBE_S)
+    recent = _since(rounds, _RECENT_S)
     load = sum(r.arrived for r in recent) / sum(r.seconds for r in recent)
+    # The hour keeps one burst, over before a replica could start, from setting the size.
+    # The quarter of an hour lets it fall once the load has.
+    for_bursts = min(
+        _smallest_pool(_since(rounds, s), capacity, wait_s) for s in (_FALL_S, _KEPT_S)
+    )
+    return max(for_bursts, min(_MOST_REPLICAS, math.ceil(load / (_FULLEST * capacity))))
+
+
+def _smallest_pool(rounds: Sequence[_Round], capacity: float, wait_s: float) -> int:
+    """Replay the arrivals against pools of each size, and return the smallest that is enough."""
     allowed = _LATE_SHARE * sum(r.arrived for r in rounds)
 
     def enough(replicas: int) -> bool:
@@ -138,6 +151,6 @@ def _needed(rounds: Sequence[_Round], capacity: float, wait_s: float) -> int:
         for found in rounds:
             backlog = max(0, backlog + found.arrived - rate * found.seconds)
             late += min(found.arrived, max(0, backlog - rate * wait_s))
-        return late <= allowed and load <= _FULLEST * rate
+        return late <= allowed
 
     return 1 + bisect_left(range(1, _MOST_REPLICAS), True, key=enough)

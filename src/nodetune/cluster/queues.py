@@ -29,7 +29,9 @@ class _Metrics(NamedTuple):
 
 # vLLM comes before Triton, which can run it, and then does not see its queue.
 _SERVERS = (
-    _Metrics("vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:request_success_total"),
+    _Metrics(
+        "vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:request_success_total"
+    ),
     _Metrics("tgi_queue_size", "tgi_batch_current_size", "tgi_request_success"),
     _Metrics("nv_inference_pending_request_count", "", "nv_inference_request_success"),
 )

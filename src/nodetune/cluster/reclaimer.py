@@ -153,7 +153,9 @@ class Reclaimer:
                 return False
         chosen = {pod.uid for pod in choice.victims}
         idle = {pod.uid for pod in pods if pod.uid in chosen and self._why_not_idle(pod) is None}
-        again = self._choose(preemptor, [(n, pods) for n in nodes if n.name == choice.node], idle, record)
+        again = self._choose(
+            preemptor, [(n, pods) for n in nodes if n.name == choice.node], idle, record
+        )
         return again is not None and {pod.uid for pod in again.victims} == chosen
 
     def _with_volumes(self, pod: Pod) -> Pod | None:

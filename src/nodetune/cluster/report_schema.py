@@ -11,13 +11,15 @@ Amount = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)
 _Percent = Annotated[Amount, Field(le=100)]
 _CLOCK_SLACK_S = 5
 _TYPES: dict[str, Any] = {
-    **{name: Amount | None for name, kind in get_type_hints(Sample).items() if kind == float | None},
+    **{
+        name: Amount | None for name, kind in get_type_hints(Sample).items() if kind == float | None
+    },
     **dict.fromkeys(("gpu_busy", "gpu_peak", "encoder_busy", "decoder_busy"), _Percent | None),
     "time_s": Amount,
     "memory_mib_of_pods": dict[str, Amount] | None,
 }
-_COLUMNS = {
-    name: TypeAdapter(list[_TYPES.get(name, kind)])  # type: ignore[misc]
+_COLUMNS: dict[str, TypeAdapter[Any]] = {
+    name: TypeAdapter(list[_TYPES.get(name, kind)])  # type: ignore[arg-type, misc]
     for name, kind in get_type_hints(Sample).items()
 }
 

@@ -51,7 +51,7 @@ def asking(to: str, *, ignoring: Container[int | None] = ()) -> Iterator[None]:
             raise NodetuneError(f"cannot {to}: {error or type(error).__name__}") from None
 
 
-def evict(client: Client, namespace: str, name: str, uid: str) -> str | None:
+def evict(client: lightkube.Client, namespace: str, name: str, uid: str) -> str | None:
     """Evict a pod. Return the reason for a refusal that may be retried, or else None."""
     eviction = Pod.Eviction(
         metadata=ObjectMeta(name=name, namespace=namespace),

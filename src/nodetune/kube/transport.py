@@ -18,20 +18,21 @@ from nodetune.kube.config import Target, User
 from nodetune.kube.credentials import Credentials
 
 _ATTEMPTS, _PATIENCE_S, _LONGEST_PAUSE_S = 5, 30, 600
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Transport(httpx2.BaseTransport):
     def __init__(self, target: Target) -> None:
         self._target, self._lock = target, threading.Lock()
-        cluster, user = target.cluster, target.user
+        cluster = target.cluster
         self._authority = cluster.authority
         if self._authority and cluster.insecure_skip_tls_verify:
             raise InputError("the kubeconfig has both a CA and insecure-skip-tls-verify")
-        pair = user.client_certificate or user.client_certificate_data
-        scheme = "https" if self._authority or pair or cluster.insecure_skip_tls_verify else "http"
         self.url = httpx2.URL(
-            cluster.server if "://" in cluster.server else f"{scheme}://{cluster.server}"
+            cluster.server if "://" in cluster.server else f"http://{cluster.server}"
         )
+        # Credentials never cross a network in clear text.
+        self._signs = self.url.scheme == "https" or self.url.host in _LOOPBACK
         self._proxy = cluster.proxy_url or _proxy_of_environment(self.url)
         self._credentials = Credentials(expires_s=0)
         self._pool = self._connect(b"")
@@ -86,8 +87,7 @@ class Transport(httpx2.BaseTransport):
         """Return credentials that have not expired, and the connections that present them."""
         with self._lock:
             old = self._credentials
-            # Like kubectl, it sends none in clear text.
-            if self.url.scheme == "https" and (old is refused or old.expires_s <= time.time()):
+            if self._signs and (old is refused or old.expires_s <= time.time()):
                 new = credentials.obtain(self._target)
                 if new.certificate_and_key != old.certificate_and_key:
                     # The old pool is left open for the watches that still use it.
