@@ -52,4 +52,4 @@ def test_a_conflict_loses_the_lease_and_any_other_refusal_is_an_error():
 @pytest.mark.parametrize(("code", "error"), [(404, HTTPNotFound), (403, NodetuneError)])
 def test_only_a_missing_workload_is_not_found(code, error):
     with pytest.raises(error):
-        Scaler(refusing(code), None, None).signal("jobs", "deployment", "a")
+        Scaler(refusing(code), None, None, None, 10).signal("jobs", "deployment", "a")

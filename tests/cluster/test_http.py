@@ -71,7 +71,7 @@ def test_an_unreachable_api_server_is_a_503(caplog):
 def test_a_bad_request_is_refused_with_the_cause(path, body, status, cause):
     routes = {
         "POST /filter": Extender(Cache(None, "nodetune"), "packing").filter,
-        "GET /metric/{namespace}": Scaler(None, None, None).external_metric,
+        "GET /metric/{namespace}": Scaler(None, None, None, None, 10).external_metric,
     }
     found, text = ask(start(routes), path, body)
     assert (found, cause in text) == (status, True), text

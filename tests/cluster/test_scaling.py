@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nodetune.cluster.replay import naive, ours, read_demand, simulate
+from nodetune.cluster.replay import Ours, naive, read_demand, simulate
 from nodetune.cluster.scaling import STEP_S, Load, signal
 from nodetune.cluster.usage import Span, other_bottleneck
 from nodetune.errors import InputError
@@ -26,12 +26,12 @@ def bursts(lull_s, minutes=60):
 @pytest.mark.parametrize("lull_s", [30, 60, 90, 150, 270])
 def test_under_bursts_the_naive_rule_thrashes_and_ours_holds_still(lull_s):
     assert simulate(bursts(lull_s), naive, 4, 64, 240).changes >= 20
-    steady = simulate(bursts(lull_s), ours, 4, 64, 240)
+    steady = simulate(bursts(lull_s), Ours(), 4, 64, 240)
     assert (steady.changes, steady.overloaded_s) == (0, 0)
 
 
 def test_a_lasting_rise_is_served_with_one_change_and_given_back_later():
-    run = simulate(bursts(90, 10) + [4.4] * 80 + [0.4] * 40, ours, 4, 64, 240)
+    run = simulate(bursts(90, 10) + [4.4] * 80 + [0.4] * 40, Ours(), 4, 64, 240)
     assert (run.changes, run.wasted_starts, max(run.ready), run.asked[-1]) == (2, 0, 8, 1)
     assert run.overloaded_s <= 180 + 240 + STEP_S
 
@@ -60,7 +60,7 @@ def test_replay_draws_a_chart(nodetune, tmp_path):
 @pytest.mark.skipif(not REQUESTS.exists(), reason="../shared/traces is not here")
 def test_a_production_trace_of_requests_is_replayed():
     demand = read_demand(REQUESTS, 4, None)
-    theirs, mine = (simulate(demand, rule, 4, 64, 240) for rule in (naive, ours))
+    theirs, mine = (simulate(demand, rule, 4, 64, 240) for rule in (naive, Ours()))
     assert sum(demand) / len(demand) == pytest.approx(2)
     assert 5 * mine.changes < theirs.changes
     assert mine.overloaded_s < theirs.overloaded_s

@@ -1,0 +1,141 @@
+import base64
+import json
+import time
+from email.utils import formatdate
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+import yaml
+
+from nodetune import kube
+from nodetune.errors import NodetuneError
+from nodetune.kube import config, transport
+from tests.stand_ins.proxy import http_server
+
+
+@pytest.fixture
+def connect(tmp_path):
+    def to(server, user=None):
+        content = {
+            "clusters": [
+                {"name": "a", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}
+            ],
+            "users": [{"name": "a", "user": user}],
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(content))
+        return kube.connect(tmp_path / "config", "a")
+
+    return to
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The transport's pauses, which pass at once."""
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append, time=time.time)
+    monkeypatch.setattr(transport, "time", clock)
+    return pauses
+
+
+def answering(*answers):
+    left = list(answers)
+    return http_server(lambda _: left.pop(0) if left else (200, "{}"))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_request_is_sent_again_after_the_pause_that_was_asked_for(connect, slept, status):
+    with answering(*[(status, "", ("Retry-After", "7"))] * 2) as server:
+        assert (connect(server).http.get("/").status_code, sum(slept)) == (200, 14)
+
+
+@pytest.mark.parametrize(
+    "asked", [lambda: "120", lambda: formatdate(time.time() + 120, usegmt=True)]
+)
+def test_no_request_is_sent_during_a_long_pause(connect, slept, asked):
+    with answering((429, "", ("Retry-After", asked()))) as server:
+        client = connect(server)
+        assert [client.http.get(path).status_code for path in ("/a", "/b")] == [429, 429]
+        slept.append(120)
+        assert client.http.get("/a").status_code == 200
+
+
+def test_a_refused_eviction_is_not_sent_again_and_pauses_no_other(connect, slept):
+    with answering((429, '{"code": 429, "message": "budget"}', ("Retry-After", "10"))) as server:
+        client = connect(server)
+        first, again, other = (kube.evict(client, "jobs", name, "uid") for name in "aab")
+    assert (first, "pause" in again, other, sum(slept)) == ("budget", True, None, 0)
+
+
+def test_a_rotated_token_file_is_read_again(connect, tmp_path):
+    def answer(handler):
+        return 200 if handler.headers["Authorization"] == "Bearer new" else 401, ""
+
+    (tmp_path / "token").write_text("old")
+    with http_server(answer) as server:
+        client = connect(server, {"tokenFile": "token"})
+        assert client.http.get("/").status_code == 401
+        (tmp_path / "token").write_text("new\n")
+        assert client.http.get("/").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [("exit 3", "exit status 3"), ("echo secret", "did not print an ExecCredential")],
+)
+def test_a_failed_plugin_is_named_and_its_output_is_not_quoted(connect, script, cause):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
+    with answering() as server, pytest.raises(NodetuneError, match=cause) as raised:
+        connect(server, {"exec": {**plugin, "args": ["-c", script]}}).http.get("/")
+    assert "secret" not in str(raised.value)
+
+
+def test_an_expired_oidc_token_is_refreshed_once_and_stored(connect, tmp_path):
+    def token(expires_s):
+        return f"a.{base64.urlsafe_b64encode(json.dumps({'exp': expires_s}).encode()).decode()}.c"
+
+    new, forms = token(time.time() + 3600), []
+
+    def answer(handler):
+        if handler.command == "POST":
+            forms.append(handler.body)
+            return 200, json.dumps({"id_token": new, "refresh_token": "second"})
+        found = {"token_endpoint": f"{issuer}/token", "sent": handler.headers["Authorization"]}
+        return 200, json.dumps(found)
+
+    with http_server(answer) as server:
+        issuer = f"http://127.0.0.1:{server.server_port}"
+        settings = {"idp-issuer-url": issuer, "client-id": "a", "refresh-token": "first"}
+        provider = {"name": "oidc", "config": {**settings, "id-token": token(1)}}
+        client = connect(server, {"auth-provider": provider})
+        assert [client.http.get("/").json()["sent"] for _ in range(2)] == [f"Bearer {new}"] * 2
+    stored = yaml.safe_load((tmp_path / "config").read_text())["users"][0]["user"]
+    assert stored["auth-provider"]["config"]["refresh-token"] == "second"
+    assert forms == [b"grant_type=refresh_token&refresh_token=first"]
+
+
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "proxied"),
+    [
+        ("api.example", "", True),
+        ("api.example", "other, .example", False),
+        ("api.example", "*", False),
+        ("192.0.2.7", "192.0.2.0/24", False),
+        ("192.0.2.7", "198.51.100.0/24", True),
+        ("localhost", "", False),
+    ],
+)
+def test_the_environments_proxy_applies_as_for_kubectl(monkeypatch, host, no_proxy, proxied):
+    monkeypatch.setenv("https_proxy", "proxy.example:3128")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    proxy = transport._proxy_of_environment(httpx2.URL(f"https://{host}:6443"))
+    assert proxy == ("http://proxy.example:3128" if proxied else None)
+
+
+def test_a_pod_without_a_kubeconfig_uses_its_service_account(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "::1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
+    cluster, user, *_ = config.load(None, None)
+    assert (cluster.server, user.token_file.name) == ("https://[::1]:443", "token")
