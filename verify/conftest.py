@@ -10,8 +10,16 @@ import testinfra.plugin
 from nodetune.checking.context import NoPlan
 from nodetune.errors import NodetuneError
 from nodetune.model import cmdline, paths
+from nodetune.model.plan import NO_KUBELET
 
 # Older kernels give no other sign that they manage an IRQ, short of refusing a write.
+_CHECKS_OF_PODS = (
+    "test_kubelet",
+    "test_pod_cpus",
+    "test_throttling",
+    "test_tiers",
+    "test_workloads",
+)
 _MANAGED_QUEUE = re.compile(r"\b(nvme\d+q[1-9]\d*|virtio\d+-req\.\d+)$")
 _HOSTS_WITHOUT_PLAN = pytest.StashKey[set]()
 
@@ -82,6 +90,17 @@ def _errors_as_verdicts(item):
 @pytest.fixture
 def context(_nodetune_context):
     return _nodetune_context
+
+
+@pytest.fixture(autouse=True)
+def _skip_pod_checks_where_only_slurm_runs(request):
+    if request.path.stem in _CHECKS_OF_PODS:
+        node = request.getfixturevalue("context").node
+        # A node that was tuned with a kubelet, and has lost it, still fails.
+        if node.runs_only_slurm and NO_KUBELET in getattr(
+            node.readable_plan, "lacks", [NO_KUBELET]
+        ):
+            pytest.skip("the node runs Slurm, and has no kubelet")
 
 
 @pytest.fixture

@@ -59,7 +59,11 @@ def test_isolated_cpus_are_nohz_full(partitioned, not_deferred):
     """
     if not partitioned.plan.profile.cpus.nohz_full:
         pytest.skip("the profile leaves the tick running")
-    node = partitioned.node
+    node, plan = partitioned.node, partitioned.plan
+    if not plan.nohz_full:
+        assert not plan.profile.cpus.asks_for_nohz_full, plan.warnings[0]
+        assert NOHZ_FULL not in node.snapshot.files, "the plan is for a kernel without nohz_full"
+        pytest.skip(plan.warnings[0])
     assert NOHZ_FULL in node.snapshot.files, f"cannot read {NOHZ_FULL}"
     tickless = CpuSet.parse(node.snapshot.value(NOHZ_FULL))
     missing = partitioned.plan.isolated - tickless - CpuSet.of([node.machine.online.first])

@@ -55,9 +55,9 @@ def test_node_labels_match_its_state(context, arguments_loaded, expect_none):
     isolated = on and arguments_loaded and plan.partitions
     due = {
         "tuned": on and arguments_loaded,
-        "tiers": on and plan.profile.tiers.enabled,
+        "tiers": on and plan.has_tiers,
         "isolated": isolated,
-        "nohz-full": isolated and plan.profile.cpus.nohz_full,
+        "nohz-full": isolated and plan.nohz_full,
     }
     offered = context.read(paths.FEATURES).splitlines()
     labels = (f"nodetune.io/{name}={str(value).lower()}" for name, value in due.items())

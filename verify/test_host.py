@@ -2,9 +2,11 @@
 
 import pytest
 
+from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Power, sysctl_path
 from nodetune.model.service import Service
+from nodetune.platforms import slurm
 
 # A kernel that lacks one of these was built without the activity that it turns off.
 OPTIONAL_SYSCTLS = {
@@ -14,6 +16,7 @@ OPTIONAL_SYSCTLS = {
     "vm.compaction_proactiveness",
 }
 CPU = "/sys/devices/system/cpu"
+CGROUPS, CPUSET = "/sys/fs/cgroup", "cpuset.cpus.effective"
 HOST_WEIGHT = "10000"
 
 
@@ -69,17 +72,41 @@ def test_power_settings_match_the_plan(context, expect_none):
 
 
 def test_host_slices_are_on_housekeeping_cpus(partitioned, expect_none):
-    """systemd confines host services to the housekeeping CPUs, at the planned weight.
+    """systemd confines every host slice to the housekeeping CPUs, the main ones at their weight.
 
     Fix: Run `nodetune apply` with the node's profile.
     """
     node, due = partitioned.node, {}
-    cpus = str(partitioned.plan.housekeeping & node.machine.online)
+    cpus = partitioned.plan.housekeeping & node.machine.online
     for unit in _host_units(node):
-        cgroup = f"/sys/fs/cgroup/{unit}"
+        cgroup = f"{CGROUPS}/{unit}"
         if unit == "system.slice" or node.snapshot.children(cgroup):
-            due |= {f"{cgroup}/cpuset.cpus.effective": cpus, f"{cgroup}/cpu.weight": HOST_WEIGHT}
+            due[f"{cgroup}/cpu.weight"] = HOST_WEIGHT
+            due |= {} if unit in node.slurm_slices else {f"{cgroup}/{CPUSET}": str(cpus)}
+    for cgroup in _other_host_cgroups(node):
+        live = CpuSet.parse(node.snapshot.value(f"{cgroup}/{CPUSET}"))
+        due |= {} if live and live <= cpus else {f"{cgroup}/{CPUSET}": str(cpus)}
     expect_none(_differences(partitioned, due))
+
+
+def test_slurm_jobs_keep_their_cpus(partitioned, expect_none):
+    """The slices and the scope that hold Slurm's jobs have every isolated CPU.
+
+    Fix: Run `nodetune apply` with the node's profile, and remove any AllowedCPUs= from them.
+    """
+    node = partitioned.node
+    slices = node.slurm_slices or pytest.skip("the node has no slurmd")
+    scopes = node.snapshot.matching(f"{CGROUPS}/*.slice/*slurmstepd.scope/{CPUSET}")
+    started = [name for name in slices if node.snapshot.children(f"{CGROUPS}/{name}")]
+    due = partitioned.plan.isolated & node.machine.online
+    expect_none(
+        f"{path} lacks CPUs {missing}"
+        for path in [
+            *(f"{CGROUPS}/{name}/{CPUSET}" for name in {"system.slice", *started}),
+            *scopes,
+        ]
+        if (missing := due - CpuSet.parse(partitioned.read(path)))
+    )
 
 
 def test_no_host_process_can_run_on_isolated_cpus(intruders, expect_none):
@@ -107,7 +134,7 @@ def _sysctls_due(plan):
             "kernel.watchdog_cpumask": str(plan.housekeeping),
             "vm.stat_interval": "10",
         }
-        if plan.profile.cpus.nohz_full:
+        if plan.nohz_full:
             due["vm.compaction_proactiveness"] = "0"
     return due | plan.profile.kernel.sysctls
 
@@ -119,6 +146,22 @@ def _host_units(node):
         if service := Service.read(node.snapshot, unit):
             units.update(service.settings.get("Slice", []))
     return sorted(unit for unit in units if not unit.startswith("kubepods") and "-" not in unit)
+
+
+def _other_host_cgroups(node):
+    """Each top-level slice but the pods', and each unit that runs beside Slurm's jobs."""
+    snapshot = node.snapshot
+    for name in snapshot.children(CGROUPS):
+        if name in ("kubepods.slice", paths.UNCONFINED_SLICE) or not name.endswith(".slice"):
+            continue
+        if name not in node.slurm_slices:
+            yield f"{CGROUPS}/{name}"
+            continue
+        for unit in snapshot.children(f"{CGROUPS}/{name}"):
+            cgroup = f"{CGROUPS}/{name}/{unit}"
+            is_running = "populated 1" in snapshot.value(f"{cgroup}/cgroup.events")
+            if is_running and not slurm.holds_jobs(unit):
+                yield cgroup
 
 
 def _differences(context, due):

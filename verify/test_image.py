@@ -48,7 +48,8 @@ def test_image_holds_a_plan(image, pytestconfig, say):
     assert plan, "the image has no plan"
     same = not asked or replace(asked, limits=plan.profile.limits) == plan.profile
     assert same, "the image's plan is for another profile"
-    say(f"housekeeping {plan.housekeeping}" if plan.fingerprint else "for any shape")
+    shape = f"housekeeping {plan.housekeeping}" if plan.fingerprint else "for any shape"
+    say("; ".join([shape, *image.fit(plan).warnings]))
 
 
 def test_image_holds_a_whole_program(desired, pytestconfig):

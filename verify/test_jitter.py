@@ -63,8 +63,8 @@ def test_busy_isolated_cpus_take_no_ticks(
 
     Fix: Move the tasks that it names. If every CPU ticks, look for an unstable TSC in `dmesg`.
     """
-    if not partitioned.plan.profile.cpus.nohz_full:
-        pytest.skip("the profile leaves the tick running")
+    if not partitioned.plan.nohz_full:
+        pytest.skip("".join(partitioned.plan.warnings) or "the profile leaves the tick running")
     runs = [run for run in alone if run["cpu"] != partitioned.node.machine.online.first]
     assert runs, "the jitter probe measured no CPU that can stop its tick"
     assert all(run["ticks"] for run in controls), "cannot find timer ticks in /proc/interrupts"

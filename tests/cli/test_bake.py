@@ -121,7 +121,6 @@ def test_a_link_into_what_the_builder_mounted_is_refused_before_any_change(node,
     [
         ("/etc/kubernetes/kubelet.conf", "a client key", "has joined a cluster"),
         ("/usr/bin/kubelet", "\0v1.28.3\0", "kubelet 1.28 reads no drop-ins"),
-        ("/boot/config-6.12.0", "CONFIG_HZ=250", "without CONFIG_NO_HZ_FULL"),
         ("/usr/bin/python3", None, "has no /usr/bin/python3"),
     ],
 )

@@ -59,10 +59,10 @@ def test_our_keys_are_replaced_and_rollback_restores_them(node):
     assert node.rollback() == ([], [])
 
 
-def test_a_kernel_without_nohz_full_is_unsupported_and_not_pending(node):
+def test_a_kernel_without_nohz_full_is_refused_only_where_the_profile_asks(node):
     node.path("/sys/devices/system/cpu/nohz_full").unlink()
-    assert "nohz_full is unsupported" in node.problems()
-    assert node.problems(cpus={"nohz_full": False}) == ""
+    assert "nohz_full is unsupported" in node.problems(cpus={"nohz_full": True})
+    assert node.problems() == node.problems(cpus={"nohz_full": False}) == ""
     node.apply(cpus={"nohz_full": False})
     node.reboot()
     assert node.apply(cpus={"nohz_full": False}) == ([], [])

@@ -113,9 +113,13 @@ class Node:
     def converge(self, release, plan):
         changes = knob.changes(self.platform(release), DesiredState(plan))
         edits = [change for change in changes if not isinstance(change, Restart)]
-        run = lambda command: tools.run(self.program, *command[1:])  # noqa: E731
-        Executor(str(self.root), run).execute(edits)
+        Executor(str(self.root), self._check).execute(edits)
         return edits
+
+    def _check(self, command):
+        # The new main file is checked under another name, so a cycle would read the old one too.
+        if not any(b"config.toml" in text for text in self.texts().values()):
+            tools.run(self.program, *command[1:])
 
     def dumped_socket(self):
         """NRI's socket by the real program: "" if NRI is closed, and None if it refuses."""

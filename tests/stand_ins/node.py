@@ -123,7 +123,7 @@ class StandInNode:
     def desired(self, **tables):
         profile = self.profile = profiles.merge([profiles.check(tables, "test")])
         node = self.platform()
-        return DesiredState(make_plan(node.machine, profile, node.plan), b"program")
+        return DesiredState(node.fit(make_plan(node.machine, profile, node.plan)), b"program")
 
     def problems(self, **tables):
         desired = self.desired(**tables)
@@ -205,4 +205,7 @@ class StandInNode:
             case ["systemctl", "set-property", "--runtime", unit, assignment]:
                 name, value = assignment.split("=")
                 file = "cpu.weight" if name == "CPUWeight" else "cpuset.cpus.effective"
-                self.write(f"/sys/fs/cgroup/{unit}/{file}", value + "\n")
+                cgroups = self.path("/sys/fs/cgroup")
+                folder = next(cgroups.glob(f"*.slice/{unit}"), cgroups / unit)
+                folder.mkdir(exist_ok=True)
+                (folder / file).write_text(value + "\n")

@@ -7,8 +7,8 @@ from typing import Any
 from nodetune import bundle
 from nodetune.errors import NodetuneError, Unreachable
 from nodetune.knobs.reads import snapshot_arguments
+from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.profile import Profile
-from nodetune.node.probes.threads import PROBE_UNIT
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 from nodetune.checking.calls import Call
 from nodetune.errors import NodetuneError
+from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
 from nodetune.node.probes import static_pods
-from nodetune.node.probes.threads import PROBE_UNIT
 from nodetune.platforms.kubelet.config import Kubelet, quantity, reserved_millicpus
 from nodetune.platforms.platform import Platform
 from nodetune.tiers import CRITICAL, tier_of

@@ -48,6 +48,6 @@ def baking_steps(config: HostConfig, root: Platform, plan: Plan) -> list[Step]:
         )
     if not facts["root"]:
         raise NodetuneError("cannot write to its /etc", hint="be root, and mount it read-write")
-    desired = DesiredState(plan, bundle.zipapp())
+    desired = DesiredState(root.fit(plan), bundle.zipapp())
     require_no_problems(image.problems(root, desired))
     return image.steps(root, desired)

@@ -53,7 +53,7 @@ class HostConfig:
 
     def plan(self, node: Platform) -> Plan:
         stored = None if node.has_damaged_plan else node.plan
-        return make_plan(node.machine, self.profile or Profile(), stored)
+        return node.fit(make_plan(node.machine, self.profile or Profile(), stored))
 
     def tuning(self, node: Platform) -> list[Step]:
         require_root(node)

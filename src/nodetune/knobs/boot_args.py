@@ -57,10 +57,10 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     if not (plan and wanted):
         return []
     found = boot_loader(node).problems(wanted)
-    if desired.partition and plan.profile.cpus.nohz_full and not _can_stop_the_tick(node):
+    if desired.partition and plan.profile.cpus.asks_for_nohz_full and not node.can_stop_the_tick:
         found.append(
             "nohz_full is unsupported: this kernel was built without CONFIG_NO_HZ_FULL; "
-            "set cpus.nohz_full = false"
+            "remove cpus.nohz_full from the profile, or set it to false"
         )
     others = cmdline.split_ours(" ".join(node.kernel_args))[1]
     if len(" ".join([others, *wanted, cmdline.TRIAL_WORDS])) > _MAX_COMMAND_LINE:
@@ -72,12 +72,6 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         return found + kernel_args.profile_conflicts(plan.profile)
     found += kernel_args.conflicts(node.machine, plan.profile, node.kernel_args)
     return found + _huge_page_problems(node, huge_pages(plan), others)
-
-
-def _can_stop_the_tick(node: Platform) -> bool:
-    # The kernel accepts the argument either way, but has this file only where it works.
-    running = f"{_CPU}/nohz_full" in node.snapshot.files
-    return bool(node.snapshot.facts.get("nohz_full", running))
 
 
 def _huge_page_problems(node: Platform, pages: dict[int, int], other_args: str) -> list[str]:

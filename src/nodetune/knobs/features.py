@@ -20,9 +20,9 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         isolated = tuned and plan.partitions
         labels = {
             "tuned": tuned,
-            "tiers": on and plan.profile.tiers.enabled,
+            "tiers": on and plan.has_tiers,
             "isolated": isolated,
-            "nohz-full": isolated and plan.profile.cpus.nohz_full,
+            "nohz-full": isolated and plan.nohz_full,
         }
         claims.file(paths.FEATURES, render("features", labels=labels))
     return claims.changes()

@@ -29,7 +29,7 @@ class DesiredState:
 
     @property
     def tiers(self) -> Plan | None:
-        return self.plan if self.plan and self.plan.profile.tiers.enabled else None
+        return self.plan if self.plan and self.plan.has_tiers else None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     kubelet, plan = node.kubelet, desired.partition
-    if plan is None:
+    if plan is None or node.runs_only_slurm:
         return []
     if kubelet is None:
         return [

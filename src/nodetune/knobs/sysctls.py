@@ -29,7 +29,7 @@ def wanted(plan: Plan) -> dict[str, str]:
 
 def _for_isolation(plan: Plan) -> dict[str, str]:
     # kcompactd ignores isolation, and would restart a stopped tick twice a second.
-    tickless = {"vm.compaction_proactiveness": "0"} if plan.profile.cpus.nohz_full else {}
+    tickless = {"vm.compaction_proactiveness": "0"} if plan.nohz_full else {}
     return {
         **tickless,
         # Its scans unmap a running task's pages to learn where they are used.

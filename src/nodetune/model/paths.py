@@ -19,6 +19,7 @@ CONFIRM_UNIT = "nodetune-confirm.service"
 APPLY_UNIT = "nodetune-apply.service"
 AGENT_UNIT = "nodetune-agent.service"
 GPU_UNIT = "nodetune-gpu.service"
+PROBE_UNIT = "nodetune-probe.service"
 # They run our program, and read the plan as they start.
 SERVICES = (AGENT_UNIT, GPU_UNIT)
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/nodetune"

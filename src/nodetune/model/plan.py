@@ -10,6 +10,7 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Profile
 
 HUGE_PAGE_KIB = {"2M": 2 << 10, "1G": 1 << 20}
+NO_KUBELET, NO_NOHZ_FULL = "kubelet", "nohz_full"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Plan:
     reasons: tuple[str, ...]
     # Follows from the hardware, which an image does not have.
     topology_manager: bool = field(default=False, compare=False)
+    # What the node's software lacks, and the plan does without. `Platform.fit` fills it in.
+    lacks: tuple[str, ...] = ()
 
     @classmethod
     def for_any_shape(cls, profile: Profile) -> Plan:
@@ -30,6 +33,19 @@ class Plan:
     @property
     def partitions(self) -> bool:
         return self.profile.cpus.partition and bool(self.fingerprint)
+
+    @property
+    def nohz_full(self) -> bool:
+        return self.profile.cpus.nohz_full and NO_NOHZ_FULL not in self.lacks
+
+    @property
+    def has_tiers(self) -> bool:
+        return self.profile.tiers.enabled and NO_KUBELET not in self.lacks
+
+    @property
+    def warnings(self) -> list[str]:
+        ticks = "the kernel was built without CONFIG_NO_HZ_FULL, so isolated CPUs keep their tick"
+        return [ticks] if NO_NOHZ_FULL in self.lacks else []
 
     @property
     def huge_pages(self) -> dict[str, int]:
@@ -55,12 +71,14 @@ class Plan:
         flags = {"managed_irq": "managed_irq", "domain": "domain,managed_irq"}.get(cpus.isolation)
         return [
             *([f"isolcpus={flags},{self.isolated}"] if flags else []),
-            *([f"nohz_full={self.isolated}"] if cpus.nohz_full else []),
+            *([f"nohz_full={self.isolated}"] if self.nohz_full else []),
             f"rcu_nocbs={self.isolated}",
             f"irqaffinity={self.housekeeping}",
         ]
 
     def dump(self) -> str:
+        profile = asdict(self.profile)
+        del profile["cpus"]["asks_for_nohz_full"]
         return documents.dump(
             {
                 "housekeeping": str(self.housekeeping),
@@ -68,7 +86,8 @@ class Plan:
                 "reasons": self.reasons,
                 "fingerprint": self.fingerprint,
                 "topology_manager": self.topology_manager,
-                "profile": asdict(self.profile),
+                "profile": profile,
+                **({"lacks": self.lacks} if self.lacks else {}),
             }
         )
 
@@ -83,6 +102,7 @@ class Plan:
                 CpuSet.parse(stored["isolated"]),
                 tuple(stored["reasons"]),
                 stored.get("topology_manager", False),
+                tuple(stored.get("lacks", ())),
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(

@@ -26,6 +26,8 @@ class Cpus:
     housekeeping_cores: Optional[int] = None
     isolation: Literal["managed_irq", "domain", "none"] = "managed_irq"
     nohz_full: bool = True
+    # No key, and not stored: the profile gives `nohz_full = true` itself, and not by default.
+    asks_for_nohz_full: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,12 @@ class Executor:
 
     def _do_set(self, change: kinds.Set) -> None:
         if change.command:
-            self._run(change.command)
+            try:
+                self._run(change.command)
+            except NodetuneError:
+                # A transient unit can end between the snapshot and now.
+                if not change.may_refuse or os.path.isdir(os.path.dirname(self._real(change.path))):
+                    raise
             return
         if change.record and change.record.original is None and (text := self._text(change.path)):
             change.record.original = setting_in(text)

@@ -74,11 +74,14 @@ def plan_for_this_hardware(node: Platform) -> Plan | None:
     if node.plan is None:
         return None
     try:
-        return make_plan(node.machine, node.plan.profile, node.plan)
+        plan = node.fit(make_plan(node.machine, node.plan.profile, node.plan))
     except InputError as error:
         print(f"the plan does not fit this hardware, so the CPUs stay unpartitioned: {error}")
         profile = node.plan.profile
-        return make_plan(node.machine, replace(profile, cpus=Cpus(partition=False)))
+        plan = node.fit(make_plan(node.machine, replace(profile, cpus=Cpus(partition=False))))
+    for warning in plan.warnings:
+        print(warning)
+    return plan
 
 
 def run_steps(steps: list[Step], executor: Executor | None = None) -> None:

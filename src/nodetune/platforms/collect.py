@@ -13,7 +13,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
-from nodetune.platforms import kubelet, runtime
+from nodetune.platforms import kubelet, runtime, slurm
 from nodetune.platforms.firmware import collect_boot
 from nodetune.platforms.gpu_allocations import kubelet_command
 from nodetune.platforms.running_pods import RunningPods
@@ -48,7 +48,7 @@ _STATE = Reads(
 def collect(tree: Tree, reads: Reads) -> Snapshot:
     """Read the hardware, the kubelet, the runtime, nodetune's own state, and `reads`."""
     snapshot = collect_hardware(tree)
-    Reads.union([_STATE, reads]).add_to(snapshot, tree)
+    Reads.union([_STATE, slurm.READS, reads]).add_to(snapshot, tree)
     snapshot.facts["kubelet_command"] = kubelet_command(tree)
     flavour = kubelet.collect(snapshot, tree)
     runtime.collect(snapshot, tree, flavour)

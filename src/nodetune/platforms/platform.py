@@ -11,9 +11,10 @@ from nodetune.model import cmdline, paths
 from nodetune.model.changes import MANAGER, STOPPED, Change, Remove, Write
 from nodetune.model.ledger import Ledger
 from nodetune.model.machine import Machine
-from nodetune.model.plan import Plan
+from nodetune.model.plan import NO_KUBELET, NO_NOHZ_FULL, Plan
+from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot, digest
-from nodetune.platforms import kubelet, runtime
+from nodetune.platforms import kubelet, runtime, slurm
 from nodetune.platforms.kubelet.config import Kubelet
 from nodetune.platforms.kubelet.flavour import Flavour
 from nodetune.platforms.running_pods import RunningPods
@@ -110,6 +111,30 @@ class Platform:
     @cached_property
     def pods(self) -> RunningPods:
         return RunningPods(**self.snapshot.facts.get("pods", {}))
+
+    @cached_property
+    def slurm_slices(self) -> list[str]:
+        """The slices that hold slurmd or its jobs. A node without Slurm has none."""
+        return sorted(slurm.job_slices(self.snapshot))
+
+    @property
+    def runs_only_slurm(self) -> bool:
+        return bool(self.slurm_slices) and Service.read(self.snapshot, self.flavour.unit) is None
+
+    @property
+    def can_stop_the_tick(self) -> bool:
+        # The kernel accepts nohz_full= either way, but has this file only where it works.
+        running = "/sys/devices/system/cpu/nohz_full" in self.snapshot.files
+        return bool(self.snapshot.facts.get("nohz_full", running))
+
+    def fit(self, plan: Plan) -> Plan:
+        """Return the plan without the parts that this node's software has no use for."""
+        cpus = plan.profile.cpus
+        lacks = {
+            NO_KUBELET: self.runs_only_slurm,
+            NO_NOHZ_FULL: cpus.partition and cpus.nohz_full and not self.can_stop_the_tick,
+        }
+        return replace(plan, lacks=tuple(name for name, lacking in lacks.items() if lacking))
 
     def after(self, changes: list[Change]) -> Platform:
         """Return the node with its files as these changes would leave them."""

@@ -29,7 +29,7 @@ _ADAPTER = TypeAdapter(Profile)
 _TABLES = {key.name: key.default for key in fields(Profile) if is_dataclass(key.default)}
 _TOP_KEYS = [key.name for key in fields(Profile) if key.name not in _TABLES]
 _DOTTED_KEYS = _TOP_KEYS + [
-    f"{t}.{key.name}" for t, keys in _TABLES.items() for key in fields(keys)
+    f"{t}.{key.name}" for t, keys in _TABLES.items() for key in fields(keys) if key.compare
 ]
 # Two ways to say one thing: a later layer's choice replaces an earlier layer's.
 _ALTERNATIVES = ("housekeeping", "housekeeping_cores")
@@ -83,7 +83,9 @@ def check(data: object, source: str, files: tuple[Path, ...] = ()) -> Layer:
 
 def merge(layers: Iterable[Layer]) -> Profile:
     """Combine the layers into a profile, and refuse keys that conflict."""
-    profile = _ADAPTER.validate_python(_overlay(layers))
+    given = _overlay(layers)
+    asks = {"asks_for_nohz_full": given.get("cpus", {}).get("nohz_full", False)}
+    profile = _ADAPTER.validate_python(documents.merge(given, {"cpus": asks}))
     metrics = profile.metrics
     ports = [port for port in (metrics.port, profile.gpu.sampler and profile.gpu.port) if port]
     if len(set(ports)) < len(ports):
@@ -165,7 +167,7 @@ def _shown(profile: Profile, key: str) -> str:
 def _layer_model(table: Any) -> Any:
     """Build the pydantic model of `Profile` or of one of its tables, with every key optional."""
     keys: dict[str, Any] = {}
-    for key in fields(table):
+    for key in filter(attrgetter("compare"), fields(table)):
         kind: Any = TYPES.get(key.name, key.type)
         kind = _layer_model(kind) if is_dataclass(key.default) else kind
         keys[key.name] = (Annotated[kind, ANY_CASE] if key.name in CHOICES else kind, None)

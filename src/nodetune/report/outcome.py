@@ -45,6 +45,7 @@ class Outcome:
         outcome.plan_before = outcome.plan_after = node.readable_plan
         if of_plan := [c for c in everything if getattr(c, "path", "") == paths.PLAN]:
             outcome.plan_after = node.after(of_plan).readable_plan
+        outcome.warnings += outcome.plan_after.warnings if outcome.plan_after else []
         if diffs:
             writes = [c for c in everything if isinstance(c, Write) and c.path not in _NOT_SHOWN]
             outcome.diffs = {write.path: _diff(node, write) for write in writes}

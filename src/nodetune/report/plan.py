@@ -10,7 +10,7 @@ from rich.text import Text
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.machine import Core, Machine
 from nodetune.model.plan import Plan
-from nodetune.planning import advice, kernel_args
+from nodetune.planning import advice, kernel_args, slurm
 from nodetune.platforms.kubelet.config import reserved_millicpus
 from nodetune.platforms.platform import Platform
 from nodetune.report.text import plain
@@ -36,7 +36,13 @@ class PlanReport:
         machine = kernel_args.after_boot(node.machine, plan.profile)
         after = len(plan.isolated) or len(machine.online) - reserved / 1000
         warnings = advice.warnings(machine, plan) + _dropped_arguments(node, plan)
-        return cls(machine, plan, before, after, warnings + problems)
+        return cls(machine, plan, before, after, warnings + plan.warnings + problems)
+
+    @property
+    def cpu_spec_list(self) -> str:
+        """The housekeeping CPUs in Slurm's numbering; empty where the CPUs are not split."""
+        kept = self.plan.housekeeping if self.plan.isolated else CpuSet()
+        return str(slurm.abstract_cpus(self.machine, kept))
 
     def as_json(self) -> dict[str, Any]:
         isolated = self.plan.isolated
@@ -50,6 +56,7 @@ class PlanReport:
                 for gpu in self.machine.gpus
             ],
             "reasons": list(self.plan.reasons),
+            "cpu_spec_list": self.cpu_spec_list,
             "allocatable_cpus": {
                 "before": self.allocatable_before,
                 "after": self.allocatable_after,
@@ -76,6 +83,8 @@ class PlanReport:
                 f"    Karpenter: make kubeReserved.cpu and systemReserved.cpu add up to {reserved}"
             )
             out.print(f"    Cluster Autoscaler: {_AUTOSCALER_TAG}={after:g}")
+        if self.cpu_spec_list:
+            out.print(f"    Slurm: CpuSpecList={self.cpu_spec_list}")
         for warning in self.warnings:
             out.print(plain(f"  Warning: {warning}", "yellow"))
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.node import files
+from nodetune.platforms import slurm
 
-PROBE_UNIT = "nodetune-probe.service"
 _PF_KTHREAD = 0x00200000
 _STUCK_S = 1.0
 # Positions in /proc/PID/stat, counted from the field after the name.
@@ -39,9 +39,10 @@ class Thread(NamedTuple):
         cgroup = "" if self.kernel else self.cgroup
         if cgroup.startswith("kubepods"):
             return "pod"
-        if cgroup.startswith(f"{paths.UNCONFINED_SLICE}/"):
+        top, *below = cgroup.split("/")
+        if top == paths.UNCONFINED_SLICE or any(map(slurm.holds_jobs, below[:1])):
             return "unconfined"
-        return "probe" if cgroup == PROBE_UNIT else "kernel" if self.kernel else "host"
+        return "probe" if cgroup == paths.PROBE_UNIT else "kernel" if self.kernel else "host"
 
 
 def affinity(thread: int) -> CpuSet:

@@ -1,0 +1,36 @@
+"""Names CPUs as Slurm does: by their place in hwloc's tree, not by the kernel's numbers."""
+
+from __future__ import annotations
+
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.machine import Core, Machine
+
+
+def abstract_cpus(machine: Machine, cpus: CpuSet) -> CpuSet:
+    """Return Slurm's abstract ids for these CPUs, as `CpuSpecList` takes them."""
+    sockets = {
+        socket: CpuSet.union(core.cpus for core in machine.cores if core.socket == socket)
+        for socket in {core.socket for core in machine.cores}
+    }
+
+    def place(core: Core) -> list[int]:
+        """hwloc nests these groups by size, and orders each level by its lowest CPU."""
+        socket = sockets[core.socket]
+        node = socket if core.numa_node is None else machine.numa_nodes[core.numa_node]
+        groups = [
+            socket,
+            node & socket or socket,
+            core.cache_group & socket or core.cpus,
+            core.cpus,
+        ]
+        return [group.first for group in sorted(groups, key=len, reverse=True)]
+
+    # slurmd leaves out Intel's efficiency cores.
+    kept = [c for c in machine.cores if machine.is_arm or not (c.efficiency and len(c.cpus) == 1)]
+    threads = sum(len(core.cpus) for core in kept) // len(kept)
+    return CpuSet.of(
+        index * threads + thread
+        for index, core in enumerate(sorted(kept, key=place))
+        if core.cpus & cpus
+        for thread in range(threads)
+    )
