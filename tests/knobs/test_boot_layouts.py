@@ -129,6 +129,28 @@ def test_kernelopts_has_them_once_for_every_kernel_and_survives_grubs_own_writes
     )
 
 
+def test_kernelopts_loses_its_own_isolation_even_before_grubenv_is_loaded(node):
+    layouts.rhel_8(node)
+    node.write("/boot/efi/EFI/redhat/grub.cfg", "blscfg\n")
+    tune(node)
+    node.write("/boot/efi/EFI/redhat/grub.cfg", "load_env\nblscfg\n")
+    assert cmdline.owned(next_arguments(node)) == OURS
+
+
+def test_an_image_whose_grubenv_is_on_an_unmounted_esp_is_refused(node):
+    layouts.rhel_8(node)
+    node.write("/boot/grub2/grub.cfg", "load_env\nblscfg\n")
+    for folder in ("/boot/efi/EFI", "/sys/firmware"):
+        shutil.rmtree(node.path(folder))
+    assert "grubenv is a link to nothing; mount the EFI partition" in refusal(node)
+
+
+def test_another_vendors_config_is_not_taken_for_that_of_a_grub_without_one(node):
+    layouts.uefi(node, "/EFI/debian/grubx64.efi")
+    node.write("/boot/efi/EFI/old/grub.cfg", entry("Old", "old"))
+    assert next_arguments(node) == ["ro", "quiet"]
+
+
 @pytest.mark.parametrize("variable", ["GRUB_CMDLINE_LINUX", "GRUB_CMDLINE_LINUX_DEFAULT"])
 def test_generated_entries_get_them_before_inits_arguments(node, variable):
     node.write("/etc/default/grub", f'{variable}="quiet -- 3"\n')

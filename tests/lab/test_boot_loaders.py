@@ -56,16 +56,17 @@ def program():
         )
         partial.rename(root)
     libraries = root / "usr/lib/x86_64-linux-gnu"
-    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path"]
+    search = ":".join(str(libraries / name) for name in ("", "systemd", "pulseaudio"))
+    loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", search]
 
-    def call(name, *arguments, **environment):
+    def call(name, *arguments, within=(), **environment):
         return subprocess.run(
-            [*loader, f"{libraries}:{libraries}/systemd", root / "usr/bin" / name, *arguments],
+            [*within, *loader, root / "usr/bin" / name, *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=20,
-            env={"TERM": "dumb", **environment},
+            env={"PATH": os.defpath, "TERM": "dumb", **environment},
         )
 
     return call
@@ -170,9 +171,12 @@ def test_systemd_picks_the_same_entry_and_options(program, tmp_path, seed):
 
 
 def systemd_default(program, root):
+    # It wants each partition to be a mount point, which they are in a namespace of its own.
+    script = 'for name in efi boot; do mount --bind "$0/$name" "$0/$name"; done; exec "$@"'
     listed = program(
         *("bootctl", f"--root={root}", "--esp-path=/efi", "--boot-path=/boot", "--json=short"),
         "list",
+        within=["unshare", "--map-root-user", "--mount", "sh", "-ec", script, root],
         SYSTEMD_RELAX_ESP_CHECKS="1",
         SYSTEMD_RELAX_XBOOTLDR_CHECKS="1",
     )

@@ -36,9 +36,11 @@ runcmd:
   - "echo 'systemReservedCgroup: /system.slice' >> /var/lib/kubelet/config.yaml"
   - systemctl restart kubelet
 """
+# Whatever is added after $end goes to init.
 FIXED_ENTRY = """
+set end=--
 menuentry fixed --id fixed {
-    linux /vmlinuz root=LABEL=labroot console=ttyS0 mitigations=off oops=panic panic=1 quiet
+    linux /vmlinuz root=LABEL=labroot console=ttyS0 mitigations=off oops=panic panic=1 quiet $end
     initrd /initrd.img
 }
 set default=fixed

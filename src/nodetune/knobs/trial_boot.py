@@ -20,11 +20,10 @@ from nodetune.platforms.platform import Platform
 
 _KNOB = "trial_boot"
 _TRIES_VARIABLE = "NODETUNE_TRIAL_BOOTS"
-_SETTINGS = (grub.DEFAULTS, "/etc/default/nodetune")
 # The unit that ends a trial starts if this exists. A counter elsewhere needs a drop-in.
 _USUAL_COUNTER = "/boot/grub*/nodetune.env"
 _CONFIRM_DROP_IN = f"{paths.UNIT_FOLDER}/{paths.CONFIRM_UNIT}.d/nodetune-trial.conf"
-READS = Reads(files=_SETTINGS)
+READS = Reads(files=[grub.DEFAULTS])
 FELL_BACK = "the node did not come up with the new kernel arguments, and is back on the old ones"
 
 
@@ -58,9 +57,7 @@ def _remove_counted(node: Platform) -> list[Change]:
 
 
 def _tries(node: Platform) -> int:
-    tries = "1"
-    for path in _SETTINGS:
-        tries = envfile.parse(node.snapshot.files.get(path, "")).get(_TRIES_VARIABLE, tries)
-        if not re.fullmatch("[1-9]", tries):
-            raise NodetuneError(f"{_TRIES_VARIABLE} in {path} should be from 1 to 9")
+    tries = envfile.parse(node.snapshot.files.get(grub.DEFAULTS, "")).get(_TRIES_VARIABLE, "1")
+    if not re.fullmatch("[1-9]", tries):
+        raise NodetuneError(f"{_TRIES_VARIABLE} in {grub.DEFAULTS} should be from 1 to 9")
     return int(tries)

@@ -49,6 +49,10 @@ class Start:
     platform: str  # "pc", "efi" or UNKNOWN
     esp: str = ""
 
+    @property
+    def environment(self) -> str:
+        return posixpath.join(posixpath.dirname(self.config), "grubenv")
+
 
 @dataclass
 class Entry:
@@ -343,6 +347,8 @@ class _Run:
                 wanted.append(word)
         path = self._locate(named)
         text = self._files.read(path)
+        if text is None and self._start.platform != "pc" and self._files.exists(path):
+            raise InputError(f"{path} is a link to nothing; mount the EFI partition")
         for name, value in grub.environment(text or "").items():
             if (name in wanted or not wanted) and (self._one_shot or name != "next_entry"):
                 self._set(name, value, path)
@@ -378,8 +384,8 @@ class _Run:
         return self._expression(words[:_MAX_DEPTH])
 
     def _expression(self, words: list[str]) -> bool:
-        """Evaluate `test`'s words, using them up. It has no precedence: -o ends a group."""
-        result, settled, either, negate = False, False, None, False
+        """Evaluate `test`'s words, using them up. With no words, it is true."""
+        earlier, group, negate = False, True, False
         while words:
             word = words.pop(0)
             if len(words) > 1 and (words[0] in _COMPARISONS or words[0] in _NUMERIC):
@@ -395,14 +401,12 @@ class _Run:
                 negate = not negate
                 continue
             elif word in ("-a", "-o"):
-                either = word == "-o"
+                earlier, group = (earlier or group, True) if word == "-o" else (earlier, group)
                 continue
             else:
                 value = self._expression(words) if word == "(" else bool(word)
-            value = value != negate
-            result = value if not settled else (result or value) if either else (result and value)
-            settled, either, negate = True, None, False
-        return result
+            group, negate = group and value != negate, False
+        return earlier or group
 
 
 def _parse(text: str, path: str) -> list[Command]:

@@ -98,6 +98,7 @@ def collect_boot(snapshot: Snapshot, tree: Tree) -> None:
             with contextlib.suppress(InputError):  # the boot loader's object reports it
                 grub_menu.follow(files, start, one_shot=one_shot)
         files.exists(f"{start.config}.sig")
+        files.read(start.environment)
     for script in tree.glob("/etc/grub.d/*"):
         if re.match(rb"#!.*\nexec tail ", tree.read(script) or b""):
             files.read(script)
@@ -174,7 +175,9 @@ def _choose_loaders(files: _Collector, on_esp: list[str]) -> None:
     kind = program and _identify(tree, program, on_esp)
     if registered or kind == GRUB:
         beside = [c for c in configs if posixpath.dirname(c) == posixpath.dirname(program)]
-        configs = beside if beside and path.uefi else configs
+        # The removable path's GRUB is a vendor's, and may look in that vendor's folder.
+        elsewhere = configs if program in removable else [c for c in configs if c not in on_esp]
+        configs = (beside or elsewhere) if path.uefi else configs
     running = [
         name for name in (GRUB, SYSTEMD_BOOT) if name in path.variables.get("LoaderInfo", "")
     ]

@@ -196,11 +196,17 @@ class Grub(BootLoader):
             lines[Place(boot.file, syntax.MENU_ENTRY + boot.linux.entry)] = " ".join(
                 boot.linux.words
             )
+        # A configuration that does not load grubenv will do so once it is regenerated.
+        variables = {
+            name: (value, start.environment)
+            for start in self._path.grub_starts
+            for name, value in grub.environment(self._files.get(start.environment, "")).items()
+        } | boot.variables
         found = []
         for place, line in lines.items():
-            names = [name for name in grub_script.variables_in(line) if name in boot.variables]
+            names = [name for name in grub_script.variables_in(line) if name in variables]
             for name in names:
-                value, path = boot.variables[name]
+                value, path = variables[name]
                 in_block = self._files.get(path, "").startswith(grub.ENVIRONMENT_HEADER)
                 key = (syntax.IN_GRUBENV if in_block else syntax.IN_SCRIPT) + name
                 takes_ours = shared and name == _KERNELOPTS
