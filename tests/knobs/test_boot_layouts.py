@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
@@ -241,6 +242,7 @@ REFUSED = {
     "ostree or bootc": {"/ostree/repo/config": ""},
     "unified kernel image": {"/boot/efi/EFI/BOOT/BOOTX64.EFI": "LoaderInfo: systemd-stub"},
     "a.efi, is a unified": {"/efi/loader/loader.conf": "", "/efi/EFI/Linux/a.efi": ""},
+    "no grub.cfg is there": {CONFIG: None, "/boot/efi/EFI/suse/grubx64.efi": ""},
     "rEFInd": {"/boot/efi/EFI/refind/refind_x64.efi": ""},
     "`chainloader /a.efi`": replace_config("menuentry site { chainloader /a.efi; }"),
     "loads no Linux": replace_config("menuentry site { fwsetup; }"),
@@ -304,6 +306,19 @@ def test_xfs_is_flushed_after_each_change_but_never_an_images_builder(node, monk
     executor._is_running_system = running
     executor.execute([Write(path, "", None, None), Write("/etc/a", "", None, None), Remove(path)])
     assert flushed == ([True, False] if running else [])
+
+
+@pytest.mark.parametrize(("answer", "requests"), [(0, 2), (errno.EBUSY, 1), (errno.EPERM, 1)])
+def test_only_our_own_freeze_is_thawed(tmp_path, monkeypatch, answer, requests):
+    def ioctl(descriptor, request, argument):
+        (tmp_path / f"{request:x}").touch()
+        if answer:
+            raise OSError(answer, "")
+
+    monkeypatch.setattr(files.fcntl, "ioctl", ioctl)
+    with pytest.raises(OSError, match="XFS") if answer == errno.EPERM else nullcontext():
+        files.freeze_and_thaw(str(tmp_path))
+    assert sorted(os.listdir(tmp_path)) == ["c0045877", "c0045878"][:requests]
 
 
 def test_a_file_system_without_modes_or_owners_takes_a_write(tmp_path, monkeypatch):

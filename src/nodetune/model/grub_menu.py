@@ -285,7 +285,8 @@ class _Run:
             return posixpath.normpath(rest)
         if not rest.startswith("/"):
             return posixpath.join(posixpath.dirname(self._file), rest)
-        places = ["/boot" + rest, rest, "".join(rest.partition("/boot/")[1:])]  # the last: btrfs
+        # What comes before /boot in a path is a subvolume of btrfs.
+        places = ["".join(rest.partition("/boot/")[1:]), "/boot" + rest, rest]
         if esp := self._start.esp:
             on_first = (device.strip("()") or self._value("root")) == "first"
             places.insert(0 if on_first and self._start.config.startswith(esp) else 3, esp + rest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nodetune.errors import InputError
 from nodetune.platforms.boot.loader import BootLoader, Place
+from nodetune.platforms.firmware import GRUB
 
 
 class Unsupported(BootLoader):
@@ -20,6 +21,8 @@ class Unsupported(BootLoader):
             raise InputError(
                 f"it is unknown which of {names} starts; remove the one that is unused"
             )
+        if loaders == [GRUB]:
+            raise InputError("GRUB is on the EFI partition, but no grub.cfg is there or in /boot")
         if loaders:
             raise InputError(f"this system boots by {loaders[0]}")
         raise InputError(
