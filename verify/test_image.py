@@ -1,4 +1,4 @@
-"""An image that has not been booted: its files are those that `nodetune bake` would leave."""
+"""An image that has not been booted: what its kernel, kubelet, runtime and systemd will get."""
 
 import contextlib
 import os
@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from nodetune.checking import image as outcome
 from nodetune.errors import InputError, NodetuneError
 from nodetune.knobs import boot_args
 from nodetune.knobs import image as baked
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.reads import snapshot_arguments
-from nodetune.model import cmdline, paths
+from nodetune.model import paths
 from nodetune.model.changes import Forget
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import ImageRoot
@@ -23,12 +24,13 @@ from nodetune.platforms.platform import Platform
 
 @pytest.fixture(scope="module")
 def image(pytestconfig):
+    root = pytestconfig.getoption("image_root")
     try:
-        return Platform(
-            Snapshot(**snapshot(**snapshot_arguments(), root=pytestconfig.getoption("image_root")))
-        )
+        taken = Snapshot(**snapshot(**snapshot_arguments(), root=root))
+        outcome.add_units(taken, ImageRoot(root))
     except NodetuneError as error:
         pytest.fail(str(error), pytrace=False)
+    return Platform(taken)
 
 
 @pytest.fixture
@@ -37,6 +39,19 @@ def desired(image):
         if image.plan:
             return DesiredState(image.plan)
     pytest.skip("the image has no plan")
+
+
+@pytest.fixture
+def booted(image, desired):
+    """The image and its plan. One for any shape has planned, and written its first boot's files."""
+    return baked.after_first_boot(image, image.fit(desired.plan))
+
+
+@pytest.fixture
+def partitioned(booted):
+    if not booted[1].partitions:
+        pytest.skip("the profile leaves the CPUs unpartitioned")
+    return booted
 
 
 def test_image_holds_a_plan(image, pytestconfig, say):
@@ -73,23 +88,69 @@ def test_image_passes_preflight(image, desired, expect_none):
 
 
 def test_image_boots_with_the_kernel_arguments(image, desired, expect_none):
-    """The image's boot entries have the plan's arguments.
+    """The entry that the firmware will start gives the kernel the plan's arguments, once.
 
     Fix: Run `nodetune bake` as the last step of the image's build.
     """
-    wanted = boot_args.wanted_words(desired)
-    if not wanted:
+    plan = image.fit(desired.plan)
+    if not plan.kernel_args:
         pytest.skip(
             "it has none until it knows its hardware"
-            if desired.plan.profile.cpus.partition
+            if plan.profile.cpus.partition
             else "the profile has no kernel arguments"
         )
-    expect_none(_needs(image, desired, lambda knob: knob == "boot_args"))
     try:
+        faults = list(outcome.kernel_faults(image, plan))
+    except InputError as error:
+        # A root that awaits its boot loader has only the drop-in for GRUB's generator.
+        faults = boot_loader(image).problems(boot_args.wanted_words(DesiredState(plan)))
+        expect_none(faults + _needs(image, desired, lambda knob: knob == "boot_args"))
+        pytest.skip(f"{error}; verify it again once GRUB is installed")
+    expect_none(faults)
+
+
+def test_image_gives_the_kubelet_the_plans_settings(partitioned, expect_none):
+    """The kubelet's unit, flags and files together reserve the housekeeping CPUs.
+
+    Fix: Remove the setting that it names, and bake again.
+    """
+    if partitioned[0].runs_only_slurm:
+        pytest.skip("the image has Slurm, and no kubelet")
+    expect_none(outcome.kubelet_faults(*partitioned))
+
+
+def test_image_lets_the_agent_attach_to_the_runtime(booted):
+    """The runtime's files together open NRI to the agent.
+
+    Fix: Remove the setting that it names, and bake again.
+    """
+    image, plan = booted
+    if not plan.has_tiers:
+        pytest.skip("the plan has no tiers")
+    assert image.runtime, "the kubelet's runtime is neither containerd nor CRI-O"
+    if not image.runtime.has_nri:
+        pytest.skip("the runtime is from before NRI, so the agent finds pods after they start")
+    verdict = image.runtime.nri_verdict()
+    assert verdict.accepts, verdict.reason
+
+
+def test_image_confines_host_services_and_no_pods(partitioned, expect_none):
+    """systemd will keep every host slice on the housekeeping CPUs, and no slice of pods or jobs.
+
+    Fix: Remove the setting that it names, and bake again.
+    """
+    expect_none(outcome.slice_faults(*partitioned))
+
+
+def test_image_starts_nodetunes_units(image, desired, expect_none):
+    """No mask, drop-in or kernel argument keeps systemd from running nodetune's units.
+
+    Fix: Remove the setting that it names, and bake again.
+    """
+    words = []
+    with contextlib.suppress(InputError):  # the check of the kernel arguments reports it
         words = boot_loader(image).next_arguments()
-    except InputError as error:  # image_passes_preflight fails, unless GRUB is yet to be installed
-        pytest.skip(str(error))
-    assert cmdline.carries(words, wanted), "the default boot entry lacks them"
+    expect_none(outcome.unit_faults(image, image.fit(desired.plan), words))
 
 
 def test_image_has_the_plans_files_and_units(image, desired, expect_none):
@@ -97,8 +158,7 @@ def test_image_has_the_plans_files_and_units(image, desired, expect_none):
 
     Fix: Run `nodetune bake` as the last step of the image's build.
     """
-    judged_apart = {"state", *["boot_args"] * bool(boot_args.wanted_words(desired))}
-    expect_none(_needs(image, desired, lambda knob: knob not in judged_apart))
+    expect_none(_needs(image, desired, lambda knob: knob != "state"))
 
 
 def test_image_holds_no_state_of_another_node(image, desired, expect_none, say):

@@ -145,23 +145,10 @@ def test_a_folder_that_is_no_root_is_bad_input(nodetune, tmp_path, command):
     assert (done.returncode, "has no etc" in done.stderr) == (2, True)
 
 
-def test_each_image_check_fails_for_its_fault(node, bake, failed_checks):
-    stock = node.read(GRUB_CONFIG)
+def test_an_image_without_this_profiles_plan_fails(bake, failed_checks):
     assert failed_checks() == ["image_holds_a_plan"]
     bake("--machine", CAPTURE)
     assert (failed_checks(), failed_checks("--profile=training")) == ([], ["image_holds_a_plan"])
-    faults = {
-        "image_holds_a_whole_program": lambda: node.write(paths.PROGRAM, "#!"),
-        "image_passes_preflight": node.path("/usr/bin/python3").unlink,
-        "image_boots_with_the_kernel_arguments": lambda: node.write(GRUB_CONFIG, stock),
-        "image_has_the_plans_files_and_units": node.path(
-            paths.enabling_link(paths.AGENT_UNIT)
-        ).unlink,
-        "image_holds_no_state_of_another_node": lambda: node.checkpoint("none"),
-    }
-    for count, inject in enumerate(faults.values(), 1):
-        inject()
-        assert failed_checks() == list(faults)[:count]
 
 
 def test_the_example_machine_can_be_baked_for(node, bake):

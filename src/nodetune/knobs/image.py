@@ -9,6 +9,7 @@ from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Enable, Forget, Remove, Write, flatten
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.plan import Plan
 from nodetune.platforms.boot.generated_grub import without_generator
 from nodetune.platforms.platform import Platform
 
@@ -37,12 +38,24 @@ def problems(image: Platform, desired: DesiredState) -> list[str]:
             f"it has joined a cluster, and every copy would hold {credentials[0]}; "
             "bake before the join, or tune this one node with `nodetune apply`"
         ]
-    plan = desired.plan
-    if plan and not plan.fingerprint:
-        # Whatever its hardware, its software must be able to take a partition.
-        first, second = CpuSet.of([0]), CpuSet.of([1])
-        plan = replace(plan, fingerprint="any", housekeeping=first, isolated=second)
+    plan = desired.plan and _with_a_shape(desired.plan)
     return preflight.problems(image.after(_remove_node_state(image, desired)), DesiredState(plan))
+
+
+def after_first_boot(image: Platform, plan: Plan) -> tuple[Platform, Plan]:
+    """Return an image with the files that it will write once it has planned, and such a plan."""
+    if plan.fingerprint:
+        return image, plan
+    planned = _with_a_shape(plan)
+    at_boot = (step for step in steps(image, DesiredState(planned)) if step.knob.at_boot)
+    return image.after([change for step in at_boot for change in step.now]), planned
+
+
+def _with_a_shape(plan: Plan) -> Plan:
+    """Give two CPUs to a plan for any shape. Whatever its hardware, the software must take them."""
+    if plan.fingerprint:
+        return plan
+    return replace(plan, fingerprint="any", housekeeping=CpuSet.of([0]), isolated=CpuSet.of([1]))
 
 
 def notes(image: Platform) -> list[str]:

@@ -25,6 +25,7 @@ _FOLDERS = (
     "/lib/systemd/system",
     "/run/systemd/generator.late",
 )
+_NEED_NO_FILE = (".slice", ".scope")
 _MANAGER_FILES = [f"{base}/systemd/system.conf" for base in ("/etc", "/usr/lib")]
 _MANAGER_FOLDERS = [
     f"{base}/systemd/system.conf.d" for base in ("/etc", "/run", "/usr/local/lib", "/usr/lib")
@@ -46,7 +47,7 @@ def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
             name = _alias_target(snapshot, name) or name
 
     add_name(unit)
-    if not _entry(snapshot, unit):
+    if not (_entry(snapshot, unit) or unit.endswith(_NEED_NO_FILE)):
         return
     # Another name for the unit matters only if it has drop-ins.
     kind = unit.rpartition(".")[2]
@@ -71,9 +72,10 @@ def paths_of(snapshot: Snapshot, unit: str) -> list[str]:
     """Return the unit's files in the order that they apply; none if it is absent or masked."""
     name = real_name(snapshot, unit)
     main = _entry(snapshot, name)
-    if not snapshot.files.get(main):
-        return []
-    return [main, *_drop_ins(snapshot, _drop_in_folders(snapshot, name))]
+    drop_ins = _drop_ins(snapshot, _drop_in_folders(snapshot, name))
+    if not main and name.endswith(_NEED_NO_FILE):
+        return drop_ins
+    return [main, *drop_ins] if snapshot.files.get(main) else []
 
 
 def manager_paths(snapshot: Snapshot) -> list[str]:
