@@ -13,6 +13,15 @@ def test_kubelet_is_healthy(context):
     assert not error, f"the kubelet does not answer: {error}"
 
 
+def test_no_setting_was_left_out(context, expect_none, say):
+    """The kubelet and the runtime last started with all that the plan has for them.
+
+    Fix: Remove the cause, then apply or reboot.
+    """
+    expect_none(context.node.start_notes())
+    say("; ".join(context.node.start_notes(paths.start_error)))
+
+
 def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
     """The kubelet gives Guaranteed pods exclusive CPUs, by its checkpoint, files and flags.
 

@@ -19,15 +19,12 @@ def render(template: str, **values: object) -> str:
 def _environment() -> jinja2.Environment:
     # Imported late: a snapshot imports the platforms on nodes that have no libraries or templates.
     import jinja2
-    import yaml
 
     from nodetune.resources import template_source
 
-    environment = jinja2.Environment(
+    return jinja2.Environment(
         loader=jinja2.FunctionLoader(template_source),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,
     )
-    environment.filters["yaml"] = yaml.safe_dump
-    return environment

@@ -134,7 +134,8 @@ def test_nri_is_turned_on_in_each_version_of_the_configuration(node, config, tab
 
 def test_containerd_is_left_alone_where_nri_is_on(node):
     node.facts["nri"] = "on"
-    assert not [change for change in node.apply()[0] if "containerd" in change]
+    changed = [change for change in node.apply()[0] if "containerd" in change]
+    assert changed == [f"write {paths.UNIT_FOLDER}/containerd.service.d/zzz-nodetune-start.conf"]
 
 
 def test_a_file_that_changed_since_the_snapshot_is_not_overwritten(node):

@@ -1,10 +1,8 @@
 """Kubelets and runtimes that others lay out, on files."""
 
 import shutil
-import tomllib
 
 import pytest
-import yaml
 
 from nodetune.model import paths
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
@@ -32,7 +30,7 @@ def tuned_settings(node, **tables):
     return settings, {f"/{path}": (text or b"").decode() for path, text in files.items()}
 
 
-def test_nodeadm_gets_each_edit_as_a_drop_in_too(node):
+def test_nodeadms_layout_is_tuned(node):
     kubelet_unit(
         node,
         "Slice=runtime.slice",
@@ -46,14 +44,6 @@ def test_nodeadm_gets_each_edit_as_a_drop_in_too(node):
         "",
         paths.PROBE_MANIFESTS,
     )
-    kubelet, containerd = (
-        yaml.safe_load(files[f"/etc/eks/nodeadm.d/90-nodetune-{name}.yaml"])["spec"][name]
-        for name in ("kubelet", "containerd")
-    )
-    assert kubelet == {"flags": ["--config-dir=/etc/kubernetes/kubelet/config.json.d"]}
-    assert tomllib.loads(containerd["config"])["plugins"] == {
-        "io.containerd.nri.v1.nri": {"disable": False}
-    }
     assert "AllowedCPUs=0,4" in files[f"{paths.UNIT_FOLDER}/runtime.slice.d/90-nodetune.conf"]
     assert paths.enabling_link(paths.AGENT_UNIT, "kubelet.service") in files
 

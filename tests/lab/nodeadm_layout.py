@@ -4,14 +4,17 @@ from pathlib import Path
 
 import yaml
 
+from tests.stand_ins import nodeadm
+
 UNITS = "/etc/systemd/system"
 NODEADM = "[Service]\nType=oneshot\nExecStart=python3 -B /opt/nodeadm/nodeadm.py {}\n"
 AT_BOOT = "[Install]\nWantedBy=multi-user.target\n"
 FILES = {
-    "/opt/nodeadm/nodeadm.py": (Path(__file__).parents[1] / "stand_ins/nodeadm.py").read_text(),
-    f"{UNITS}/nodeadm-config.service": NODEADM.format("config") + AT_BOOT,
+    "/opt/nodeadm/nodeadm.py": Path(nodeadm.__file__).read_text(),
+    nodeadm.USER_DATA: nodeadm.node_config(),
+    f"{UNITS}/nodeadm-config.service": NODEADM.format(nodeadm.CONFIG_PASS) + AT_BOOT,
     f"{UNITS}/nodeadm-run.service": "[Unit]\nAfter=nodeadm-config.service multi-user.target\n"
-    + NODEADM.format("run")
+    + NODEADM.format(nodeadm.RUN_PASS)
     + AT_BOOT,
     f"{UNITS}/runtime.slice": "[Unit]\nBefore=slices.target\n",
     f"{UNITS}/containerd.service.d/slice.conf": "[Service]\nSlice=runtime.slice\n",
@@ -28,5 +31,6 @@ SCRIPT = """
 wants=etc/systemd/system/multi-user.target.wants
 rm -r $wants/kubelet.service $wants/containerd.service usr/lib/systemd/system/kubelet.service*
 cp etc/containerd/config.toml opt/nodeadm/containerd.toml; mkdir -p etc/eks/nodeadm.d
+cp var/lib/kubelet/config.yaml opt/nodeadm/kubelet.yaml
 ln -s ../nodeadm-config.service ../nodeadm-run.service $wants
 """

@@ -80,6 +80,7 @@ FAULTS = {
     "agent_is_running": ("not running", f"systemctl stop {AGENT}", f"systemctl start {AGENT}"),
 }
 ALSO_FAIL = {
+    "kubelet_runs_the_static_cpu_manager": ["no_setting_was_left_out"],
     "no_realtime_host_task_can_run_on_isolated_cpus": ["no_host_process_can_run_on_isolated_cpus"],
     "agent_is_running": ["agent_is_attached_over_nri"],
 }

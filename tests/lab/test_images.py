@@ -1,5 +1,6 @@
 """Baked images, booted."""
 
+import base64
 import json
 import os
 import re
@@ -15,10 +16,13 @@ import pytest
 from nodetune.lab import tools
 from nodetune.lab.image import base_image
 from nodetune.lab.vm import Spec
+from nodetune.model import paths
 from nodetune.resources import PACKAGE
 from tests.lab import nodeadm_layout
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import FINGERPRINT, MANIFESTS, manifest
+from tests.stand_ins import nodeadm
+from tests.stand_ins.node import CHECKPOINT
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 WITH_NODETUNE = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -36,6 +40,14 @@ runcmd:
   - "echo 'systemReservedCgroup: /system.slice' >> /var/lib/kubelet/config.yaml"
   - systemctl restart kubelet
 """
+# A kubelet answers for a while before its CPU and memory managers start, and may end then.
+STEADY_KUBELET = f"""
+start=`systemctl show --value -p InvocationID kubelet`
+healthy() {{ busybox wget -q -O- http://127.0.0.1:10248/healthz; }}
+healthy && sleep 15 && healthy && test -s {CHECKPOINT} &&
+    test "$start" = "`systemctl show --value -p InvocationID kubelet`"
+"""
+AKS_FLAGS = "KUBELET_FLAGS=--config=/var/lib/kubelet/config.yaml"
 # Whatever is added after $end goes to init.
 FIXED_ENTRY = """
 set end=--
@@ -201,17 +213,101 @@ def test_a_real_kubeadm_join_leaves_the_node_tuned(boot, tmp_path):
     lab.down()
 
 
-def test_an_image_whose_kubelet_nodeadm_configures_at_boot(boot, tmp_path):
-    for path, text in nodeadm_layout.FILES.items():
-        (copy := tmp_path / f"layout{path}").parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text)
-    prepare = f"cp -r layout/* root; (cd root; {nodeadm_layout.SCRIPT})"
-    (tmp_path / "profile.toml").write_text('first_boot = "reboot"')
-    lab = boot(image=baked_disk(tmp_path, "--profile=profile.toml", prepare=prepare), sockets=1)
-    checks = verified(lab)
-    assert (reboots(lab), checks["guaranteed_pod_has_exclusive_cores"]["status"]) == (1, "pass")
-    assert checks["agent_attached_before_the_kubelet_started"]["status"] == "pass"
-    lab.down()
+def restart_kubelet(lab, unit="kubelet"):
+    """Waits until the kubelet has stayed up. Returns its CPU manager's policy, and its exits."""
+    lab.run(f"systemctl restart {unit}")
+    lab.wait_for(STEADY_KUBELET, 600)
+    exits = lab.run(f"cat {paths.STARTS}/kubelet.service.exits 2> /dev/null || true").split()
+    return json.loads(lab.run(f"cat {CHECKPOINT}"))["policyName"], len(exits)
+
+
+class TestConfigurationThatArrivesAtBoot:
+    """The tests are steps, in order, on one node in nodeadm's layout."""
+
+    @pytest.fixture(scope="class")
+    def lab(self, boot, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("nodeadm")
+        # The kubelet makes kubeReserved the limit of the slice that it runs in.
+        theirs = {
+            "enforceNodeAllocatable": ["pods", "kube-reserved"],
+            "kubeReserved": {"memory": "600Mi"},
+        }
+        user_data = {nodeadm.USER_DATA: nodeadm.node_config(kubelet={"config": theirs})}
+        for path, text in (nodeadm_layout.FILES | user_data).items():
+            (copy := folder / f"layout{path}").parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text)
+        prepare = f"cp -r layout/* root; (cd root; {nodeadm_layout.SCRIPT})"
+        (folder / "profile.toml").write_text('first_boot = "reboot"')
+        return boot(image=baked_disk(folder, "--profile=profile.toml", prepare=prepare), sockets=1)
+
+    def test_user_data_that_contradicts_us_reaches_a_healthy_kubelet_and_is_named(self, lab):
+        lab.wait_for(STEADY_KUBELET, 600)
+        assert (reboots(lab), lab.run("systemctl show --value -p NRestarts kubelet")) == (1, "0\n")
+        assert lab.run("cat /sys/fs/cgroup/runtime.slice/memory.max") == f"{600 << 20}\n"
+        [left_out] = lab.nodetune("status", expect=3)["left_out"]
+        assert ("40-nodeadm.conf" in left_out, "enforceNodeAllocatable" in left_out) == (True, True)
+        failed = lab.failed_checks("--quick")
+        assert (failed["no_setting_was_left_out"], "kubelet_is_healthy" in failed) == (
+            left_out,
+            False,
+        )
+
+    def test_our_settings_come_back_once_the_cause_is_gone(self, lab):
+        theirs = {
+            "memoryManagerPolicy": "Static",
+            "evictionHard": {"memory.available": "100Mi"},
+            "reservedMemory": [{"numaNode": 0, "limits": {"memory": "200Mi"}}],
+        }
+        lab.write({nodeadm.USER_DATA: nodeadm.node_config(kubelet={"config": theirs})})
+        lab.run("systemctl set-property --runtime runtime.slice MemoryMax=infinity CPUWeight=10000")
+        assert restart_kubelet(lab, "nodeadm-run") == ("static", 0)
+        lab.wait_for(f"test -e {paths.AGENT_ATTACHED}")
+        checks = verified(lab)
+        assert checks["guaranteed_pod_has_exclusive_cores"]["status"] == "pass"
+        assert checks["agent_attached_before_the_kubelet_started"]["status"] == "pass"
+        lab.remove_pods()
+
+    def test_the_memory_checkpoint_is_moved_aside_only_when_the_memory_shifts(self, lab):
+        aside = "/var/lib/kubelet/memory_manager_state.nodetune-old"
+        lab.run(f"rm -f {aside}")
+        assert restart_kubelet(lab) == ("static", 0)
+        lab.run(f"test ! -e {aside} && echo 4 > /proc/sys/vm/nr_hugepages")
+        assert restart_kubelet(lab) == ("static", 0)
+        assert "Static" in lab.run(f"cat {aside}")
+
+    def test_our_flags_hold_when_provisioning_rewrites_them_as_on_aks(self, lab):
+        unit = f"{nodeadm_layout.UNITS}/kubelet.service"
+        lab.run(
+            "sed -i 's|/etc/eks/kubelet/environment|/etc/default/kubelet|; "
+            f"s/NODEADM_KUBELET_ARGS/KUBELET_FLAGS/' {unit}; systemctl daemon-reload"
+        )
+        for flag in ("--max-pods=30", "--max-pods=40"):
+            lab.write({"/etc/default/kubelet": f"{AKS_FLAGS} {flag}\n"})
+            assert restart_kubelet(lab) == ("static", 0)
+            running = lab.run("cat /proc/`pidof kubelet`/cmdline").split("\0")
+            assert {flag, "--reserved-cpus=0-1"} <= set(running)
+
+    def test_the_kubelet_starts_although_our_program_is_missing(self, lab):
+        lab.run(f"mv {paths.PROGRAM} /root")
+        lab.write({"/etc/default/kubelet": f"{AKS_FLAGS}\n"})
+        assert restart_kubelet(lab) == ("none", 1)
+        assert "not judged" in lab.run(f"cat {paths.start_error('kubelet.service')}")
+        lab.run(f"mv /root/nodetune-node {paths.PROGRAM}")
+
+    def test_an_exit_that_preflight_cannot_foresee_is_named_by_the_kubelets_own_error(self, lab):
+        wrapper = (
+            '#!/bin/sh\ncase "$*" in *--reserved-cpus*) set -- "$@" --reserved-cpus=0-99 ;; esac\n'
+            'exec /usr/bin/kubelet.real "$@"\n'
+        )
+        lab.run(
+            "mv /usr/bin/kubelet /usr/bin/kubelet.real; base64 -d > /usr/bin/kubelet; "
+            "chmod +x /usr/bin/kubelet",
+            base64.b64encode(wrapper.encode()).decode(),
+        )
+        assert restart_kubelet(lab) == ("none", 2)
+        left_out = lab.run(f"cat {paths.left_out('kubelet.service')}")
+        assert ("kept exiting" in left_out, "0-99" in left_out) == (True, True), left_out
+        lab.down()
 
 
 def test_the_mmdebstrap_hook_bakes_a_root_that_has_no_boot_loader_yet(tmp_path):

@@ -72,6 +72,11 @@ class Claims:
         record = self._shared_entry(text, list(wanted), original)
         self._changes.append(replace(self._write(path, text, record), check=list(check)))
 
+    def leave(self, paths: Sequence[str]) -> None:
+        """Do not undo these files, which another knob removes."""
+        for path in paths:
+            self._unclaimed.pop(path, None)
+
     def adopt(self, path: str, key: str, original: str) -> None:
         """Start to track a file into which another program has copied our key."""
         entry = self._shared_entry(self._node.snapshot.files[path], [key], original)

@@ -16,7 +16,6 @@ from nodetune.model import paths
 from nodetune.model.changes import Change, Remove, Write
 from nodetune.platforms.platform import Platform
 from nodetune.platforms.runtime import RUNTIMES
-from nodetune.platforms.runtime.containerd_config import NRI
 from nodetune.platforms.runtime.runtime import Runtime
 
 _TOML = Toml()
@@ -55,18 +54,9 @@ def _claim(node: Platform, runtime: Runtime, claims: Claims) -> None:
                 wanted.setdefault(obstacle.path, {}).update(obstacle.keys)
     for path, keys in wanted.items():
         claims.keys(path, keys, runtime.check_command(path))
-    if wanted:
-        claims.files(node.flavour.files_for_containerd_config(_as_one_table(wanted)))
+    claims.leave(node.flavour.obsolete_files)
     if runtime.nri_socket != paths.NRI_SOCKET:
         claims.file(paths.NRI_SOCKET_FILE, f"{runtime.nri_socket}\n")
-
-
-def _as_one_table(wanted: dict[str, dict[str, str | None]]) -> str:
-    names = {key.rpartition("/")[2].lower() for keys in wanted.values() for key in keys}
-    text = ""
-    for name in sorted({"disable"} | names & {"disable_connections"}):
-        text = _TOML.set(text, f"plugins/{NRI}/{name}", "false")
-    return text
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:

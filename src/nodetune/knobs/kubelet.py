@@ -91,7 +91,7 @@ def _file_changes(node: Platform, plan: Plan | None) -> list[Change]:
     claims.file(f"{folder}/{_DROP_IN}", render("kubelet.conf", settings=settings))
     if args_file and (args_file in claims.held or not kubelet.flags.get("config-dir")):
         claims.keys(args_file, {"--config-dir": folder})
-    claims.files(flavour.files_for_kubelet_flags([f"--config-dir={folder}"]))
+    claims.leave(flavour.obsolete_files)
     return claims.changes()
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from nodetune.claims import Claims
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Remove
+from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
+
+_NOTES = (paths.left_out("*"), paths.start_error("*"))
 
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
@@ -15,7 +18,10 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         # Keys that a later release adds, at their defaults, are no change.
         same = node.readable_plan == desired.plan
         claims.file(paths.PLAN, node.snapshot.files[paths.PLAN] if same else desired.plan.dump())
-    return claims.changes()
+    found = claims.changes()
+    # What was left out of one plan says nothing about the next.
+    notes = [path for pattern in _NOTES for path in node.snapshot.matching(pattern) if found]
+    return [*found, *map(Remove, notes)]
 
 
-KNOB = Knob("plan", "Plan", changes, at_boot=True)
+KNOB = Knob("plan", "Plan", changes, reads=Reads(files=_NOTES), at_boot=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import TUNING_ORDER, sysctls
+from nodetune.knobs import TUNING_ORDER, provisioning, sysctls
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import cmdline, paths
 from nodetune.model.plan import Plan
@@ -40,6 +40,11 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
             knob.changes(node, desired)
         except NodetuneError as error:
             found.append(f"{knob.title}: {error}")
+    try:
+        found += provisioning.problems(node, desired)
+    except NodetuneError as error:
+        if not any(str(error) in problem for problem in found):
+            found.append(str(error))
     if desired.partition:
         found += _tuned_conflicts(node, desired.partition)
     return list(dict.fromkeys(found))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 from nodetune.claims import Claims
-from nodetune.knobs import units
+from nodetune.knobs import start_hook, units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Remove, Write
@@ -29,7 +29,9 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
             f"{paths.UNIT_FOLDER}/{unit}",
             render(unit, flavour=node.flavour, runtime=node.runtime_daemon),
         )
-    return [*install(node, desired), *claims.changes(), *links]
+    claims.files(start_hook.files(node, desired.plan))
+    obsolete = [Remove(p) for p in node.flavour.obsolete_files if p in node.ledger.entries]
+    return [*install(node, desired), *claims.changes(), *links, *obsolete]
 
 
 def install(node: Platform, desired: DesiredState) -> list[Change]:

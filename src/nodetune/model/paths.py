@@ -2,6 +2,8 @@
 
 PROGRAM = "/usr/local/bin/nodetune-node"
 PLAN = "/etc/nodetune/plan.json"
+# Run by the units of the kubelet and the runtime, as they start and stop.
+START_HOOK = "/etc/nodetune/start-hook.sh"
 LEDGER = "/var/lib/nodetune/ledger.json"
 # Read only where the ledger is damaged.
 LEDGER_COPY = "/var/lib/nodetune/ledger.copy.json"
@@ -37,6 +39,8 @@ HOLDER = "/run/nodetune/holder.json"
 PROBE_MANIFESTS = "/run/nodetune/manifests"
 # One file per unit whose running process has not read its present configuration.
 STALE_UNITS = "/run/nodetune/stale"
+# What the start hook has seen and decided in this boot, by unit.
+STARTS = "/run/nodetune/starts"
 # Present when the agent was installed as this boot began.
 AGENT_DUE_AT_BOOT = "/run/nodetune/agent-due-at-boot"
 AGENT_FOLDER = "/run/nodetune-agent"
@@ -52,6 +56,16 @@ FIRST_ATTACH = f"{AGENT_FOLDER}/first-attach.json"
 def invocation_link(unit: str) -> str:
     """Return the link that systemd keeps while the unit runs, and changes at each start."""
     return f"/run/systemd/units/invocation:{unit}"
+
+
+def left_out(unit: str) -> str:
+    """Return the file that says which of our settings the unit started without, and why."""
+    return f"{STARTS}/{unit}.left-out"
+
+
+def start_error(unit: str) -> str:
+    """Return the file that says why our settings were not judged as the unit started."""
+    return f"{STARTS}/{unit}.error"
 
 
 def enabling_link(unit: str, wanted_by: str = BOOT_TARGET) -> str:

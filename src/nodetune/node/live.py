@@ -46,7 +46,7 @@ class LiveRoot(Folder):
 
 def snapshot(reads: dict[str, list[str]]) -> dict[str, Any]:
     taken = read_snapshot(Reads(**reads))
-    taken.facts.update(_ask_programs(taken))
+    taken.facts.update(ask_programs(taken))
     return asdict(taken)
 
 
@@ -76,7 +76,7 @@ def _is_read_only(path: str) -> bool:
         return False
 
 
-def _ask_programs(taken: Snapshot) -> dict[str, str]:
+def ask_programs(taken: Snapshot) -> dict[str, str]:
     facts, flavour = {}, kubelet.detect(taken)
     if service := Service.read(taken, flavour.unit):
         words = [*taken.facts["kubelet_command"], *service.command]

@@ -6,14 +6,15 @@ import os
 from dataclasses import replace
 
 from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import Disturb, Step, first_boot, kubelet, schedule, toolkit
+from nodetune.knobs import Disturb, Step, first_boot, schedule, toolkit
 from nodetune.knobs.knob import DesiredState, Knob
+from nodetune.knobs.pre_start import at_boot
 from nodetune.knobs.reads import reads_for
 from nodetune.model import paths
-from nodetune.model.changes import Restart
+from nodetune.model.changes import Change, Restart
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Cpus
-from nodetune.node import files, live
+from nodetune.node import files, live, pre_start
 from nodetune.node.executor import Executor
 from nodetune.planning import make_plan
 from nodetune.platforms.platform import Platform
@@ -24,7 +25,7 @@ def read_this_node() -> Platform:
 
 
 def boot() -> None:
-    node = read_this_node()
+    node = pre_start.read_node()
     desired = DesiredState(plan_for_this_hardware(node), switched_off=node.switched_off)
     # A run that lost power can leave the plan without the agent.
     installed = f"{paths.UNIT_FOLDER}/{paths.AGENT_UNIT}" in node.snapshot.files
@@ -32,17 +33,25 @@ def boot() -> None:
         os.makedirs(os.path.dirname(paths.AGENT_DUE_AT_BOOT), exist_ok=True)
         files.write(paths.AGENT_DUE_AT_BOOT, b"")
 
+    run_steps(boot_steps(node, desired))
+
+
+def boot_steps(node: Platform, desired: DesiredState) -> list[Step]:
     def due(knob: Knob) -> bool:
-        if knob is kubelet.KNOB and node.plan and paths.KUBELET_UNDONE in node.snapshot.files:
-            return False
         # Without a plan, this boot is finishing a rollback.
         return knob.at_boot or (node.plan is None and knob is toolkit.KNOB)
 
     steps = [Step(first_boot.KNOB, first_boot.update_marker(node, desired), [])]
     for step in schedule(node, desired, Disturb.NEVER, due):
         # A restart from here would deadlock: those units are ordered after this one.
-        steps.append(replace(step, now=[c for c in step.now if not isinstance(c, Restart)]))
-    run_steps(steps)
+        now: list[Change] = [change for change in step.now if not isinstance(change, Restart)]
+        try:
+            if desired.plan and not step.error:
+                now = at_boot(node, desired.plan, step.knob, now)
+            steps.append(replace(step, now=now))
+        except Exception as error:  # other people's files can hold anything
+            steps.append(Step(step.knob, [], [], f"{step.knob.title}: {error}"))
+    return steps
 
 
 def switch_off() -> None:

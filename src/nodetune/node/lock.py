@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 
 from nodetune.errors import InputError, LaterFormat, NodetuneError
@@ -28,6 +29,18 @@ def exclusive(path: str) -> Iterator[None]:
     with open(path, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def wait_until_free(path: str, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(FileNotFoundError), open(path) as lock:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            if time.monotonic() > deadline:
+                raise NodetuneError(f"another run holds {path}")
+            time.sleep(0.1)
 
 
 def acquire(root: str = "") -> None:

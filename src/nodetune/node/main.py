@@ -19,6 +19,7 @@ _COMMANDS = {
     "on": ("local:switch_on", "tune again after `off`"),
     "boot": ("local:boot", "what nodetune-apply.service runs"),
     "first-boot": ("first_boot:reboot_once", "what nodetune-first-boot.service runs"),
+    "pre-start": ("pre_start:run", "what the units of the kubelet and the runtime run first"),
     "confirm": ("confirm:confirm", "what nodetune-confirm.service runs"),
     "agent": ("agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
@@ -31,10 +32,12 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    function, _ = _COMMANDS[parser.parse_args().command]
+    commands.choices["pre-start"].add_argument("unit")
+    arguments = vars(parser.parse_args())
+    function, _ = _COMMANDS[arguments.pop("command")]
     try:
         if os.geteuid() != 0:
             raise NodetuneError("this needs root", hint="use sudo")
-        pkgutil.resolve_name(f"nodetune.node.{function}")()
+        pkgutil.resolve_name(f"nodetune.node.{function}")(**arguments)
     except NodetuneError as error:
         sys.exit(f"nodetune-node: {error}")

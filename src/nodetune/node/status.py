@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 
 from nodetune.errors import InputError
@@ -15,6 +16,9 @@ def print_status() -> None:
     _print_plan()
     if os.path.exists(paths.SWITCHED_OFF):
         print("switched off: `nodetune-node on` tunes it again")
+    for pattern in (paths.left_out("*"), paths.start_error("*")):
+        for path in sorted(glob.glob(pattern)):
+            print(files.read(path), end="")
     observed = pods.observe_window()
     print(f"agent: {observed['agent']}")
     if observed["tier_mode"]:

@@ -13,7 +13,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
-from nodetune.platforms import kubelet, runtime, slurm
+from nodetune.platforms import kubelet, node_configs, runtime, slurm
 from nodetune.platforms.firmware import collect_boot
 from nodetune.platforms.gpu_allocations import kubelet_command
 from nodetune.platforms.running_pods import RunningPods
@@ -32,6 +32,7 @@ _STATE = Reads(
         f"{paths.UNIT_FOLDER}/*.d/*nodetune*",
         f"{paths.STALE_UNITS}/*",
         paths.PLAN,
+        paths.START_HOOK,
         paths.LEDGER,
         paths.LEDGER_COPY,
         paths.SWITCHED_OFF,
@@ -51,6 +52,7 @@ def collect(tree: Tree, reads: Reads) -> Snapshot:
     Reads.union([_STATE, slurm.READS, reads]).add_to(snapshot, tree)
     snapshot.facts["kubelet_command"] = kubelet_command(tree)
     flavour = kubelet.collect(snapshot, tree)
+    node_configs.collect(snapshot, tree)
     runtime.collect(snapshot, tree, flavour)
     # Whoever needs the plan or the ledger reports what is wrong with it.
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
@@ -135,6 +136,11 @@ class Platform:
             NO_NOHZ_FULL: cpus.partition and cpus.nohz_full and not self.can_stop_the_tick,
         }
         return replace(plan, lacks=tuple(name for name, lacking in lacks.items() if lacking))
+
+    def start_notes(self, path_of: Callable[[str], str] = paths.left_out) -> list[str]:
+        """Return what the kubelet and the runtime last started without, or other such notes."""
+        found = self.snapshot.matching(path_of("*"))
+        return [line for path in found for line in self.snapshot.files[path].splitlines()]
 
     def after(self, changes: list[Change]) -> Platform:
         """Return the node with its files as these changes would leave them."""

@@ -48,12 +48,13 @@ class Status:
             outcome.notes.append(
                 "one unit runs the runtime and the kubelet: ordering is not guaranteed"
             )
+        outcome.warnings += [*node.start_notes(), *node.start_notes(paths.start_error)]
         if observed:
             outcome.notes += pods.notes(observed)
             outcome.warnings += _warnings(observed)
         if outcome.failure:
             status.state = "failed"
-        elif outcome.changes or damaged:
+        elif outcome.changes or damaged or node.start_notes():
             status.state = "drifted"
         elif outcome.pending:
             status.state = "pending"
@@ -68,6 +69,7 @@ class Status:
             "pods": observed["pods"] if observed else [],
             "housekeeping": str(plan.housekeeping) if plan else None,
             "isolated": str(plan.isolated) if plan else None,
+            "left_out": node.start_notes(),
             "versions": _versions(node),
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
         }

@@ -45,6 +45,7 @@ class Flavour:
     embedded_runtime: EmbeddedRuntime | None = None
     agent_wanted_by = paths.BOOT_TARGET
     apply_unit_ordering: tuple[str, ...] = ()  # lines for nodetune-apply.service
+    obsolete_files: tuple[str, ...] = ()  # an earlier release's, which go without a restart
     refusal: str | None = None  # why such a node cannot be tuned at all
     reads = Reads()  # beside its unit and the kubelet's own configuration
 
@@ -102,14 +103,6 @@ class Flavour:
             f"the kubelet has no --config-dir, and takes no {self.args_variable} from "
             f"{' or '.join(self.args_files)}; start it with --config-dir"
         ]
-
-    def files_for_kubelet_flags(self, flags: list[str]) -> dict[str, str]:
-        """Return the files that keep these flags where the platform rewrites its own at boot."""
-        return {}
-
-    def files_for_containerd_config(self, config: str) -> dict[str, str]:
-        """Return the files that keep this TOML where the platform rewrites its own at boot."""
-        return {}
 
 
 def collect_checkpoints(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:

@@ -1,13 +1,6 @@
-"""Amazon EKS, where nodeadm writes the kubelet's and containerd's files anew at each boot.
+"""Amazon EKS, where nodeadm writes the kubelet's and containerd's files anew at each boot."""
 
-nodeadm merges its own drop-ins into those files, so we repeat each of our edits in a drop-in.
-"""
-
-from nodetune.model.reads import Reads
 from nodetune.platforms.kubelet.flavour import KUBELET, Flavour
-from nodetune.rendering import render
-
-_DROP_INS = "/etc/eks/nodeadm.d"
 
 
 class Nodeadm(Flavour):
@@ -17,21 +10,9 @@ class Nodeadm(Flavour):
     args_files = (*Flavour.args_files, "/etc/eks/kubelet/environment")
     # nodeadm starts the runtime and the kubelet itself, late in the boot.
     agent_wanted_by = KUBELET
-    apply_unit_ordering = (
-        "# Older releases of nodeadm read no drop-ins, so our keys go back in after it has written "
-        "its files.",
-        "After=nodeadm-config.service",
-        "Before=nodeadm-run.service",
+    apply_unit_ordering = ("After=nodeadm-config.service", "Before=nodeadm-run.service")
+    # Any NodeConfig there makes nodeadm write its files a second time, over the user's edits.
+    obsolete_files = (
+        "/etc/eks/nodeadm.d/90-nodetune-kubelet.yaml",
+        "/etc/eks/nodeadm.d/90-nodetune-containerd.yaml",
     )
-    reads = Reads(files=[f"{_DROP_INS}/*nodetune*"])
-
-    def files_for_kubelet_flags(self, flags: list[str]) -> dict[str, str]:
-        return _drop_in("kubelet", {"flags": flags})
-
-    def files_for_containerd_config(self, config: str) -> dict[str, str]:
-        return _drop_in("containerd", {"config": config})
-
-
-def _drop_in(section: str, value: object) -> dict[str, str]:
-    text = render("nodeadm.yaml", spec={section: value})
-    return {f"{_DROP_INS}/90-nodetune-{section}.yaml": text}
