@@ -103,11 +103,12 @@ def at_boot(node: Platform, plan: Plan, knob: Knob, changes: list[Change]) -> li
 
 
 def _without_pods(node: Platform, plan: Plan, exits: Exits) -> Decision:
+    assert node.kubelet
     if _exited_too_often(node, exits):
         decision = _nothing(node, [_kept_exiting(node, kubelet.KNOB, exits)])
     elif paths.KUBELET_UNDONE in node.snapshot.files:
         decision = Decision()
-    elif _hides_flags(node) and _kubelet_problems(node, plan):
+    elif _hides_flags(node) and node.flavour.problems(node.kubelet, True):
         return Decision(_set_aside(node, cpu=bool(exits.count), memory=bool(exits.count)))
     else:
         decision = next(_candidates(node, plan))
@@ -200,8 +201,10 @@ def _kept_exiting(node: Platform, knob: Knob, exits: Exits) -> str:
 
 def _hides_flags(node: Platform) -> bool:
     """Return whether a wrapper starts the kubelet, with flags that only its process would show."""
-    command = node.kubelet.service.command if node.kubelet else []
-    return [posixpath.basename(word) for word in command[:1]] != [node.flavour.program]
+    assert node.kubelet
+    service = node.kubelet.service
+    program = posixpath.basename(service.argv[0]) if service.argv else ""
+    return program != node.flavour.program or service.script in node.snapshot.files
 
 
 def _fits(node: Platform, decision: Decision) -> bool:

@@ -7,3 +7,4 @@ class Aks(Flavour):
     name = "aks"
     args_variable = "KUBELET_FLAGS"
     configured_by_flags = True
+    rewrites_runtime_config = True

@@ -11,6 +11,7 @@ class Nodeadm(Flavour):
     # nodeadm starts the runtime and the kubelet itself, late in the boot.
     agent_wanted_by = KUBELET
     apply_unit_ordering = ("After=nodeadm-config.service", "Before=nodeadm-run.service")
+    rewrites_runtime_config = True
     # Any NodeConfig there makes nodeadm write its files a second time, over the user's edits.
     obsolete_files = (
         "/etc/eks/nodeadm.d/90-nodetune-kubelet.yaml",

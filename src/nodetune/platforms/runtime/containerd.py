@@ -59,7 +59,7 @@ class Containerd(Runtime):
             for it, others in config.lists_naming("disabled_plugins", NRI)
         ]
         # It is CRI that starts NRI. A platform that writes the file anew at boot brings CRI back.
-        if not self.flavour.files_for_containerd_config(""):
+        if not self.flavour.rewrites_runtime_config:
             obstacles += [
                 Obstacle(f"{it.path} has CRI in {it.key}, so that containerd can run no pod")
                 for it, _ in config.lists_naming("disabled_plugins", CRI)
