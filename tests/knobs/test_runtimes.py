@@ -134,7 +134,8 @@ def test_k3s_is_refused_where_its_own_files_close_nri(node, name, before):
 
 def test_crio_is_ordered_against_and_otherwise_left_alone(crio):
     assert crio.problems() == ""
-    assert not [c for c in crio.apply()[0] if "crio" in c or "containerd" in c]
+    changed = [c for c in crio.apply()[0] if "crio" in c or "containerd" in c]
+    assert changed == [f"write {paths.UNIT_FOLDER}/crio.service.d/zzz-nodetune-start.conf"]
     assert "After=crio.service" in crio.read(f"{paths.UNIT_FOLDER}/{paths.AGENT_UNIT}")
     assert " crio.service " in crio.read(f"{paths.UNIT_FOLDER}/{paths.APPLY_UNIT}")
 
