@@ -1,13 +1,18 @@
 """Reads the text files that users write: profiles, traces and Kubernetes objects."""
 
+import contextlib
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from nodetune.errors import InputError, failing_as
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_START_BYTES = 1 << 20
 
 
 def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
@@ -16,9 +21,26 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
         content = file.read((limit_mib << 20) + 1)
     if len(content) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
+    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a file of any size, with Unix line endings. Its start decides its encoding."""
+    try:
+        with path.open("rb", buffering=_START_BYTES) as file:
+            # The start may end within a character.
+            match = _decode(path, file.peek().rstrip(bytes(range(128, 256))))
+            encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+            yield io.TextIOWrapper(file, encoding, errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot read the file {path}: {error.strerror}") from None
+
+
+def _decode(path: Path, content: bytes) -> CharsetMatch:
     # With no sample to judge by, a byte order mark decides, or else the first encoding that is
     # valid. Judged by its looks, a short UTF-8 file with "°C" in it is taken for cp1252.
     match = from_bytes(content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS).best()
     if match is None or "\0" in str(match):
         raise InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")
-    return re.sub(r"\r+\n?", "\n", str(match)).rstrip("\x1a")
+    return match

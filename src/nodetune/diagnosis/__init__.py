@@ -1,11 +1,34 @@
-"""Diagnoses what limits a GPU, from a window of samples."""
+"""Diagnoses what limits a GPU, from a window of samples.
+
+An unknown figure is NaN here, so every comparison with it is false.
+"""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from math import isnan
+from typing import Any, NamedTuple
 
+from nodetune.diagnosis import advice, episodes
+from nodetune.diagnosis.episodes import Clock
+from nodetune.diagnosis.summary import (
+    CLOCKS,
+    CPU_WAIT,
+    FULL_DRAM,
+    FULL_GPU,
+    FULL_LINK,
+    FULL_THREAD,
+    HANG,
+    LONGEST_STEP,
+    MOSTLY,
+    VERY_FULL_GPU,
+    Figures,
+    Summary,
+    summarize,
+)
+from nodetune.diagnosis.summary import IDLE_PEAK as IDLE_PEAK
+from nodetune.diagnosis.summary import STARVED_WAIT as STARVED_WAIT
 from nodetune.model.gpu import Sample
 
 IDLE, UNKNOWN = "idle", "unknown"
@@ -17,28 +40,13 @@ VERDICTS = (
 )
 GPU_IS_NOT_THE_LIMIT = (CPU_STARVED, CPU_BOUND, PCIE_BOUND)
 
-# In percent. Protocol overhead and refresh keep a link and DRAM well short of 100.
-STARVED_WAIT = 20
-IDLE_PEAK, _IDLE_MEAN, _FULL_GPU, _FULL_GPU_WITH_CPU_WAIT = 10, 5, 75, 90
-_FULL_THREAD, _FULL_LINK, _FULL_DRAM, _MOSTLY = 80, 70, 70, 50
+_IDLE_MEAN, _SPINNING_THREAD, _SILENT_LINK = 5, 90, 0.5  # in percent
+_ONE_THREAD_CORES = 1.5
 _FEWEST_SAMPLES = 5
 _LEAST_COVERAGE, _LEAST_COVERAGE_FOR_IDLE, _MOST_WORK_WHEN_IDLE = 0.5, 0.9, 0.2
-_LONGEST_PAUSE_S = 300
-
-_ADVICE = {
-    IDLE: "Free the GPU, or let `nodetune cluster serve` reclaim it.",
-    CPU_STARVED: "Turn tiers on with `nodetune apply --profile`, naming the node's own profile, or "
-    "`tiers-only` if it is untuned. `nodetune status` then names whatever still keeps the pod "
-    "from being protected. More GPUs will not help.",
-    CPU_BOUND: "Spread the pod's preprocessing over more threads, or move it to the GPU. "
-    "Neither tiers nor more GPUs will help.",
-    PCIE_BOUND: "Send fewer bytes: smaller types, decoding on the GPU, data that stays there. "
-    "`nodetune verify` checks the link's width. More GPUs will not help.",
-    MEMORY_BOUND: "Move fewer bytes for each result: larger batches, quantization, fused kernels.",
-    COMPUTE_BOUND: "The GPU is well fed. Only less work, or more or faster GPUs, will help.",
-    CLOCK_LIMITED: "Check its cooling, power limit and application clocks with `nvidia-smi -q`.",
-}
-_THROTTLED = "Raise or remove the pod's CPU limit, which no tier lifts. More GPUs will not help."
+_LONGEST_PAUSE_S, _LONGEST_SILENCE_S, _LONGEST_READING_S = 300, 10, 2
+_EPOCH_S = (1e9, 1e10)
+_REMEDIES = {HANG: advice.HUNG, CPU_WAIT: advice.WAITED, CLOCKS: advice.SLOWED}
 _PHRASES = {
     "gpu_busy": "GPU busy",
     "dram_busy": "DRAM",
@@ -47,49 +55,50 @@ _PHRASES = {
     "cpu_wait": "CPU wait",
     "clock_limited": "clocks limited",
 }
+# These are named only where they are known.
+_EXTRAS = {
+    "memory_busy": "memory utilization {:.0f}%",
+    "encoder_busy": "encoder {:.0f}%",
+    "decoder_busy": "decoder {:.0f}%",
+    "pcie_rx_mib_s": "PCIe in {:.0f} MiB/s",
+    "pcie_tx_mib_s": "PCIe out {:.0f} MiB/s",
+    "power_w": "power {:.0f} W",
+    "power_limit_w": "power limit {:.0f} W",
+}
 
 
 class Diagnosis(NamedTuple):
     verdict: str
     evidence: str
     advice: str
+    mean_busy_percent: float | None = None
+    episodes: Sequence[dict[str, Any]] = ()
 
 
 def diagnose(samples: Sequence[Sample]) -> Diagnosis:
-    known = [sample for sample in samples if sample.gpu_busy is not None]
-    coverage = _coverage(samples, known)
-    if len(known) < _FEWEST_SAMPLES or coverage < _LEAST_COVERAGE:
-        return Diagnosis(
-            UNKNOWN,
-            f"Utilization is known in {len(known)} of {len(samples)} samples, "
-            f"which cover {coverage:.0%} of the window.",
-            "Sample for longer, and check the driver. A GPU in MIG mode reports no utilization.",
-        )
-    busy = [sample.gpu_busy or 0 for sample in known]
-    seconds = samples[-1].time_s - samples[0].time_s
-    window = (
-        f"Over {seconds:.0f} s it was {statistics.fmean(busy):.0f}% busy, {max(busy):.0f}% at peak."
-    )
-    # Quiet samples say nothing about what limits the work, and would lower every mean.
-    working = [sample for sample in known if _has_work(sample)]
-    share = len(working) / len(known)
-    quiet = max(busy) <= IDLE_PEAK and statistics.fmean(busy) < _IDLE_MEAN
-    if quiet and share < _MOST_WORK_WHEN_IDLE:
-        return _idle(f"{window} {_figures(known)}.", coverage, seconds)
-    if len(working) < _FEWEST_SAMPLES:
-        advice = "It has a little work, too brief or too light to show a limit."
-        return Diagnosis(UNKNOWN, f"{window} {_figures(known)}.", advice)
-    # If the pod waits for CPU, the GPU must be busier to count as full.
-    full = (
-        _FULL_GPU_WITH_CPU_WAIT if (mean(working, "cpu_wait") or 0) >= STARVED_WAIT else _FULL_GPU
-    )
-    is_full = (mean(working, "gpu_busy") or 0) >= full
-    judged = [sample for sample in working if ((sample.gpu_busy or 0) >= full) == is_full]
-    verdict, advice = _when_full(judged) if is_full else _when_waiting(judged)
-    state = "was full" if is_full else "had work, and room for more"
-    part = f"{len(judged) / len(known):.0%} of the time"
-    evidence = f"{window} In the {part} that it {state}: {_figures(judged)}."
-    return Diagnosis(verdict, evidence, advice or _ADVICE[verdict])
+    return judge(summarize(samples))
+
+
+def judge(summary: Summary, clock: Clock | None = None, end_s: float | None = None) -> Diagnosis:
+    """Diagnose a GPU. `end_s` is the end of the recording, if that can outlast the GPU's rows."""
+    dated = _EPOCH_S[0] < summary.start_s < _EPOCH_S[1]
+    clock = clock or (episodes.UTC if dated else episodes.SECONDS)
+    verdict, evidence, next_step, *_ = _overall(summary, clock)
+    known = summary.where(lambda state: state.known)
+    mostly_active = summary.where(lambda state: state.active).samples > known.samples / 2
+    found = episodes.notable(summary, lulls=mostly_active)
+    for kind, longest in found.items():
+        evidence += " " + episodes.sentence(kind, longest, summary.episode_counts[kind], clock)
+    remedies = [_REMEDIES[kind] for kind in found if kind in _REMEDIES]
+    if verdict in (COMPUTE_BOUND, MEMORY_BOUND, UNKNOWN) and remedies and remedies[0] not in next_step:
+        next_step = f"{' '.join(remedies)} For the rest of the time: {next_step}"
+    elif next_step == advice.COMPUTE_BOUND and not found:
+        next_step = f"{advice.WELL_FED} {next_step}"
+    if fault := _fault(summary, clock, end_s or summary.last_s):
+        before = f"Until then it was {verdict}. " if verdict != UNKNOWN else ""
+        verdict, evidence, next_step = UNKNOWN, f"{fault} {before}{evidence}", advice.STOPPED
+    busy = round(known.means.gpu_busy, 2) if known.samples else None
+    return Diagnosis(verdict, evidence, next_step, busy, episodes.as_json(found, clock))
 
 
 def mean(samples: Iterable[Sample], column: str) -> float | None:
@@ -97,74 +106,129 @@ def mean(samples: Iterable[Sample], column: str) -> float | None:
     return statistics.fmean(values) if values else None
 
 
-def _has_work(sample: Sample) -> bool:
-    return (
-        (sample.gpu_busy or 0) > IDLE_PEAK
-        or (sample.pcie_busy or 0) >= _FULL_LINK
-        or (sample.cpu_busy or 0) >= _FULL_THREAD
-        or (sample.cpu_wait or 0) >= STARVED_WAIT
-    )
+def _fault(summary: Summary, clock: Clock, end_s: float) -> str | None:
+    """Say so if the GPU's readings stopped before the end."""
+    lost = summary.where(lambda state: state.lost).samples
+    why = "the driver reports it as lost, or in need of a reset"
+    if summary.last_known_s is None:
+        return f"It gives no readings: {why}." if lost else None
+    silence = end_s - summary.last_known_s
+    if silence < max(_LONGEST_SILENCE_S, LONGEST_STEP * summary.step_s) and not (lost and silence):
+        return None
+    stopped = f"Its readings stopped after {clock.at(summary.last_known_s)}"
+    return f"{stopped}, {clock.span(silence)} before the end{f': {why}' if lost else ''}."
 
 
-def _idle(evidence: str, coverage: float, seconds: float) -> Diagnosis:
-    if coverage < _LEAST_COVERAGE_FOR_IDLE:
-        advice = f"Samples cover {coverage:.0%} of the window, so it may have worked unseen."
-        return Diagnosis(UNKNOWN, evidence, advice)
-    doubt = " But first watch it for longer: bursts can be minutes apart."
-    return Diagnosis(IDLE, evidence, _ADVICE[IDLE] + (doubt if seconds < _LONGEST_PAUSE_S else ""))
-
-
-def _when_full(samples: list[Sample]) -> tuple[str, str]:
-    """Diagnose a full GPU. CPU figures are ignored: a thread spins while it waits for the GPU."""
-    for column, least, verdict in (
-        ("clock_limited", _MOSTLY, CLOCK_LIMITED),
-        ("dram_busy", _FULL_DRAM, MEMORY_BOUND),
-        ("pcie_busy", _FULL_LINK, PCIE_BOUND),
-    ):
-        if (mean(samples, column) or 0) >= least:
-            return verdict, ""
-    if mean(samples, "dram_busy") is None:
-        return UNKNOWN, (
-            "The GPU itself is the limit, and tuning will not help. Telling compute from memory "
-            "bandwidth takes DRAM activity, which GPUs before Hopper do not report; use a profiler."
+def _overall(summary: Summary, clock: Clock) -> Diagnosis:
+    every, known = summary.where(lambda state: True), summary.where(lambda state: state.known)
+    coverage = known.samples / ((every.samples + summary.missed) or 1)
+    if known.samples < _FEWEST_SAMPLES or coverage < _LEAST_COVERAGE:
+        evidence = (
+            f"Utilization is known in {known.samples} of {every.samples} samples, "
+            f"which cover {coverage:.0%} of the window. {_figures(every.means)}."
         )
-    return COMPUTE_BOUND, ""
+        return Diagnosis(UNKNOWN, evidence, advice.TOO_FEW if known.samples else advice.NONE_KNOWN)
+    length = every.samples if clock is episodes.UNTIMED else summary.last_s - summary.start_s
+    window = (
+        f"Over {clock.span(length)} it was {known.means.gpu_busy:.0f}% busy, "
+        f"{summary.peak:.0f}% at peak."
+    )
+    # Quiet samples say nothing about what limits the work, and would lower every mean.
+    working = summary.where(lambda state: state.known and state.working)
+    quiet = (
+        summary.peak <= IDLE_PEAK
+        and known.means.gpu_busy < _IDLE_MEAN
+        and not summary.where(lambda state: state.active).samples
+    )
+    whole = f"{window} {_figures(known.means)}."
+    spins = length >= _LONGEST_PAUSE_S and not summary.peak and _only_spins(known.means)
+    if quiet and (spins or working.samples < _MOST_WORK_WHEN_IDLE * known.samples):
+        if coverage < _LEAST_COVERAGE_FOR_IDLE:
+            return Diagnosis(UNKNOWN, whole, advice.UNSEEN.format(coverage))
+        doubts = {
+            advice.IDLE_AND_SPINNING: spins,
+            advice.IDLE_BRIEFLY: length < _LONGEST_PAUSE_S,
+            advice.IDLE_IN_GLIMPSES: summary.step_s > _LONGEST_READING_S,
+        }
+        return Diagnosis(IDLE, whole, " ".join([advice.IDLE, *filter(doubts.get, doubts)]))
+    if working.samples < _FEWEST_SAMPLES:
+        return Diagnosis(UNKNOWN, whole, advice.LITTLE_WORK)
+    # If the pod waits for CPU, the GPU must be busier to count as full.
+    waits = working.means.cpu_wait >= STARVED_WAIT
+    is_full = working.means.gpu_busy >= (VERY_FULL_GPU if waits else FULL_GPU)
+    judged = summary.where(
+        lambda s: s.known and s.working and (s.very_full if waits else s.full) == is_full
+    )
+    if not is_full:
+        verdict, next_step = _when_waiting(judged.means, unused=quiet)
+    elif summary.where(lambda state: state.hung).samples >= judged.samples / 2:
+        verdict, next_step = UNKNOWN, advice.HUNG
+    else:
+        verdict, next_step = _when_full(judged.means)
+    state = "was full" if is_full else "had work, and room for more"
+    part = f"{judged.samples / known.samples:.0%} of the time"
+    evidence = f"{window} In the {part} that it {state}: {_figures(judged.means)}."
+    return Diagnosis(verdict, evidence, next_step)
 
 
-def _when_waiting(samples: list[Sample]) -> tuple[str, str]:
+def _only_spins(means: Figures) -> bool:
+    """Return whether one thread never rests, and yet sends nothing to the GPU."""
+    return bool(
+        means.cpu_busy >= _SPINNING_THREAD
+        and means.pcie_busy < _SILENT_LINK
+        and means.cpu_wait < STARVED_WAIT
+        and not means.cpu_cores > _ONE_THREAD_CORES
+    )
+
+
+def _when_full(means: Figures) -> tuple[str, str]:
+    """Diagnose a full GPU. A busy thread is no sign here: it spins while it waits for the GPU."""
+    if means.clock_limited >= MOSTLY:
+        return CLOCK_LIMITED, advice.CLOCK_LIMITED
+    if means.dram_busy >= FULL_DRAM:
+        return MEMORY_BOUND, advice.MEMORY_BOUND
+    if means.pcie_busy >= FULL_LINK:
+        return PCIE_BOUND, advice.PCIE_BOUND
+    if means.cpu_wait >= STARVED_WAIT:
+        return UNKNOWN, f"{advice.FULL_BUT_WAITING.format(means.cpu_wait)} {_for_wait(means)}"
+    if not isnan(means.dram_busy):
+        return COMPUTE_BOUND, advice.COMPUTE_BOUND
+    if isnan(means.memory_busy):
+        return UNKNOWN, f"{advice.GPU_IS_THE_LIMIT} {advice.NO_MEMORY_FIGURES}"
+    verdict, remedy = COMPUTE_BOUND, advice.COMPUTE_BOUND
+    if means.memory_busy >= FULL_DRAM:
+        verdict, remedy = MEMORY_BOUND, advice.MEMORY_BOUND
+    return verdict, f"{advice.GPU_IS_THE_LIMIT} {remedy} {advice.BY_MEMORY_UTILIZATION}"
+
+
+def _when_waiting(means: Figures, *, unused: bool) -> tuple[str, str]:
     # The link comes first, since a thread also spins while it waits for a copy.
-    if (mean(samples, "pcie_busy") or 0) >= _FULL_LINK:
-        return PCIE_BOUND, ""
-    wait = mean(samples, "cpu_wait") or 0
-    if wait >= STARVED_WAIT:
-        by_its_limit = (mean(samples, "cpu_throttled") or 0) >= wait / 2
-        return CPU_STARVED, _THROTTLED if by_its_limit else ""
-    if (mean(samples, "cpu_busy") or 0) >= _FULL_THREAD:
-        return CPU_BOUND, ""
+    if means.pcie_busy >= FULL_LINK:
+        return PCIE_BOUND, advice.PCIE_BOUND
+    if means.encoder_busy >= VERY_FULL_GPU or means.decoder_busy >= VERY_FULL_GPU:
+        return COMPUTE_BOUND, advice.VIDEO_BOUND
+    if means.cpu_wait >= STARVED_WAIT:
+        return CPU_STARVED, _for_wait(means)
+    if means.cpu_busy >= FULL_THREAD:
+        return CPU_BOUND, advice.SPINS_OR_PREPARES if unused else advice.CPU_BOUND
     missing = [
-        _PHRASES[c] for c in ("pcie_busy", "cpu_busy", "cpu_wait") if mean(samples, c) is None
+        _PHRASES[c] for c in ("pcie_busy", "cpu_busy", "cpu_wait") if isnan(getattr(means, c))
     ]
-    if missing:
-        return UNKNOWN, f"The cause may be in what was not measured: {', '.join(missing)}."
-    return (
-        UNKNOWN,
-        "Nothing measured is full. It may have few requests, or wait for storage or the network.",
-    )
+    cause = advice.UNMEASURED.format(", ".join(missing)) if missing else advice.NOTHING_FULL
+    if means.encoder_busy > means.gpu_busy or means.decoder_busy > means.gpu_busy:
+        return UNKNOWN, f"{advice.VIDEO} {cause}"
+    return UNKNOWN, cause
 
 
-def _coverage(samples: Sequence[Sample], known: list[Sample]) -> float:
-    """Return the share of the window with known utilization. Missing rows count as unknown."""
-    if len(samples) < 2:
-        return len(known)
-    steps = [later.time_s - earlier.time_s for earlier, later in zip(samples, samples[1:])]
-    usual = statistics.median(steps)
-    missed = sum(step / usual - 1 for step in steps if step > 3 * usual > 0)
-    return len(known) / (len(samples) + missed)
+def _for_wait(means: Figures) -> str:
+    return advice.THROTTLED if means.cpu_throttled >= means.cpu_wait / 2 else advice.STARVED
 
 
-def _figures(samples: list[Sample]) -> str:
-    means = {phrase: mean(samples, column) for column, phrase in _PHRASES.items()}
-    return ", ".join(
-        f"{phrase} {'unknown' if value is None else f'{value:.0f}%'}"
-        for phrase, value in means.items()
-    )
+def _figures(means: Figures) -> str:
+    values = means._asdict()
+    usual = [
+        f"{phrase} {'unknown' if isnan(values[column]) else f'{values[column]:.0f}%'}"
+        for column, phrase in _PHRASES.items()
+    ]
+    extras = [text.format(values[c]) for c, text in _EXTRAS.items() if not isnan(values[c])]
+    return ", ".join(usual + extras)

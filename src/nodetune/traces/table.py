@@ -1,116 +1,256 @@
-"""Reads CSV as spreadsheets save it, and refuses what could be read in two ways."""
+"""Streams CSV as tools and spreadsheets save it, and refuses what could be read in two ways."""
 
+import contextlib
 import csv
 import io
+import itertools
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
 
 from nodetune.errors import InputError
-from nodetune.text_files import read_text
+from nodetune.traces import cells
 
-_MOST_TITLE_ROWS = 50
-_UNKNOWN = re.compile(
-    r"[-?\N{EN DASH}\N{EM DASH}]*|[#[]?(n[/.]?a\.?|nan|null|none|unknown|not supported)]?"
-)
-_PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' ])\d{3})(\2\d{3})*((?!\2)[.,]\d+)?", re.ASCII)
+Array = NDArray[Any]
+BLOCK_CHARS = 2 << 20
+_LONGEST_LINE, _HEAD_LINES, _MOST_TITLE_ROWS = 1 << 20, 2000, 50
+_DELIMITERS = ",;\t|"
+# Comments, and what nvidia-smi and a terminal write between rows.
+_REMARK = r"^(#( |$)|```|\^C|Unable to |Failed to |No devices |NVIDIA-SMI has |WARNING|Warning)"
 
 
-@dataclass(frozen=True)
-class Row:
-    place: str  # the file and line
-    cells: dict[str, str]
+class Text:
+    """A file's text, in blocks of whole lines. Its first lines tell its format."""
+
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self.path, self._stream = path, stream
+        self._first = self._block()
+        self.head = self._first.split("\n", _HEAD_LINES)[:_HEAD_LINES]
+
+    def blocks(self, skip_lines: int = 0) -> Iterator[str]:
+        yield "".join(self._first.split("\n", skip_lines)[skip_lines:])
+        yield from iter(self._block, "")
+
+    def _block(self) -> str:
+        block = self._stream.read(BLOCK_CHARS) + self._stream.readline(_LONGEST_LINE)
+        if block.count('"') % 2:  # a quoted cell may go on in the next line
+            block += self._stream.readline(_LONGEST_LINE)
+        return block.rstrip("\x1a\0")
+
+
+class Header(NamedTuple):
+    delimiter: str
+    line: int  # 0 where the file has none
+    titles: list[str]
+
+
+def headers(text: Text) -> Iterator[Header]:
+    """Yield each way to read one of the first lines as a header. Of a line's, the widest is first."""
+    for number, line in enumerate(text.head[:_MOST_TITLE_ROWS], 1):
+        ways = [Header(d, number, split(line, d)) for d in _DELIMITERS if d in line]
+        yield from sorted(ways, key=lambda way: -len(way.titles)) or [
+            Header(";", number, split(line, ";"))
+        ]
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    row = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(row)]
+
+
+def column_name(title: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", title.lower()))
 
 
 class Table:
-    def __init__(self, path: Path, headers: Sequence[Sequence[str]]) -> None:
-        """Read a file, whose header is the first row with every column of one of `headers`."""
-        text = read_text(path)
-        self._delimiter, start, self.columns = _find_header(path, text, headers)
-        self._decimal_mark: str | None = None
-        self.rows = []
-        reader = csv.reader(io.StringIO(text), delimiter=self._delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                repeats_header = [*map(_column, cells)] == self.columns
-                if reader.line_num > start and "".join(cells).strip() and not repeats_header:
-                    self.rows.append(self._row(f"{path}, line {reader.line_num}", cells))
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
-        if not self.rows:
-            raise InputError(f"{path} has no rows under its header")
+    def __init__(self, path: Path, header: Header, blocks: Iterable[str]) -> None:
+        """`blocks` are the text below the header."""
+        self.path, self.header, self._blocks = path, header, blocks
+        self.names = [column_name(title) for title in header.titles]
+        self._named = max(at + 1 for at, title in enumerate(header.titles) if title)
+        self.may_be_cut = False  # whether a last line that lacks cells is dropped
+        self.repeats: list[int] = []  # the first lines that repeat the header
 
-    def number(self, row: Row, column: str, most: float | None = None) -> float | None:
-        """Parse a cell as a number, from 0 to `most` if given. Return None for "N/A" and such."""
-        cell = row.cells.get(column, "")
-        text = re.sub(r"\s+", " ", cell.lower().lstrip("'")).replace(
-            "\N{RIGHT SINGLE QUOTATION MARK}", "'"
-        )
-        if _UNKNOWN.fullmatch(text):
+    @cached_property
+    def first(self) -> "Batch":
+        if batch := next(self._batches, None):
+            return batch
+        raise InputError(f"{self.path} has no rows under its header")
+
+    def __iter__(self) -> Iterator["Batch"]:
+        return itertools.chain([self.first], self._batches)
+
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        every = (cell for at in range(self._named) for cell in self.first.distinct(at)[:5000])
+        marks = cells.decimal_marks(every) or ({"."} if self.header.delimiter == "," else set())
+        return marks.pop() if len(marks) == 1 else None
+
+    @cached_property
+    def _batches(self) -> Iterator["Batch"]:
+        return filter(len, self._read())
+
+    def _read(self) -> Iterator["Batch"]:
+        line = self.header.line
+        for block in filter(None, self._blocks):
+            batch = self._split_regular(block, line) or self._split(block, line)
+            yield self._data_rows(batch)
+            line += block.count("\n")
+
+    def _split_regular(self, block: str, line: int) -> "Batch | None":
+        """Split quickly, unless cells are quoted or a row has an unusual number of them."""
+        if '"' in block or self._named < len(self.names):
             return None
-        text = text.removesuffix("%").strip() if most == 100 else text
-        # 1,234 is a decimal wherever a thousand is out of range.
-        grouped = _GROUPED.fullmatch(text) if most is None or most >= 1000 else None
-        if grouped and _PLAIN.fullmatch(text) and grouped[2] == self._marks_decimals(row, column):
-            grouped = None
-        if not (grouped or _PLAIN.fullmatch(text)):
-            raise InputError(f"{row.place}: {column} is {cell!r:.40}, which is not a number")
-        value = float((text.replace(grouped[2], "") if grouped else text).replace(",", "."))
-        if most is not None and not 0 <= value <= most:
-            raise InputError(f"{row.place}: {column} is {cell!r:.40}, outside 0 to {most:g}")
-        return value
-
-    def _marks_decimals(self, row: Row, column: str) -> str:
-        """Infer the file's decimal mark from its unambiguous cells."""
-        if self._decimal_mark is None:
-            cells = (cell.rstrip("% \xa0") for other in self.rows for cell in other.cells.values())
-            clear = (c for c in cells if _PLAIN.fullmatch(c) and not _GROUPED.fullmatch(c))
-            marks = {mark for cell in clear for mark in ".," if mark in cell}
-            marks = marks or ({"."} if self._delimiter == "," else set())
-            if len(marks) != 1:
-                raise InputError(
-                    f"{row.place}: {column} is {row.cells[column]!r}, which may or may not "
-                    "have a thousands separator",
-                    hint="save the numbers without one",
-                )
-            self._decimal_mark = marks.pop()
-        return self._decimal_mark
-
-    def _row(self, place: str, cells: list[str]) -> Row:
-        named = len(self.columns) - next(n for n, name in enumerate(self.columns[::-1]) if name)
-        if "".join(cells[len(self.columns) :]).strip() or len(cells) < named:
-            raise InputError(
-                f"{place} has {len(cells)} cells, and the header {named}",
-                hint="remove it, or if it has decimal commas, save with semicolons",
+        names = [str(at) for at in range(self._named)]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content := block.encode()),
+                pyarrow.csv.ReadOptions(False, len(content) + 1, column_names=names),
+                pyarrow.csv.ParseOptions(self.header.delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
-        return Row(
-            place, {name: cell.strip() for name, cell in zip(self.columns, cells, strict=False)}
-        )
+        except pa.ArrowInvalid:
+            return None
+        columns = [column.combine_chunks() for column in table.columns]
+        return Batch(self, columns, line + 1 + np.arange(len(table)))
+
+    def _split(self, block: str, line: int) -> "Batch":
+        delimiter, width, rows, lines = self.header.delimiter, self._named, [], []
+        reader = csv.reader(io.StringIO(block), delimiter=delimiter, skipinitialspace=True)
+        cut_line = block.count("\n") + 1 if self.may_be_cut else None
+        try:
+            for row in reader:
+                if len(row) >= width and not "".join(row[width:]).strip():
+                    rows.append(row[:width])
+                    lines.append(line + reader.line_num)
+                elif reader.line_num != cut_line and not _is_remark("".join(row)):
+                    raise InputError(
+                        f"{self.path}, line {line + reader.line_num} has {len(row)} cells, "
+                        f"and the header {width}",
+                        hint="remove it, or if it has decimal commas, save with semicolons",
+                    )
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {line + reader.line_num}: {error}") from None
+        columns = list(zip(*rows, strict=True)) or [()] * width
+        return Batch(self, [pa.array(c, pa.string()) for c in columns], np.array(lines, int))
+
+    def _data_rows(self, batch: "Batch") -> "Batch":
+        """Drop repeated headers, remarks and blank rows."""
+        last = self._named - 1
+        repeated = batch.equals(last, self.header.titles[last])
+        self.repeats += batch.lines[repeated][: _HEAD_LINES - len(self.repeats)].tolist()
+        blank = batch.matches(0, "^$")
+        for at in range(1, self._named if blank.any() else 0):
+            blank &= batch.matches(at, "^$")
+        return batch.only(np.flatnonzero(~(repeated | blank | batch.matches(0, _REMARK))))
 
 
-def _find_header(
-    path: Path, text: str, headers: Sequence[Sequence[str]]
-) -> tuple[str, int, list[str]]:
-    """Return the header's delimiter, line number and columns."""
-    fewest_missing = list(headers[0])
-    for number, line in enumerate(text.split("\n", _MOST_TITLE_ROWS)[:_MOST_TITLE_ROWS], 1):
-        for delimiter in ",;\t|":
-            columns = [_column(cell) for cell in line.split(delimiter)]
-            for header in headers:
-                missing = [name for name in header if name not in columns]
-                if not missing:
-                    if twice := [name for name in header if columns.count(name) > 1]:
-                        raise InputError(f"{path}, line {number}: there are two columns {twice[0]}")
-                    return delimiter, number, columns
-                if len(missing) < len(header):
-                    fewest_missing = min(fewest_missing, missing, key=len)
-    raise InputError(
-        f"{path} has no column {', '.join(fewest_missing)}",
-        hint=f"its header needs {' or '.join(','.join(header) for header in headers)}",
-    )
+class Batch:
+    """Some rows of a table. Each distinct cell of a column is parsed once."""
+
+    def __init__(self, table: Table, columns: Sequence[Any], lines: Array) -> None:
+        self._table, self._columns, self.lines = table, columns, lines
+        self._encoded: dict[int, tuple[Any, Array]] = {}
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def only(self, rows: Array) -> "Batch":
+        if len(rows) == len(self):
+            return self
+        return Batch(self._table, [c.take(rows) for c in self._columns], self.lines[rows])
+
+    def joined(self, first: int, second: int) -> "Batch":
+        """Return the rows with a second column appended to the first, as a time to its date."""
+        columns = list(self._columns)
+        parts = (pc.utf8_trim_whitespace(columns[at]) for at in (first, second))
+        columns[first] = pc.binary_join_element_wise(*parts, " ")
+        return Batch(self._table, columns, self.lines)
+
+    def distinct(self, at: int) -> list[str]:
+        return list(self._encode(at)[0].to_pylist())
+
+    def codes(self, at: int) -> Array:
+        """Return each row's position in `distinct`."""
+        return self._encode(at)[1]
+
+    def matches(self, at: int, pattern: str) -> Array:
+        distinct, codes = self._encode(at)
+        return _matches(distinct, pattern)[codes]  # type: ignore[no-any-return]
+
+    def equals(self, at: int, text: str) -> Array:
+        distinct, codes = self._encode(at)
+        same = pc.equal(pc.utf8_lower(distinct), text.lower())
+        return same.to_numpy(zero_copy_only=False)[codes]  # type: ignore[no-any-return]
+
+    def parse(self, at: int, parse: Callable[[str], float], known: Array | None = None) -> Array:
+        """Parse a column. `known` has values for `distinct`, and NaN for those left to parse."""
+        distinct, codes = self._encode(at)
+        values = np.full(len(distinct), math.nan) if known is None else known
+        left = np.flatnonzero(np.isnan(values))
+        for code, cell in zip(left, distinct.take(left).to_pylist(), strict=True):
+            try:
+                values[code] = parse(cell)
+            except ValueError as error:
+                raise self.error(at, codes == code, str(error)) from None
+        return values[codes]  # type: ignore[no-any-return]
+
+    def numbers(self, at: int, *, percent: bool = False, strict: bool = True) -> Array:
+        """Parse a column of numbers. Unless `strict`, what is not a number is unknown."""
+        mark = self._table.decimal_mark
+
+        def parse(cell: str) -> float:
+            with contextlib.suppress(*() if strict else (ValueError,)):
+                return cells.number(cell, mark, percent=percent)
+            return math.nan
+
+        bare = pc.utf8_rtrim(self._encode(at)[0], " %" if percent else " W")
+        plain = _matches(bare, r"^\d+(\.\d+)?$")
+        if mark != ".":
+            plain &= ~_matches(bare, r"^\d{1,3}\.\d{3}$")
+        known = np.full(len(bare), math.nan)
+        known[plain] = bare.filter(plain).cast(pa.float64()).to_numpy()
+        return self.parse(at, parse, known)
+
+    def moments(self, at: int, day_first: bool | None) -> Array:
+        """Parse a column of dates and times, as seconds since 1970."""
+        iso = pc.replace_substring(self._encode(at)[0], "/", "-")
+        if len(iso) and re.match(r"\d{8} ", iso[0].as_py()):
+            iso = pc.replace_substring_regex(iso, r"^(\d{4})(\d\d)(\d\d) ", r"\1-\2-\3 ")
+        known = None
+        for zone in (None, "UTC"):
+            with contextlib.suppress(pa.ArrowInvalid):
+                known = iso.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy() / 1e9
+                break
+        return self.parse(at, lambda cell: cells.moment(cell, day_first), known)
+
+    def error(self, at: int, rows: Array, cause: str) -> InputError:
+        """Return an error about the first of `rows`."""
+        row, table = int(rows.argmax()), self._table
+        place = f"{table.path}, line {self.lines[row]}: {table.header.titles[at]:.60}"
+        cell = self._columns[at][row].as_py().strip()
+        return InputError(f"{place} is {cell!r:.40}, {cause}" if cell else f"{place} is empty")
+
+    def _encode(self, at: int) -> tuple[Any, Array]:
+        if at not in self._encoded:
+            encoded = self._columns[at].dictionary_encode()
+            trimmed = pc.utf8_trim_whitespace(encoded.dictionary)
+            self._encoded[at] = trimmed, encoded.indices.to_numpy()
+        return self._encoded[at]
 
 
-def _column(cell: str) -> str:
-    return "_".join(re.findall(r"[^\W_]+", cell.lower()))
+def _matches(strings: Any, pattern: str) -> Array:
+    return np.array(pc.match_substring_regex(strings, pattern).to_numpy(zero_copy_only=False))
+
+
+def _is_remark(line: str) -> bool:
+    return not line.strip() or bool(re.match(_REMARK, line.strip()))

@@ -1,0 +1,84 @@
+"""Reads series that Grafana, or a script, has exported as CSV."""
+
+import re
+from collections.abc import Mapping
+
+from nodetune.traces import fields, rows, times
+from nodetune.traces.fields import Field
+from nodetune.traces.prometheus import TAKEN, UTILIZATION, gpu_of, labels_of
+from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
+from nodetune.traces.table import Table, Text, column_name, headers
+
+# A legend names a GPU by its labels, index or UUID.
+_LEGEND = re.compile(r"(?i).*(\{|gpu\W?\d|gpu-\w{8}|nvidia\d).*|(.*[ /:-])?\d\d?")
+_OTHER_FIGURE = re.compile(r"(?i)temp|power|clock|mem|tensor|fan|energy|\bfb\b")
+_SERIES_NAMES = ("series", "metric", "name", "metric_name")
+
+
+def read(text: Text) -> Recording | None:
+    """Read a column for each series, as Grafana joins them by time, or a row for each value."""
+    for header in headers(text):
+        names = [*map(column_name, header.titles)]
+        time_at = times.find(names)
+        if time_at is None or names[time_at] == "time_s":
+            continue
+        others = [at for at, name in enumerate(names) if name and at != time_at]
+        legends = [at for at in others if _LEGEND.fullmatch(header.titles[at])]
+        below = "".join(text.head[header.line :][:20])
+        if ("value" in names and len(others) > 1) or legends or (others and names[time_at] == "time" and "%" in below):
+            table = Table(text.path, header, text.blocks(header.line))
+            clock = times.Times(table, time_at)
+            recording = Series(text.path, "a CSV export of series", clock.clock)
+            if "value" in names and len(others) > 1:
+                _read_long(table, clock, recording, [at for at in others if names[at] != "value"])
+            else:
+                _read_wide(table, clock, recording, legends or others)
+            return recording
+    return None
+
+
+def _read_wide(table: Table, clock: times.Times, recording: Series, positions: list[int]) -> None:
+    titles = table.header.titles
+    series = {at: _series(table, recording, titles[at], labels_of(titles[at])) for at in positions}
+    for at in positions:  # one legend may be that of several hosts' GPUs
+        if (found := series[at]) and not labels_of(titles[at]) and titles.count(titles[at]) > 1:
+            series[at] = Gpu("", f"{titles[at]} (column {at + 1})"), found[1]
+    if TAKEN in recording.notes:
+        rows.refuse_ratios(table, *(at for at in positions if series[at]))
+    for batch in table:
+        moments = clock.read(batch)
+        for at, (gpu, field) in ((at, found) for at, found in series.items() if found):
+            values = rows.figure(batch, at, field)
+            recording.add(gpu, moments[values >= 0], {field.column: values[values >= 0]})
+
+
+def _read_long(table: Table, clock: times.Times, recording: Series, positions: list[int]) -> None:
+    value_at = table.names.index("value")
+    for batch in table:
+        moments = clock.read(batch)
+        for cells, within in rows.groups(batch, *positions):
+            labels = {table.names[at]: cell for at, cell in zip(positions, cells, strict=True)}
+            legend = next((labels[name] for name in _SERIES_NAMES if name in labels), "")
+            if found := _series(table, recording, legend, labels | labels_of(legend)):
+                values = rows.figure(batch.only(within), value_at, found[1])
+                recording.add(found[0], moments[within], {found[1].column: values})
+        if TAKEN in recording.notes and batch is table.first:
+            rows.refuse_ratios(table, value_at)
+
+
+def _series(
+    table: Table, recording: Series, legend: str, labels: Mapping[str, str]
+) -> tuple[Gpu, Field] | None:
+    """Return the GPU and figure of a series in a table, or None if it is of no use."""
+    gpu = gpu_of(labels)
+    if name := labels.get("__name__"):
+        return (gpu, field) if (field := fields.field_of(name)) else None
+    # Grafana names the file after its panel.
+    panel = table.path.name.rpartition("-data-")[0]
+    if _OTHER_FIGURE.search(panel if labels.keys() - _SERIES_NAMES else f"{panel} {legend}"):
+        return None
+    if TAKEN not in recording.notes:
+        recording.notes.append(TAKEN)
+    return Gpu("", legend) if legend and gpu.name == UNNAMED else gpu, UTILIZATION
+
+

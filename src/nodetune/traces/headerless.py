@@ -1,0 +1,59 @@
+"""Reads nvidia-smi's `--format=csv,noheader`, where the cells' shapes tell the columns."""
+
+import re
+
+from nodetune.errors import InputError
+from nodetune.traces import rows
+from nodetune.traces.recording import Recording
+from nodetune.traces.table import Header, Table, Text
+
+_SHAPES = {
+    "timestamp": r"\d{4}[/-]\d\d[/-]\d\d[ T][\d:.+Z-]+|1\d{9}(\.\d+|\d{3})?|\d\d:\d\d:[\d.]+",
+    "uuid": r"GPU-[\w-]+",
+    "pci.bus_id": r"\w{4,8}:\w\w:\w\w\.\w",
+    "percent": r"\d+ %",
+    "with a unit": r"[\d.]+ (MiB|W|MHz)",
+    "up to 100": r"\d\d?|100",
+    "number": r"[\d.]+",
+}
+
+
+def read(text: Text) -> Recording | None:
+    # The last line may be cut short.
+    lines = [line for line in text.head[:-1] or text.head if line.strip()]
+    cells = [[cell.strip() for cell in line.split(",")] for line in lines]
+    cells = [row for row in cells if len(row) == len(cells[0])]
+    titles = [_shape(column) for column in zip(*cells, strict=True)]
+    has_units = {"percent", "with a unit"} & {*titles}
+    if "up to 100" not in titles and "percent" not in titles:
+        return None
+    bare = [at for at, title in enumerate(titles) if title == "up to 100"]
+    # An index comes first. Without units, nothing but zeros may also be an idle GPU.
+    column = [row[bare[0]] for row in cells] if bare else []
+    if _counts_gpus(column) and (has_units or "1" in column):
+        titles[bare[0]] = "index"
+    found = [at for at, t in enumerate(titles) if t == ("percent" if has_units else "up to 100")]
+    # Two percentages side by side are utilization.gpu and utilization.memory, as a rule.
+    if len(found) != 1 and not (has_units and len(found) == 2 and found[1] == found[0] + 1):
+        raise InputError(
+            f"{text.path} has no header, so nothing tells which column is utilization",
+            hint="if it is nvidia-smi's CSV, put the fields of its --query-gpu on its first line, "
+            "such as timestamp,index,utilization.gpu,memory.used",
+        )
+    titles[found[0]] = "utilization.gpu"
+    recording = Recording(text.path, rows.SMI)
+    recording.notes.append(f"It has no header, so column {found[0] + 1} is taken as utilization.")
+    return rows.read(Table(text.path, Header(",", 0, titles), text.blocks()), recording)
+
+
+def _shape(column: tuple[str, ...]) -> str:
+    known = [cell for cell in column if not cell.startswith("[")] or [""]
+    fits = (t for t, shape in _SHAPES.items() if all(re.fullmatch(shape, c) for c in known))
+    return next(fits, "text")
+
+
+def _counts_gpus(column: list[str]) -> bool:
+    """Return whether a column counts from 0, and starts again in each round."""
+    size = len(set(column))
+    repeats = 0 < size <= min(rows.MOST_IN_A_ROUND, len(column) // 2)
+    return repeats and all(cell == str(at % size) for at, cell in enumerate(column))

@@ -1,0 +1,184 @@
+"""Reads tables with a row for each GPU and moment: our traces, and nvidia-smi's queries."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from nodetune.diagnosis import episodes
+from nodetune.errors import InputError
+from nodetune.model.gpu import CLOCK_REASONS
+from nodetune.traces import fields, times
+from nodetune.traces.fields import Field
+from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
+from nodetune.traces.table import Array, Batch, Header, Table, Text, column_name, headers
+
+# The best first.
+_GPU_NAMES = (
+    *("gpu", "index", "gpu_index", "gpu_id", "gpu_idx", "idx", "entity"),
+    *("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "device", "id", "serial", "gpu_serial"),
+)
+_HOST_NAMES, _MODEL_NAMES = ("hostname", "host", "node", "instance"), ("name", "gpu_name")
+_LOST = r"(?i)is lost|requires reset"
+MOST_IN_A_ROUND = 16
+SMI = "nvidia-smi's CSV"
+
+
+def read_with_header(text: Text) -> Recording | None:
+    for header in headers(text):
+        found = _fields(header)
+        if any(field.column in fields.UTILIZATION for field in found.values()):
+            table = Table(text.path, header, text.blocks(header.line))
+            is_trace = {"time_s", "gpu_busy"} <= {*table.names}
+            return read(table, Trace(text.path, "a trace") if is_trace else Recording(text.path, SMI))
+    return None
+
+
+def read(table: Table, recording: Recording) -> Recording:
+    is_trace = isinstance(recording, Trace)
+    table.may_be_cut = not is_trace
+    found, time_at = _fields(table.header), times.find(table.names)
+    for at in [*found, *([] if time_at is None else [time_at])]:
+        if is_trace and table.names.count(table.names[at]) > 1:
+            place = f"{table.path}, line {table.header.line}"
+            raise InputError(f"{place}: there are two columns {table.names[at]}")
+    clock = None if time_at is None else times.Times(table, time_at)
+    recording.clock = clock.clock if clock else episodes.UNTIMED
+    gpus, counts = _Gpus(table, recording, time_at), dict[Gpu, int]()
+    for at, field in found.items():
+        if field.column == "gpu_busy" and not fields.field_of(table.header.titles[at]):
+            refuse_ratios(table, at)
+    for batch in table:
+        columns = {}
+        for at, field in found.items():
+            columns[field.column] = figure(batch, at, field, strict=is_trace)
+            if field.column == "gpu_busy" and (lost := batch.matches(at, _LOST)).any():
+                columns["lost"] = lost
+        moments = clock and clock.read(batch)
+        for gpu, rows in gpus.split(batch):
+            before = counts.get(gpu, 0)
+            counts[gpu] = before + len(rows)
+            at_s = np.arange(before, counts[gpu]) if moments is None else moments[rows]
+            recording.add(gpu, at_s, {name: values[rows] for name, values in columns.items()})
+    return recording
+
+
+def figure(batch: Batch, at: int, field: Field, *, strict: bool = False) -> Array:
+    """Parse a column. Unless it is utilization or `strict`, a bad cell is only unknown."""
+    if field.column in CLOCK_REASONS:
+        states = {"active": 1, "1": 1, "not active": 0, "0": 0}
+        return batch.parse(at, lambda cell: states.get(cell.lower(), math.nan))
+    if field.column == "clock_bits":
+        return field.convert(batch.parse(at, _bits))
+    strict = strict or field.column in fields.UTILIZATION
+    values = batch.numbers(at, percent=field.is_percent, strict=strict)
+    if field.is_percent and field.factor != 1:  # a ratio may have been formatted as a percentage
+        values = np.where(batch.matches(at, "%"), values / field.factor, values)
+    converted = field.convert(values)
+    wrong = np.isnan(converted) & (values < fields.DCGM_BLANK)
+    if strict and wrong.any():
+        most = f"{100 / field.factor:g}" if field.is_percent else "any limit"
+        raise batch.error(at, wrong, f"outside 0 to {most}")
+    return converted
+
+
+def refuse_ratios(table: Table, *positions: int) -> None:
+    """Refuse columns of an unknown unit, if their utilization may be a ratio."""
+    first, titles = table.first, table.header.titles
+    if any(first.matches(at, "%").any() or re.search("(?i)%|perc|pct", titles[at]) for at in positions):
+        return
+    values = np.concatenate([first.numbers(at, percent=True) for at in positions])
+    if not (values > 1).any() and (values % 1 > 0).any():
+        raise InputError(
+            f"{table.path}: {titles[positions[0]]} is never over 1, so it may be a ratio or a percentage",
+            hint="save it in percent, with % in its title or its cells",
+        )
+
+
+def groups(batch: Batch, *positions: int) -> Iterator[tuple[list[str], Array]]:
+    """Yield each combination of the cells of these columns, with its rows."""
+    distinct = [batch.distinct(at) for at in positions]
+    codes = np.ravel_multi_index([batch.codes(at) for at in positions], [*map(len, distinct)])
+    order = np.argsort(codes, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+        pairs = zip(distinct, positions, strict=True)
+        yield [names[batch.codes(at)[rows[0]]] for names, at in pairs], rows
+
+
+class _Gpus:
+    """Tells which GPU each row is about."""
+
+    def __init__(self, table: Table, recording: Recording, time_at: int | None) -> None:
+        names, first = table.names, table.first
+        self._seen, self._round = 0, 1
+        self._host_at = _first_of(names, _HOST_NAMES)
+        self._gpu_at = _first_of(names, _GPU_NAMES)
+        self._part_at = _first_of(names, ("gpu_i_id",))
+        if isinstance(recording, Trace):
+            self._host_at, self._gpu_at = None, _first_of(names, ("gpu",))
+        elif self._gpu_at is None and self._host_at is None:
+            model_at = _first_of(names, _MODEL_NAMES)
+            self._round = _rows_in_a_round(table, time_at)
+            if self._round > 1:
+                recording.notes.append(
+                    f"It has no index, and its rows come in rounds, so they are taken as "
+                    f"{self._round} GPUs."
+                )
+            elif model_at is not None and len(first.distinct(model_at)) > 1:
+                self._gpu_at = model_at
+            else:
+                recording.notes.append("It has no index, so its rows are taken as one GPU's.")
+
+    def split(self, batch: Batch) -> Iterator[tuple[Gpu, Array]]:
+        positions = [self._host_at, self._gpu_at, self._part_at]
+        present = [at for at in positions if at is not None]
+        if self._gpu_at is not None and (empty := batch.matches(self._gpu_at, "^$")).any():
+            raise batch.error(self._gpu_at, empty, "")
+        for found, rows in groups(batch, *present) if present else ():
+            host, name, part = (found[present.index(at)] if at in present else "" for at in positions)
+            yield Gpu(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
+        for index in range(0 if present else self._round):
+            rows = np.arange((index - self._seen) % self._round, len(batch), self._round)
+            yield Gpu("", str(index) if self._round > 1 else UNNAMED), rows
+        self._seen += len(batch)
+
+
+def _rows_in_a_round(table: Table, time_at: int | None) -> int:
+    """Count the GPUs of a query with no index, by its repeated headers or by its times."""
+    if table.first and table.repeats:
+        sizes = np.diff(np.searchsorted(table.first.lines, table.repeats), prepend=0)
+        if (sizes == sizes[0]).all() and sizes[0] <= MOST_IN_A_ROUND:
+            return max(1, int(sizes[0]))
+    if time_at is not None:
+        # The GPUs of one round are stamped milliseconds apart.
+        steps = np.abs(np.diff(times.Times(table, time_at).read(table.first)))
+        for size in range(2, min(MOST_IN_A_ROUND, len(steps) // 2) + 1):
+            rounds = steps[: len(steps) // size * size].reshape(-1, size)
+            if (rounds[:, -1] > 3 * rounds[:, :-1].max(axis=1)).mean() >= 0.9:
+                return size
+    return 1
+
+
+def _fields(header: Header) -> dict[int, Field]:
+    """Return the figures by position. Of two columns for one figure, the first counts."""
+    titles, names = header.titles, [*map(column_name, header.titles)]
+    found = [(at, fields.field_of(t)) for at, t in enumerate(titles) if "{" not in t]
+    if not {"gpu_busy"} & {field.column for _, field in found if field}:
+        about_gpus = any(re.search("gpu|index|mem", name) for name in names)
+        found += [
+            (at, Field("gpu_busy"))
+            for at, name in enumerate(names)
+            if fields.may_be_utilization(name)
+            or (about_gpus and re.fullmatch("util(i[sz]ation)?(_percent|_pct)?", name))
+        ]
+    first = {field.column: (at, field) for at, field in reversed(found) if field}
+    return dict(sorted(first.values()))
+
+
+def _first_of(names: list[str], wanted: tuple[str, ...]) -> int | None:
+    return next((names.index(name) for name in wanted if name in names), None)
+
+
+def _bits(cell: str) -> float:
+    return int(cell, 16 if "x" in cell else 10) if re.fullmatch(r"0x[\dA-Fa-f]{1,16}|\d{1,20}", cell) else math.nan
