@@ -28,7 +28,7 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file of any size, with Unix line endings. Its start decides its encoding."""
     try:
-        with path.open("rb", buffering=_START_BYTES) as file:
+        with io.BufferedReader(io.FileIO(path), _START_BYTES) as file:
             # The start may end within a character.
             match = _decode(path, file.peek().rstrip(bytes(range(128, 256))))
             encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding

@@ -5,8 +5,6 @@ import json
 
 import pytest
 
-from nodetune import traces
-from nodetune.diagnosis import mean
 from nodetune.model import paths
 from tests.lab.node import SPIN, manifest
 from tests.stand_ins.nvml import FOLDER, StandInGpus
@@ -72,11 +70,11 @@ def test_tiers_hold_without_the_driver_and_sampling_starts_with_it(tuned, load_d
     assert tuned.run(HELD)
 
 
-def test_a_gpu_pod_is_starved_with_tiers_off_and_not_with_them_on(tuned, tmp_path):
+def test_a_gpu_pod_is_starved_with_tiers_off_and_not_with_them_on(tuned):
     def verdict():
-        found = gpu(tuned, "diagnose", "--window=15", "--json", "--record", tmp_path / "trace.csv")
-        print("CPU wait:", mean(traces.read(tmp_path / "trace.csv")["GPU-0"], "cpu_wait"))
-        return json.loads(found)["gpus"]["GPU-0"]["verdict"]
+        found = json.loads(gpu(tuned, "diagnose", "--window=15", "--json"))["gpus"]["GPU-0"]
+        print(found["evidence"])
+        return found["verdict"]
 
     tuned.run("nodetune-node off")
     assert "nodetune.io/tuned=false" in tuned.run(f"cat {paths.FEATURES}")

@@ -3,8 +3,9 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 from rich.live import Live
@@ -13,10 +14,11 @@ from nodetune import diagnosis, traces
 from nodetune.cli import shared
 from nodetune.deploy import interrupt
 from nodetune.deploy.host_config import require_root
+from nodetune.diagnosis.episodes import UNTIMED
 from nodetune.diagnosis.health import invisible, nvidia_addresses
-from nodetune.errors import NodetuneError
+from nodetune.errors import InputError, NodetuneError
 from nodetune.model import documents
-from nodetune.model.gpu import Gpu, Sample, read_gpus
+from nodetune.model.gpu import Gpu, read_gpus
 from nodetune.node.gpu.on_demand import SAMPLES
 from nodetune.node.gpu.sampler import HISTORY, NO_GPU_PODS, WAITING
 from nodetune.report.gpu import fleet_view, show_diagnoses
@@ -24,8 +26,10 @@ from nodetune.report.text import console, plain
 
 if TYPE_CHECKING:
     from nodetune.deploy.remote import Remote
+    from nodetune.traces.recording import Recording
 
 _WINDOW_S, _VISIT_S, _TOP_WINDOW_S, _TOP_VISIT_S, _REFRESH_S = 600, 20, 300, 5, 2
+_PROMETHEUS_WINDOW_S, _LONGEST_WINDOW_S = 3600, 366 * 86400
 _NO_GPU = "it has no NVIDIA GPU"
 
 
@@ -35,55 +39,111 @@ def gpu() -> None:
 
 
 @gpu.command()
-@click.argument("source", metavar="INVENTORY | TRACE.csv")
+@click.argument("source", metavar="[INVENTORY | RECORDING]", required=False)
 @shared.limit_option
 @click.option(
     "--window",
-    type=click.IntRange(5, HISTORY),
+    type=click.IntRange(5, _LONGEST_WINDOW_S),
     metavar="SECONDS",
-    help=f"Default: the last {_WINDOW_S} s, or the next {_VISIT_S} s where no sampler runs.",
+    help=f"Default: a node's last {_WINDOW_S} s, or its next {_VISIT_S} s where no sampler runs; "
+    f"all of a recording; {_PROMETHEUS_WINDOW_S} s of Prometheus.",
 )
+@click.option("--prometheus", "url", metavar="URL", help="Read dcgm-exporter's series from it.")
+@click.option("--until", metavar="TIME", help="The end of its window, in RFC 3339. Default: now.")
+@click.option("--selector", metavar="MATCHERS", help='Only its series with, say, pod="a".')
+@shared.file_option("--source-token-file", "token_file", help="A bearer token for it.")
 @shared.file_option("--record", help="Save the samples as a trace.")
 @shared.timeout_option
 @shared.json_option
 def diagnose(
-    source: str,
+    source: str | None,
     limit: Sequence[str],
     window: int | None,
+    url: str | None,
+    until: str | None,
+    selector: str | None,
+    token_file: Path | None,
     record: Path | None,
     timeout_s: int,
     as_json: bool,
 ) -> int:
-    """Say what limits each GPU, with the evidence and the next step."""
-    where: dict[str, dict[str, Any]] = {}
-    notes: dict[str, str] = {}
-    errors: dict[str, str] = {}
-    if _is_trace(source):
-        samples = {name: _last(rows, window) for name, rows in traces.read(Path(source)).items()}
+    """Say what limits each GPU, with the evidence and the next step.
+
+    A RECORDING is a trace, or the output of nvidia-smi, DCGM, Prometheus or Grafana.
+    """
+    if bool(source) == bool(url):
+        raise click.UsageError("give one of an inventory, a recording and --prometheus")
+    if source and (until or selector or token_file):
+        raise click.UsageError("--until, --selector and --source-token-file need --prometheus")
+    if source and not _is_recording(source):
+        found = _from_fleet(source, limit, timeout_s, window, record)
+    elif source:
+        from nodetune.traces import formats
+
+        found = _from_recording(formats.read(Path(source)), window, record)
     else:
-        fleet = _Fleet(shared.connect(source, limit, timeout_s))
-        hosts = fleet.sample(window or _WINDOW_S, window or _VISIT_S, without_pods=True)
-        notes, errors = fleet.notes, fleet.errors
-        samples = {g.uuid: g.samples_of_its_pods for gpus in hosts.values() for g in gpus}
-        for host, gpus in hosts.items():
-            for g in gpus:
-                pods = sorted({f"{p.namespace}/{p.name}" for p in g.pods})
-                where[g.uuid] = {"host": host, "pods": pods}
+        from nodetune.cluster.fetching import read_token
+        from nodetune.traces import formats, prometheus
+
+        token = read_token(token_file) if token_file else None
+        span = window or _PROMETHEUS_WINDOW_S, _moment(until)
+        series = prometheus.query(url or "", *span, selector or "", token, timeout_s)
+        found = _from_recording(formats.usable(series), None, record)
+    if as_json:
+        click.echo(documents.dump(found._asdict()), nl=False)
+    else:
+        show_diagnoses(console(), found.gpus)
+        for name, message in (found.notes | found.errors).items():
+            console().print(plain(f"{name}: {message}", "red" if name in found.errors else ""))
+    return int(bool(found.errors))
+
+
+class _Findings(NamedTuple):
+    gpus: dict[str, dict[str, Any]]
+    notes: dict[str, str]
+    errors: dict[str, str]
+
+
+def _from_fleet(
+    inventory: str, limit: Sequence[str], timeout_s: int, window: int | None, record: Path | None
+) -> _Findings:
+    if window and window > HISTORY:
+        raise click.UsageError(f"--window is over the {HISTORY} s that a node keeps")
+    fleet = _Fleet(shared.connect(inventory, limit, timeout_s))
+    hosts = fleet.sample(window or _WINDOW_S, window or _VISIT_S, without_pods=True)
+    samples = {g.uuid: g.samples_of_its_pods for gpus in hosts.values() for g in gpus}
     found = {
-        name: {**diagnosis.diagnose(rows)._asdict(), **where.get(name, {})}
-        for name, rows in samples.items()
+        g.uuid: {
+            **diagnosis.diagnose(samples[g.uuid])._asdict(),
+            "host": host,
+            "pods": sorted({f"{pod.namespace}/{pod.name}" for pod in g.pods}),
+        }
+        for host, gpus in hosts.items()
+        for g in gpus
     }
     if record and samples:
-        shared.save(record, traces.dump(samples).encode())
+        traces.write(record, samples, min((s[0].time_s for s in samples.values() if s), default=0))
     elif record:
         shared.progress(f"There are no samples, so {record} was not written")
-    if as_json:
-        click.echo(documents.dump({"gpus": found, "notes": notes, "errors": errors}), nl=False)
-    else:
-        show_diagnoses(console(), found)
-        for host, message in (notes | errors).items():
-            console().print(plain(f"{host}: {message}", "red" if host in errors else ""))
-    return int(bool(errors))
+    return _Findings(found, fleet.notes, fleet.errors)
+
+
+def _from_recording(recording: "Recording", window: int | None, record: Path | None) -> _Findings:
+    from nodetune.traces.summary import summarize
+
+    with contextlib.closing(recording):
+        if window and recording.clock is UNTIMED:
+            raise InputError(f"{recording.source} has no times", hint="leave out --window")
+        gpus, clock, end_s = recording.gpus, recording.clock, recording.end_s
+        found = {
+            name: diagnosis.judge(summarize(recording.blocks(gpu, window)), clock, end_s)._asdict()
+            for name, gpu in gpus.items()
+        }
+        if record:
+            samples = {name: recording.samples(gpu, window) for name, gpu in gpus.items()}
+            traces.write(record, samples, recording.start_s)
+    notes = {"recording": " ".join(recording.notes)} if recording.notes else {}
+    return _Findings(found, notes, {})
 
 
 @gpu.command()
@@ -170,10 +230,19 @@ class _Fleet:
             self.errors[host] = fault
 
 
-def _is_trace(source: str) -> bool:
+def _is_recording(source: str) -> bool:
     path = Path(source)
-    return path.suffix.lower() in (".csv", ".tsv") or (path.is_file() and path.suffix != ".py")
+    is_file = path.exists() and not path.is_dir()
+    return path.suffix.lower() in (".csv", ".tsv", ".txt", ".json") or (
+        is_file and path.suffix != ".py"
+    )
 
 
-def _last(samples: list[Sample], seconds: int | None) -> list[Sample]:
-    return [s for s in samples if not seconds or s.time_s >= samples[-1].time_s - seconds]
+def _moment(text: str | None) -> float:
+    """Parse a time. One without a zone is local."""
+    try:
+        return datetime.fromisoformat(text).timestamp() if text else time.time()
+    except ValueError:
+        raise InputError(
+            f"--until is {text!r}", hint="write it like 2025-01-31T18:17:03Z"
+        ) from None

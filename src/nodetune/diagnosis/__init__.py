@@ -90,7 +90,11 @@ def judge(summary: Summary, clock: Clock | None = None, end_s: float | None = No
     for kind, longest in found.items():
         evidence += " " + episodes.sentence(kind, longest, summary.episode_counts[kind], clock)
     remedies = [_REMEDIES[kind] for kind in found if kind in _REMEDIES]
-    if verdict in (COMPUTE_BOUND, MEMORY_BOUND, UNKNOWN) and remedies and remedies[0] not in next_step:
+    if (
+        verdict in (COMPUTE_BOUND, MEMORY_BOUND, UNKNOWN)
+        and remedies
+        and remedies[0] not in next_step
+    ):
         next_step = f"{' '.join(remedies)} For the rest of the time: {next_step}"
     elif next_step == advice.COMPUTE_BOUND and not found:
         next_step = f"{advice.WELL_FED} {next_step}"

@@ -16,6 +16,8 @@ CLOCK_REASONS = {
     "power-brake": 0x80,
 }
 HARDWARE_REASONS = ("hardware-slowdown", "hardware-thermal", "power-brake")
+SLOW_CLOCK = 0.7  # of the highest
+MIB_S_OF_A_LANE = {1: 238, 2: 477, 3: 939, 4: 1878, 5: 3756, 6: 7213}  # by PCIe generation
 
 
 class Sample(NamedTuple):

@@ -76,7 +76,7 @@ def moment(cell: str, day_first: bool | None = None) -> float:
     try:
         parsed = parser.parse(
             cell,
-            _ANY_YEAR,
+            default=_ANY_YEAR,
             dayfirst=bool(date and day_first),
             tzinfos=lambda name, offset: offset or UTC,
         )

@@ -17,10 +17,8 @@ _LONGEST_S = 31 * 86400
 
 
 class Demand(NamedTuple):
-    """For each step, either the mean utilization in percent or the number of requests."""
-
-    busy: list[float] | None = None
-    requests: list[float] | None = None
+    steps: list[float]  # each one's mean utilization in percent, or its number of requests
+    of_requests: bool = False
 
 
 def read(path: Path, step_s: int) -> Demand:
@@ -28,7 +26,7 @@ def read(path: Path, step_s: int) -> Demand:
     with open_text(path) as stream:
         text = Text(path, stream)
         if not (recording := formats.recognize(text)):
-            return Demand(requests=_requests(text, step_s))
+            return Demand(_requests(text, step_s), of_requests=True)
     with contextlib.closing(recording):
         gpus = recording.gpus.values()
 
@@ -39,7 +37,7 @@ def read(path: Path, step_s: int) -> Demand:
         sums, counts = _steps(path, known, step_s)
     # A step without a sample is like the one before.
     latest = np.maximum.accumulate(np.arange(len(counts)) * (counts > 0))
-    return Demand(busy=(sums[latest] / counts[latest]).tolist())
+    return Demand((sums[latest] / counts[latest]).tolist())
 
 
 def _requests(text: Text, step_s: int) -> list[float]:
@@ -52,7 +50,9 @@ def _requests(text: Text, step_s: int) -> list[float]:
     table = Table(text.path, header, text.blocks(header.line))
     names = table.names
     if others := [name for name in names if "util" in name or "gpu" in name]:
-        raise InputError(f"{text.path} has a column {others[0]}", hint="name its utilization gpu_busy")
+        raise InputError(
+            f"{text.path} has a column {others[0]}", hint="name its utilization gpu_busy"
+        )
     clock = times.Times(table, names.index("time_s" if "time_s" in names else "timestamp"))
     arrivals = []
     for batch in table:

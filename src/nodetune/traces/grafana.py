@@ -25,7 +25,11 @@ def read(text: Text) -> Recording | None:
         others = [at for at, name in enumerate(names) if name and at != time_at]
         legends = [at for at in others if _LEGEND.fullmatch(header.titles[at])]
         below = "".join(text.head[header.line :][:20])
-        if ("value" in names and len(others) > 1) or legends or (others and names[time_at] == "time" and "%" in below):
+        if (
+            ("value" in names and len(others) > 1)
+            or legends
+            or (others and names[time_at] == "time" and "%" in below)
+        ):
             table = Table(text.path, header, text.blocks(header.line))
             clock = times.Times(table, time_at)
             recording = Series(text.path, "a CSV export of series", clock.clock)
@@ -80,5 +84,3 @@ def _series(
     if TAKEN not in recording.notes:
         recording.notes.append(TAKEN)
     return Gpu("", legend) if legend and gpu.name == UNNAMED else gpu, UTILIZATION
-
-

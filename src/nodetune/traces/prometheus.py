@@ -1,7 +1,7 @@
 """Reads dcgm-exporter's series: from Prometheus, from its JSON, or from the exporter's text."""
 
-import math
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -13,13 +13,15 @@ import numpy as np
 
 from nodetune.diagnosis import episodes
 from nodetune.errors import InputError, NodetuneError
-from nodetune.traces import fields, rows, times
+from nodetune.traces import fields
 from nodetune.traces.fields import Field
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
-from nodetune.traces.table import Array, Header, Table, Text, column_name, headers
+from nodetune.traces.table import Array, Text
 
 _LABEL = re.compile(r'(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
-_SAMPLE = re.compile(r"^[ \t]*((?=[\w{])[\w:]*(?:\{.*\})?)[ \t]+(\S+)(?:[ \t]+([\d.e+]+))?[ \t]*$", re.M)
+_SAMPLE = re.compile(
+    r"^[ \t]*((?=[\w{])[\w:]*(?:\{.*\})?)[ \t]+(\S+)(?:[ \t]+([\d.e+]+))?[ \t]*$", re.M
+)
 _EXPOSITION = re.compile(r"# (HELP|TYPE) \w+ |\w*\{.*\} +\S+( \d+)? *$|DCGM_\w+ \S+$")
 UTILIZATION = Field("gpu_busy")
 TAKEN = "Its series do not name their metric, so they are taken as utilization in percent."
@@ -49,6 +51,7 @@ def query(
         raise InputError(f"{shown} is not a URL of Prometheus: {error}") from None
     except httpx2.HTTPError as error:
         raise NodetuneError(f"cannot read {shown}: {error}") from None
+    recording.until_s = min(until_s, time.time())
     if not recording.gpus:
         raise NodetuneError(
             f"{shown} has no series of dcgm-exporter in that range",
@@ -60,7 +63,9 @@ def query(
 def read_json(text: Text) -> Recording | None:
     """Read answers to queries, or only their lists of series, as promtool and jq print them."""
     start = "".join(text.head)[: 1 << 16].lstrip()
-    if not (re.match(r'[\[{\s]*\{\s*"\w+"\s*:', start) and re.search(r'"(metric|resultType)"', start)):
+    if not (
+        re.match(r'[\[{\s]*\{\s*"\w+"\s*:', start) and re.search(r'"(metric|resultType)"', start)
+    ):
         return None
     prefix = "item" if start[0] == "[" else "result.item" if '"result"' in start else ""
     recording = Series(text.path, "Prometheus's JSON", episodes.UTC)
@@ -111,7 +116,9 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str) -> None:
             _add(recording, labels, at_s, values)
     except (ijson.JSONError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{recording.source} is not a whole answer of Prometheus: {cause}") from None
+        raise InputError(
+            f"{recording.source} is not a whole answer of Prometheus: {cause}"
+        ) from None
 
 
 def _items(chunks: Iterable[bytes], prefix: str) -> Iterator[Any]:

@@ -40,6 +40,7 @@ class Recording:
     def __init__(self, source: object, kind: str, clock: episodes.Clock | None = None) -> None:
         self.source, self.kind, self.clock = source, kind, clock
         self.notes: list[str] = []  # what was assumed in reading it
+        self.until_s: float | None = None  # the end that was asked for
         self._chunks: dict[Gpu, list[_Chunk]] = defaultdict(list)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._size = 0
@@ -80,8 +81,9 @@ class Recording:
     @property
     def end_s(self) -> float | None:
         """Return the time until which every GPU should have rows."""
-        timed = self.clock is not episodes.UNTIMED
-        return max(map(self.last_s, self._chunks)) if timed else None
+        if self.clock is episodes.UNTIMED:
+            return None
+        return self.until_s or max(map(self.last_s, self._chunks))
 
     @property
     def is_single_reading(self) -> bool:
@@ -143,7 +145,9 @@ class Trace(Recording):
     ) -> tuple[Array, dict[str, Array]]:
         again = np.flatnonzero(np.diff(times) == 0)
         for values in columns.values():
-            differ = np.nan_to_num(values[again], nan=-1) != np.nan_to_num(values[again + 1], nan=-1)
+            differ = np.nan_to_num(values[again], nan=-1) != np.nan_to_num(
+                values[again + 1], nan=-1
+            )
             if differ.any():
                 raise InputError(
                     f"{self.source}: GPU {gpu.name} has two different samples at "

@@ -9,7 +9,7 @@ import numpy as np
 from nodetune.diagnosis import episodes
 from nodetune.errors import InputError
 from nodetune.model.gpu import CLOCK_REASONS
-from nodetune.traces import fields, times
+from nodetune.traces import cells, fields, times
 from nodetune.traces.fields import Field
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
 from nodetune.traces.table import Array, Batch, Header, Table, Text, column_name, headers
@@ -26,13 +26,23 @@ SMI = "nvidia-smi's CSV"
 
 
 def read_with_header(text: Text) -> Recording | None:
-    for header in headers(text):
-        found = _fields(header)
-        if any(field.column in fields.UTILIZATION for field in found.values()):
-            table = Table(text.path, header, text.blocks(header.line))
-            is_trace = {"time_s", "gpu_busy"} <= {*table.names}
-            return read(table, Trace(text.path, "a trace") if is_trace else Recording(text.path, SMI))
-    return None
+    # A title above the header may mention utilization too.
+    header = max(headers(text), key=_known_titles)
+    if not _known_titles(header):
+        return None
+    table = Table(text.path, header, text.blocks(header.line))
+    if {"time_s", "gpu_busy"} <= {*table.names}:
+        return read(table, Trace(text.path, "a trace"))
+    return read(table, Recording(text.path, SMI))
+
+
+def _known_titles(header: Header) -> int:
+    """Count the titles of figures, GPUs and times, or return 0 if this is not such a header."""
+    found, names = _fields(header), [*map(column_name, header.titles)]
+    if not any(field.column in fields.UTILIZATION for field in found.values()):
+        return 0
+    others = len({*names}.intersection(_GPU_NAMES)) + (times.find(names) is not None)
+    return len(found) + others if others or not any(map(cells.is_number, header.titles)) else 0
 
 
 def read(table: Table, recording: Recording) -> Recording:
@@ -55,7 +65,7 @@ def read(table: Table, recording: Recording) -> Recording:
             columns[field.column] = figure(batch, at, field, strict=is_trace)
             if field.column == "gpu_busy" and (lost := batch.matches(at, _LOST)).any():
                 columns["lost"] = lost
-        moments = clock and clock.read(batch)
+        moments = clock.read(batch) if clock else None
         for gpu, rows in gpus.split(batch):
             before = counts.get(gpu, 0)
             counts[gpu] = before + len(rows)
@@ -86,12 +96,14 @@ def figure(batch: Batch, at: int, field: Field, *, strict: bool = False) -> Arra
 def refuse_ratios(table: Table, *positions: int) -> None:
     """Refuse columns of an unknown unit, if their utilization may be a ratio."""
     first, titles = table.first, table.header.titles
-    if any(first.matches(at, "%").any() or re.search("(?i)%|perc|pct", titles[at]) for at in positions):
+    if any(
+        first.matches(at, "%").any() or re.search("(?i)%|perc|pct", titles[at]) for at in positions
+    ):
         return
     values = np.concatenate([first.numbers(at, percent=True) for at in positions])
     if not (values > 1).any() and (values % 1 > 0).any():
         raise InputError(
-            f"{table.path}: {titles[positions[0]]} is never over 1, so it may be a ratio or a percentage",
+            f"{table.path}: {titles[positions[0]]} is never over 1, so it may be a ratio",
             hint="save it in percent, with % in its title or its cells",
         )
 
@@ -136,7 +148,9 @@ class _Gpus:
         if self._gpu_at is not None and (empty := batch.matches(self._gpu_at, "^$")).any():
             raise batch.error(self._gpu_at, empty, "")
         for found, rows in groups(batch, *present) if present else ():
-            host, name, part = (found[present.index(at)] if at in present else "" for at in positions)
+            host, name, part = (
+                found[present.index(at)] if at in present else "" for at in positions
+            )
             yield Gpu(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
         for index in range(0 if present else self._round):
             rows = np.arange((index - self._seen) % self._round, len(batch), self._round)
@@ -181,4 +195,8 @@ def _first_of(names: list[str], wanted: tuple[str, ...]) -> int | None:
 
 
 def _bits(cell: str) -> float:
-    return int(cell, 16 if "x" in cell else 10) if re.fullmatch(r"0x[\dA-Fa-f]{1,16}|\d{1,20}", cell) else math.nan
+    return (
+        int(cell, 16 if "x" in cell else 10)
+        if re.fullmatch(r"0x[\dA-Fa-f]{1,16}|\d{1,20}", cell)
+        else math.nan
+    )

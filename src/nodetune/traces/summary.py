@@ -80,6 +80,11 @@ def _runs(within: Array, holes: Array, times: Array, wait: Array, step_s: float)
     lasts = np.append(firsts[1:], len(times)) - 1
     wanted = times[lasts] + step_s - times[firsts] >= SHORTEST_EPISODE_S
     wanted[[0, -1]] = True
-    columns = times[firsts], times[lasts], lasts - firsts + 1, np.add.reduceat(wait, firsts, 0, float)
+    columns = (
+        times[firsts],
+        times[lasts],
+        lasts - firsts + 1,
+        np.add.reduceat(wait, firsts, 0, float),
+    )
     kept = (column[wanted & within[firsts]].tolist() for column in columns)
     return [_Run(*run) for run in zip(*kept, strict=True)]

@@ -54,7 +54,7 @@ class Header(NamedTuple):
 
 
 def headers(text: Text) -> Iterator[Header]:
-    """Yield each way to read one of the first lines as a header. Of a line's, the widest is first."""
+    """Yield each way to read one of the first lines as a header, the widest first."""
     for number, line in enumerate(text.head[:_MOST_TITLE_ROWS], 1):
         ways = [Header(d, number, split(line, d)) for d in _DELIMITERS if d in line]
         yield from sorted(ways, key=lambda way: -len(way.titles)) or [
@@ -114,8 +114,10 @@ class Table:
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(content := block.encode()),
-                pyarrow.csv.ReadOptions(False, len(content) + 1, column_names=names),
-                pyarrow.csv.ParseOptions(self.header.delimiter, ignore_empty_lines=False),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=names
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self.header.delimiter, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid:
@@ -185,7 +187,7 @@ class Batch:
 
     def matches(self, at: int, pattern: str) -> Array:
         distinct, codes = self._encode(at)
-        return _matches(distinct, pattern)[codes]  # type: ignore[no-any-return]
+        return _matches(distinct, pattern)[codes]
 
     def equals(self, at: int, text: str) -> Array:
         distinct, codes = self._encode(at)
@@ -202,7 +204,7 @@ class Batch:
                 values[code] = parse(cell)
             except ValueError as error:
                 raise self.error(at, codes == code, str(error)) from None
-        return values[codes]  # type: ignore[no-any-return]
+        return values[codes]
 
     def numbers(self, at: int, *, percent: bool = False, strict: bool = True) -> Array:
         """Parse a column of numbers. Unless `strict`, what is not a number is unknown."""

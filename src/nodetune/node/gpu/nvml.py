@@ -11,14 +11,13 @@ from typing import Any
 import pynvml
 
 from nodetune.errors import NodetuneError
-from nodetune.model.gpu import CLOCK_REASONS
+from nodetune.model.gpu import CLOCK_REASONS, MIB_S_OF_A_LANE, SLOW_CLOCK
 
 # The GPU Operator's driver is in no folder that the loader searches.
 _OPERATOR_ROOT, _OPERATOR_LIBRARIES = "/run/nvidia/driver", ("lib/*-linux-gnu", "lib64")
 _MIB = 1 << 20
-_MIB_S_OF_A_LANE = {1: 238, 2: 477, 3: 939, 4: 1878, 5: 3756, 6: 7213}
 # Settings, which count as limits only where they hold the clock well under its highest.
-_USUAL_REASONS, _SLOW_CLOCK = {"power-cap", "application-clocks"}, 0.7
+_USUAL_REASONS = {"power-cap", "application-clocks"}
 LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
 _GPM_METRICS = {
     "sm_busy": pynvml.NVML_GPM_METRIC_SM_UTIL,
@@ -141,7 +140,7 @@ class Device:
             limits.discard("power-cap")
         limited: bool | None = bool(limits)
         if limits and limits <= _USUAL_REASONS:
-            limited = clock < _SLOW_CLOCK * self._top_clock if clock and self._top_clock else None
+            limited = clock < SLOW_CLOCK * self._top_clock if clock and self._top_clock else None
         percent = None if limited is None else 100 * limited
         return {"sm_clock_mhz": clock, "clock_reasons": reasons, "clock_limited": percent}
 
@@ -168,9 +167,9 @@ class Device:
         traffic = [row.get("pcie_tx_mib_s"), row.get("pcie_rx_mib_s")]
         # An idle GPU has slowed its link, perhaps only since the traffic passed.
         generation = row["link_generation"] if row["gpu_busy"] else self._top_generation
-        if None in traffic or not row["link_width"] or generation not in _MIB_S_OF_A_LANE:
+        if None in traffic or not row["link_width"] or generation not in MIB_S_OF_A_LANE:
             return None
-        capacity = _MIB_S_OF_A_LANE[generation] * row["link_width"]
+        capacity = MIB_S_OF_A_LANE[generation] * row["link_width"]
         return float(min(100, round(100 * max(filter(None, traffic), default=0) / capacity, 1)))
 
     def _mig_uuids(self) -> list[str]:

@@ -3,23 +3,28 @@ from pathlib import Path
 
 import pytest
 
-from nodetune import traces
 from nodetune.errors import InputError
+from nodetune.traces import formats
 
 TRACE = Path(__file__).parents[1] / "formats/v1/trace.csv"
 HEADER = "time_s,gpu,gpu_busy,dram_busy,pcie_busy,cpu_busy,cpu_wait\n"
 
 
+def samples(path):
+    recording = formats.read(path)
+    return {name: list(recording.samples(gpu)) for name, gpu in recording.gpus.items()}
+
+
 def read(tmp_path, text, encoding="utf-8"):
     (tmp_path / "trace.csv").write_bytes(text.encode(encoding))
-    return traces.read(tmp_path / "trace.csv")
+    return samples(tmp_path / "trace.csv")
 
 
 def test_a_trace_is_diagnosed_and_recorded_whole(nodetune, tmp_path):
     done = nodetune("gpu", "diagnose", TRACE, "--json", "--record", tmp_path / "copy.csv")
     verdicts = {name: gpu["verdict"] for name, gpu in json.loads(done.stdout)["gpus"].items()}
     assert verdicts == {"GPU-a": "cpu-bound", "GPU-b": "memory-bound"}
-    assert traces.read(tmp_path / "copy.csv") == traces.read(TRACE)
+    assert samples(tmp_path / "copy.csv") == samples(TRACE)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -29,7 +34,7 @@ def test_a_spreadsheets_trace_reads_the_same(tmp_path, encoding):
     for time_s, gpu, *figures in reversed(rows):
         cells = [time_s, gpu, *(f"{figure}\xa0%" if figure else "N/A" for figure in figures)]
         lines.append(";".join(cells).replace(".", ","))
-    assert read(tmp_path, "\r\n".join([*lines, ";;;"]), encoding) == traces.read(TRACE)
+    assert read(tmp_path, "\r\n".join([*lines, ";;;"]), encoding) == samples(TRACE)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +50,10 @@ def test_other_cells_tell_a_thousands_separator_from_a_decimal_mark(tmp_path, ti
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "has no column time_s"),
-        (HEADER.replace("cpu_wait", "wait"), "has no column cpu_wait"),
+        ("", "has no column of GPU utilization"),
+        (HEADER.replace("dram", "gpu") + "0,0,1,2,,,", "two columns gpu_busy"),
+        (HEADER + "0,,1,,,,\n", "line 2: gpu is empty"),
+        (HEADER + "0,0,1,,,,\n\n,0,1,,,,\n", "line 4: time_s is empty"),
         (HEADER, "no rows"),
         (HEADER + "0,0,25,5,1,2,3,4\n", "line 2 has 8 cells"),
         (HEADER + "0,0,25,5\n", "line 2 has 4 cells"),
@@ -60,3 +67,14 @@ def test_other_cells_tell_a_thousands_separator_from_a_decimal_mark(tmp_path, ti
 def test_a_trace_that_cannot_be_trusted_is_refused(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, text)
+
+
+def test_a_missing_column_is_named_with_what_records_it(judged):
+    [gpu] = judged("time_s,gpu_busy\n" + "".join(f"{at},40\n" for at in range(9))).values()
+    assert "not measured: PCIe, busiest thread, CPU wait" in gpu["advice"]
+    assert "`nodetune gpu diagnose INVENTORY` records" in gpu["advice"]
+
+
+def test_a_window_is_the_end_of_a_trace(judged):
+    rows = "".join(f"{at},0,{at // 2000 * 50},,,,\n" for at in range(4000))
+    assert judged(HEADER + rows, "--window=1500")["0"]["mean_busy_percent"] == 50
