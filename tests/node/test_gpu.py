@@ -170,7 +170,7 @@ def test_a_gpu_finds_its_pods_by_any_of_its_names(gpus, sampling):
         ({"busy": 98, "dram": 88}, "memory-bound"),
         ({"busy": 98, "reasons": 0x4}, "compute-bound"),
         ({"busy": 98, "reasons": 0x4, "clock": 900, "limit": 150_000}, "clock-limited"),
-        ({"busy": 98, "gpm": 0}, "unknown"),
+        ({"busy": 98, "gpm": 0}, "compute-bound"),
     ],
 )
 def test_the_drivers_figures_lead_to_the_right_verdict(gpus, sampling, state, verdict):

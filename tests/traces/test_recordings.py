@@ -75,6 +75,12 @@ FORMATS = {
         "{}",
         rows("timestamp;index;utilization.gpu", "31.01.2025 10:{at:02};{gpu};{busy},0"),
     ),
+    "script, compact times": ("{}", rows("time,gpu,util", "20250101_0000{at:02},{gpu}.0,{busy}")),
+    "script, a column each": (
+        "gpu{}_util",
+        columns("ts,gpu0_util,gpu1_util,gpu0_mem", "{at},{},{},900"),
+    ),
+    "smi, under a title": ("{}", "GPU utilization\n\n" + SMI.replace(" %", "\xa0%")),
     "dmon": ("{}", rows(DMON, DMON_ROW, repeat=True)),
     "dmon, dated": (
         "{}",
@@ -173,6 +179,7 @@ def test_the_size_of_a_block_changes_nothing(judged, monkeypatch, kind):
         (rows(DMON, DMON_ROW, rounds=ROUNDS[:1]), "dmon, with a single reading"),
         (rows("", STAMP + ", {gpu}, {busy}, 40"), "no header, so nothing tells"),
         (rows("", STAMP + ", 30 %, {busy} %, 40 %"), "no header, so nothing tells"),
+        (rows("", STAMP + ", 5 %, {busy} %"), "no header, so nothing tells"),
         (rows("gpu,gpu_util", "{gpu},{ratio}"), "may be a ratio"),
         (columns("Time,GPU 0", "{epoch},0.{}"), "may be a ratio"),
         (columns("Time,GPU 0", "{epoch},{} °C"), "line 2: GPU 0 is '88 °C', which is not a number"),
@@ -241,6 +248,11 @@ def test_a_gpu_whose_rows_end_early_has_stopped(judged, last_rows):
     evidence = judged(text + last_rows)["1"]["evidence"]
     assert evidence.startswith("Its readings stopped after 2025-01-01T00:00:19, 20 s before")
     assert ("as lost" in evidence) == bool(last_rows)
+
+
+def test_a_spreadsheets_serial_dates_are_days(judged):
+    text = "timestamp,utilization.gpu\n" + "".join(f"{45658 + at / 1440},50\n" for at in range(11))
+    assert judged(text)["unnamed"]["evidence"].startswith("Over 600 s")
 
 
 def test_times_of_day_go_on_past_midnight(judged):

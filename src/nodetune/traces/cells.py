@@ -17,6 +17,7 @@ _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' ])\d{3})(\2\d{3})*((?!\2)[.,]\d+
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d\d|\d{4})\b")
 TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b")
+COMPACT = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[_-]?(\d\d)[:_-]?(\d\d)[:_-]?(\d\d)")
 _ANY_YEAR = datetime(2000, 1, 1)
 
 
@@ -66,6 +67,8 @@ def moment(cell: str, day_first: bool | None = None) -> float:
     """Parse a date and time as seconds since 1970. One without a zone is taken as UTC."""
     if clock := TIME_OF_DAY.fullmatch(cell):
         return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+    if compact := COMPACT.fullmatch(cell):
+        cell = "{}-{}-{} {}:{}:{}".format(*compact.groups())
     advice = "write it like 2025-01-31 18:17:03, or give seconds in a column time_s"
     date = _YEAR_LAST.match(cell)
     if date and day_first is None and int(date[1]) != int(date[3]):

@@ -10,7 +10,7 @@ from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
 from nodetune.traces.table import Table, Text, column_name, headers
 
 # A legend names a GPU by its labels, index or UUID.
-_LEGEND = re.compile(r"(?i).*(\{|gpu\W?\d|gpu-\w{8}|nvidia\d).*|(.*[ /:-])?\d\d?")
+_LEGEND = re.compile(r"(?i)\{|gpu[\W_]?\d|gpu-\w{8}|nvidia\d")
 _OTHER_FIGURE = re.compile(r"(?i)temp|power|clock|mem|tensor|fan|energy|\bfb\b")
 _SERIES_NAMES = ("series", "metric", "name", "metric_name")
 
@@ -23,17 +23,20 @@ def read(text: Text) -> Recording | None:
         if time_at is None or names[time_at] == "time_s":
             continue
         others = [at for at, name in enumerate(names) if name and at != time_at]
-        legends = [at for at in others if _LEGEND.fullmatch(header.titles[at])]
+        legends = [at for at in others if _LEGEND.search(header.titles[at])]
+        is_long = "value" in names and bool({*names} & {*_SERIES_NAMES, "uuid", "gpu"})
+        # Grafana calls its first column Time, and a legend can be any text.
         below = "".join(text.head[header.line :][:20])
+        numbered = all(names[at][-1].isdigit() for at in others)
         if (
-            ("value" in names and len(others) > 1)
+            is_long
             or legends
-            or (others and names[time_at] == "time" and "%" in below)
+            or (others and names[time_at] == "time" and (numbered or "%" in below))
         ):
             table = Table(text.path, header, text.blocks(header.line))
             clock = times.Times(table, time_at)
             recording = Series(text.path, "a CSV export of series", clock.clock)
-            if "value" in names and len(others) > 1:
+            if is_long:
                 _read_long(table, clock, recording, [at for at in others if names[at] != "value"])
             else:
                 _read_wide(table, clock, recording, legends or others)

@@ -5,7 +5,7 @@ import re
 from nodetune.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
-from nodetune.traces.table import Header, Table, Text
+from nodetune.traces.table import DELIMITERS, Header, Table, Text, split
 
 _SHAPES = {
     "timestamp": r"\d{4}[/-]\d\d[/-]\d\d[ T][\d:.+Z-]+|1\d{9}(\.\d+|\d{3})?|\d\d:\d\d:[\d.]+",
@@ -20,8 +20,9 @@ _SHAPES = {
 
 def read(text: Text) -> Recording | None:
     # The last line may be cut short.
-    lines = [line for line in text.head[:-1] or text.head if line.strip()]
-    cells = [[cell.strip() for cell in line.split(",")] for line in lines]
+    lines = [line for line in text.head[:-1] or text.head if line.strip(f" {DELIMITERS}")]
+    delimiter = max(DELIMITERS, key="".join(lines[:1]).count)
+    cells = [split(line, delimiter) for line in lines]
     cells = [row for row in cells if len(row) == len(cells[0])]
     titles = [_shape(column) for column in zip(*cells, strict=True)]
     has_units = {"percent", "with a unit"} & {*titles}
@@ -33,8 +34,7 @@ def read(text: Text) -> Recording | None:
     if _counts_gpus(column) and (has_units or "1" in column):
         titles[bare[0]] = "index"
     found = [at for at, t in enumerate(titles) if t == ("percent" if has_units else "up to 100")]
-    # Two percentages side by side are utilization.gpu and utilization.memory, as a rule.
-    if len(found) != 1 and not (has_units and len(found) == 2 and found[1] == found[0] + 1):
+    if len(found) != 1 and not (has_units and _is_gpu_then_memory(cells, found)):
         raise InputError(
             f"{text.path} has no header, so nothing tells which column is utilization",
             hint="if it is nvidia-smi's CSV, put the fields of its --query-gpu on its first line, "
@@ -43,7 +43,15 @@ def read(text: Text) -> Recording | None:
     titles[found[0]] = "utilization.gpu"
     recording = Recording(text.path, rows.SMI)
     recording.notes.append(f"It has no header, so column {found[0] + 1} is taken as utilization.")
-    return rows.read(Table(text.path, Header(",", 0, titles), text.blocks()), recording)
+    return rows.read(Table(text.path, Header(delimiter, 0, titles), text.blocks()), recording)
+
+
+def _is_gpu_then_memory(cells: list[list[str]], found: list[int]) -> bool:
+    """Return whether these are two adjacent percentages, of which the second is no higher."""
+    if len(found) != 2 or found[1] != found[0] + 1:
+        return False
+    gpu, memory = (sum(int(r[at][:-2]) for r in cells if r[at][0] != "[") for at in found)
+    return memory <= gpu
 
 
 def _shape(column: tuple[str, ...]) -> str:

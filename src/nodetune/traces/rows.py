@@ -127,7 +127,8 @@ class _Gpus:
         self._host_at = _first_of(names, _HOST_NAMES)
         self._gpu_at = _first_of(names, _GPU_NAMES)
         self._part_at = _first_of(names, ("gpu_i_id",))
-        if isinstance(recording, Trace):
+        self._is_trace = isinstance(recording, Trace)
+        if self._is_trace:
             self._host_at, self._gpu_at = None, _first_of(names, ("gpu",))
         elif self._gpu_at is None and self._host_at is None:
             model_at = _first_of(names, _MODEL_NAMES)
@@ -151,6 +152,8 @@ class _Gpus:
             host, name, part = (
                 found[present.index(at)] if at in present else "" for at in positions
             )
+            if not self._is_trace:  # a spreadsheet may have made a decimal of an index
+                name = re.sub(r"^(\d+)[.,]0+$", r"\1", name)
             yield Gpu(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
         for index in range(0 if present else self._round):
             rows = np.arange((index - self._seen) % self._round, len(batch), self._round)

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ from nodetune.traces import cells
 Array = NDArray[Any]
 BLOCK_CHARS = 2 << 20
 _LONGEST_LINE, _HEAD_LINES, _MOST_TITLE_ROWS = 1 << 20, 2000, 50
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 # Comments, and what nvidia-smi and a terminal write between rows.
 _REMARK = r"^(#( |$)|```|\^C|Unable to |Failed to |No devices |NVIDIA-SMI has |WARNING|Warning)"
 
@@ -44,7 +45,8 @@ class Text:
         block = self._stream.read(BLOCK_CHARS) + self._stream.readline(_LONGEST_LINE)
         if block.count('"') % 2:  # a quoted cell may go on in the next line
             block += self._stream.readline(_LONGEST_LINE)
-        return block.rstrip("\x1a\0")
+        # No-break spaces and full-width digits become plain ones.
+        return unicodedata.normalize("NFKC", block).rstrip("\x1a\0")
 
 
 class Header(NamedTuple):
@@ -54,12 +56,13 @@ class Header(NamedTuple):
 
 
 def headers(text: Text) -> Iterator[Header]:
-    """Yield each way to read one of the first lines as a header, the widest first."""
+    """Yield each way to read one of the first lines as a header, the likeliest first."""
     for number, line in enumerate(text.head[:_MOST_TITLE_ROWS], 1):
-        ways = [Header(d, number, split(line, d)) for d in _DELIMITERS if d in line]
-        yield from sorted(ways, key=lambda way: -len(way.titles)) or [
-            Header(";", number, split(line, ";"))
-        ]
+        near = text.head[number - 1 : number + 1]
+        usable = [delimiter for delimiter in DELIMITERS if delimiter in line] or [";"]
+        widths = {d: min(len(split(each, d)) for each in near if each or not line) for d in usable}
+        for delimiter in sorted(usable, key=widths.__getitem__, reverse=True):
+            yield Header(delimiter, number, split(line, delimiter))
 
 
 def split(line: str, delimiter: str) -> list[str]:
@@ -147,8 +150,8 @@ class Table:
 
     def _data_rows(self, batch: "Batch") -> "Batch":
         """Drop repeated headers, remarks and blank rows."""
-        last = self._named - 1
-        repeated = batch.equals(last, self.header.titles[last])
+        titles = self.header.titles[: min(2, self._named)]
+        repeated = np.all([batch.equals(at, title) for at, title in enumerate(titles)], axis=0)
         self.repeats += batch.lines[repeated][: _HEAD_LINES - len(self.repeats)].tolist()
         blank = batch.matches(0, "^$")
         for at in range(1, self._named if blank.any() else 0):

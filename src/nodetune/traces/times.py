@@ -16,7 +16,8 @@ _NAMES = (
     "(unix|epoch|wall|iso|utc|local)_?(time|timestamp|s|ms|ts).*|time(_.*)?",
     "date|elapsed(_time|_s|_sec|_seconds)?|seconds|t|t_s",
 )
-_DAY_S, _EPOCH_S = 86400, (1e9, 1e10)
+_DAY_S = 86400
+_SPREADSHEET_ORIGIN_S = -25569 * _DAY_S
 
 
 def find(names: list[str]) -> int | None:
@@ -26,15 +27,17 @@ def find(names: list[str]) -> int | None:
 
 class Times:
     def __init__(self, table: Table, at: int) -> None:
-        self._at, self._latest, self._date_at, self._divisor = at, -math.inf, None, 1.0
-        name, seen = table.names[at], table.first.distinct(at)
-        self._numeric = name == "time_s" or cells.is_number(seen[0])
+        self._at, self._latest = at, -math.inf
         self.clock: episodes.Clock | None = None  # seconds, from 1970 or from any origin
-        if self._numeric and name != "time_s":
-            start = table.first.numbers(at)[0]
-            units = (unit for unit in (1e3, 1e6, 1e9) if _EPOCH_S[0] < start / unit < _EPOCH_S[1])
-            self._divisor = next(units, 1e3 if name.endswith("_ms") else 1)
-        elif not self._numeric:
+        self._unit_s: float | None = None  # where times are numbers
+        self._origin_s = 0
+        self._date_at: int | None = None
+        name, seen = table.names[at], table.first.distinct(at)
+        if name == "time_s":
+            self._unit_s = 1
+        elif cells.is_number(seen[0]) and not cells.COMPACT.fullmatch(seen[0]):
+            self._find_unit(name, np.unique(table.first.numbers(at)))
+        else:
             self.clock = episodes.UTC if cells.ZONE.search(seen[0]) else episodes.LOCAL
             if cells.TIME_OF_DAY.fullmatch(seen[0]) and "date" in table.names:
                 self._date_at = table.names.index("date")
@@ -43,9 +46,16 @@ class Times:
                 self.clock = episodes.TIME_OF_DAY
             self._day_first = cells.day_comes_first(seen)
 
+    def _find_unit(self, name: str, times: Array) -> None:
+        since_1970 = (unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 < times[0] * unit < 1e10)
+        self._unit_s = next(since_1970, 1e-3 if name.endswith("_ms") else 1)
+        # A spreadsheet counts days. Seconds of that size would not be so close together.
+        if 36526 < times[0] < 73050 and len(times) > 1 and np.median(np.diff(times)) < 0.045:
+            self._unit_s, self._origin_s, self.clock = _DAY_S, _SPREADSHEET_ORIGIN_S, episodes.LOCAL
+
     def read(self, batch: Batch) -> Array:
-        if self._numeric:
-            times = batch.numbers(self._at) / self._divisor
+        if self._unit_s:
+            times = np.round(batch.numbers(self._at) * self._unit_s + self._origin_s, 6)
         elif self._date_at is not None:
             times = batch.joined(self._date_at, self._at).moments(self._date_at, self._day_first)
         else:
