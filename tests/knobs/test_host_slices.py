@@ -1,10 +1,9 @@
-"""Which host units are confined, with and without Slurm, and on a kernel without nohz_full.
-
-tests/lab/test_drop_ins.py asks systemd itself which units the drop-ins reach.
-"""
+"""Which host units are confined, with and without Slurm, and on a kernel without nohz_full."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -77,6 +76,29 @@ def test_the_pods_are_exempt_before_the_rule_comes_and_until_it_has_gone(node):
     assert done.index(f"write {exemption}") < done.index(f"write {rule}")
     done = node.rollback()[0]
     assert done.index(f"remove {rule}") < done.index(f"remove {exemption}")
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+@pytest.mark.parametrize("has_slurm", [False, True])
+def test_systemd_applies_the_drop_ins_to_the_host_and_to_no_pod_or_job(node, has_slurm):
+    if has_slurm:
+        install_slurm(node)
+    node.apply(host={"unconfined_units": ["loader"]})
+    pods = ["kubepods", "kubepods-pod1", "kubepods-burstable", "kubepods-burstable-pod1"]
+    due = {f"{name}.slice": "" for name in (*pods, "unconfined")}
+    due |= dict.fromkeys(["later.slice", "system-getty.slice", "user.slice"], "0 4")
+    due |= dict.fromkeys(["slurmd.service", "loader.service", paths.PROBE_UNIT], "")
+    due |= {"system.slice": "" if has_slurm else "0 4", "cron.service": "0 4" if has_slurm else ""}
+    for unit in due:
+        node.write(
+            f"{UNITS}/{unit}", "[Service]\nExecStart=/bin/true" * unit.endswith("service") + "\n"
+        )
+    dump = subprocess.run(
+        [shutil.which("systemd-analyze"), "verify", "--man=no", f"--root={node.root}", *due],
+        env={"SYSTEMD_LOG_LEVEL": "debug"}, capture_output=True, text=True,
+    ).stdout  # fmt: skip
+    found = dict(re.findall(r"(?s)-> Unit (\S+):\n.*?\tAllowedCPUs: ([^\n]*)", dump))
+    assert {unit: found.get(unit) for unit in due} == due
 
 
 def test_verify_names_a_slice_that_is_not_confined(node):

@@ -8,7 +8,6 @@ import os
 import random
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
@@ -26,6 +25,7 @@ from nodetune.node.executor import Executor
 from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.platform import Platform
 from nodetune.platforms.runtime.runtime import socket_path
+from tests.lab import debian
 
 pytestmark = pytest.mark.lab
 
@@ -35,16 +35,7 @@ FILES = ["config.toml", "a.toml", "conf.d/10-b.toml", "conf.d/9-c.toml", "conf.d
 
 
 def debian_containerd(suite):
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nodetune"
-    folder = cache / f"containerd-{suite}"
-    if not folder.exists():
-        work = folder.with_name(f"{folder.name}.partial")
-        keyring = f"--keyring={tools.DEBIAN_KEYRING}"
-        tools.run("rm", "-rf", work)
-        work.parent.mkdir(parents=True, exist_ok=True)
-        tools.run("mmdebstrap", "--variant=extract", keyring, "--include=containerd", suite, work)
-        work.rename(folder)
-    return folder / "usr/bin/containerd"
+    return debian.unpacked(suite, "containerd") / "usr/bin/containerd"
 
 
 def generated_file(dice, name, version):
