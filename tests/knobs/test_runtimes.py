@@ -130,6 +130,9 @@ def test_k3s_is_refused_where_its_own_files_close_nri(node, name, before):
     assert verdict(node).accepts
     node.write(f"{K3S}/{name}", f"{before}{TABLE}disable_connections = true\n")
     assert f"{K3S}/{name} sets NRI's disable_connections" in node.problems()
+    if name.endswith(".tmpl"):
+        node.write(f"{K3S}/{name}", f"{before}{TABLE}disable = {{{{ .Rootless }}}}\n")
+        assert "computes disable" in node.problems()
 
 
 def test_crio_is_ordered_against_and_otherwise_left_alone(crio):

@@ -5,6 +5,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from nodetune.model import paths
 from nodetune.node.agent import service
 from tests.stand_ins.runtime import frame
 
@@ -22,6 +23,15 @@ def runtime(make_runtime):
 def release(runtime):
     runtime.kill_agent()
     service.release(str(runtime.root))
+
+
+def test_it_attaches_at_the_socket_that_apply_has_named(make_runtime):
+    runtime = make_runtime()
+    os.rename(f"{runtime.root}{paths.NRI_SOCKET}", runtime.root / "run/site.sock")
+    runtime.kubelet.write(paths.NRI_SOCKET_FILE, "/run/site.sock\n")
+    runtime.start_agent()
+    runtime.accept()
+    assert runtime.setting(runtime.run_pod(20, tier="batch")) == "idle"
 
 
 def test_a_pods_tier_is_set_by_the_time_of_the_reply(runtime):

@@ -80,4 +80,4 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     return []
 
 
-KNOB = Knob("containerd", "NRI in containerd", changes, problems, at_boot=True)
+KNOB = Knob("containerd", "NRI in containerd or CRI-O", changes, problems, at_boot=True)

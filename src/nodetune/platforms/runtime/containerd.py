@@ -147,7 +147,7 @@ class EmbeddedContainerd(Containerd):
         main = template or self._templates[0]
         text = files.get(main, _BASE)
         imports = f"imports = {json.dumps([self._drop_ins(main)])}\n" if _uses_base(text) else ""
-        files[main] = imports + _static_part(text)
+        files[main] = imports + _static_part(main, text)
         return ContainerdConfig.read(replace(self.snapshot, files=files), main, release)
 
     def read_nri(self, release: str) -> NriConfig:
@@ -175,8 +175,10 @@ def _uses_base(template: str) -> bool:
     return bool(re.search(r'\{\{-?\s*template\s+"base"', template))
 
 
-def _static_part(template: str) -> str:
+def _static_part(path: str, template: str) -> str:
     """Return a Go template's top-level keys and NRI table, without the lines that have actions."""
     top, *tables = re.split(r"(?m)^(?=[ \t]*\[)", template)
     kept = top + "".join(table for table in tables if NRI in table.partition("\n")[0])
-    return re.sub(r"(?s)[^\n]*?\{\{.*?\}\}[^\n]*", "", kept)
+    if computed := re.search(r"(?m)^[ \t]*(disable(?:_\w+)?|socket_path)[ \t]*=.*\{\{", kept):
+        raise NodetuneError(f"{path} computes {computed[1]}, so whether NRI is open is unknown")
+    return re.sub(r"(?ms)^[^\n]*?\{\{.*?\}\}[^\n]*", "", kept)

@@ -78,7 +78,8 @@ class Crio(Runtime):
 
     def _setting(self, table: str, name: str, kind: type) -> tuple[Any, str, str]:
         """Return a key's last value, its file and its spelling there. Case does not count."""
-        below = [p for p in self.snapshot.files if self.drop_ins and f"{self.drop_ins}/" in p]
+        folder = self.drop_ins
+        below = [p for p in self.snapshot.files if folder and p.startswith(f"{folder}/")]
         found: tuple[Any, str, str] = None, "", f"crio/{table}/{name}"
         for path in [self.config_path, *sorted(below, key=lambda path: path.split("/"))]:
             value: Any = read_toml(self.snapshot, path)
