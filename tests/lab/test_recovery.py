@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from nodetune.knobs import TUNING_ORDER
+from nodetune.knobs import TUNING_ORDER, containerd
 from nodetune.lab.access import HOST
 from tests.lab.node import FINGERPRINT, manifest
 
@@ -151,7 +151,7 @@ def test_a_node_that_loses_power_mid_apply_boots_and_is_converged(lab):
     # The first cut comes as GRUB's configuration is renamed into place, the second mid-restart.
     cuts = {
         "Kernel arguments": "until grep -q isolcpus /boot/grub/grub.cfg; do sleep 0.1; done",
-        "NRI in containerd": "until [ -e /run/nodetune/stale/containerd.service ]; do :; done",
+        containerd.KNOB.title: "until [ -e /run/nodetune/stale/containerd.service ]; do :; done",
     }
     for step, moment in cuts.items():
         with start_apply(lab) as applying:

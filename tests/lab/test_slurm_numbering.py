@@ -1,7 +1,6 @@
 """Holds `CpuSpecList` against hwloc, whose logical order slurmd takes. It needs no VM."""
 
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,10 @@ CAPTURES = sorted((Path(__file__).parents[3] / "shared/machines").glob("*.tar.gz
 def test_each_core_has_the_logical_numbers_that_hwloc_gives_it(capture, tmp_path):
     hwloc = debian.unpacked("bookworm", "hwloc-nox", "libhwloc15")
     machine = Machine.read(archive.load_machine(capture))
-    with tarfile.open(capture) as packed:
-        packed.extractall(tmp_path, filter="tar")
+    subprocess.run(["tar", "-xzf", capture, "-C", tmp_path], check=True)
     # slurmd restricts the tree to the performance cores of a hybrid Intel processor.
-    atoms = tmp_path / "sys/devices/cpu_atom/cpus"
-    cores = [core for core in machine.cores if not (atoms.exists() and core.efficiency)]
+    most = max(len(core.cpus) for core in machine.cores)
+    cores = [core for core in machine.cores if len(core.cpus) == most or not core.efficiency]
     kept = sum(1 << cpu for core in cores for cpu in core.cpus)
     mask = ",".join(f"0x{kept >> shift & 0xFFFFFFFF:08x}" for shift in range(992, -1, -32))
     listed = subprocess.check_output(

@@ -25,8 +25,10 @@ def abstract_cpus(machine: Machine, cpus: CpuSet) -> CpuSet:
         ]
         return [group.first for group in sorted(groups, key=len, reverse=True)]
 
-    # slurmd leaves out Intel's efficiency cores.
-    kept = [c for c in machine.cores if machine.is_arm or not (c.efficiency and len(c.cpus) == 1)]
+    # slurmd leaves out Intel's efficiency cores, which have one thread, and keeps Arm's.
+    has_smt = len(machine.online) > len(machine.cores)
+    is_x86 = has_smt or any("APIC" in irq.name for irq in machine.irqs)
+    kept = [c for c in machine.cores if not (is_x86 and c.efficiency and len(c.cpus) == 1)]
     threads = sum(len(core.cpus) for core in kept) // len(kept)
     return CpuSet.of(
         index * threads + thread
