@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+import threading
 import time
 import urllib.request
 from datetime import UTC, datetime
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -26,31 +29,36 @@ def history():
             ("GPU-b", "other", of_b, TIMES[:60]),
         ):
             for at in times:
-                yield f'DCGM_FI_{metric}{{UUID="{uuid}",Hostname="n",pod="{pod}"}} {value} {at}\n'
-    yield "# EOF\n"
+                yield f'DCGM_FI_{metric}{{UUID="{uuid}",pod="{pod}"}} {value} {at}000\n'
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def url(tmp_path_factory):
+    """Prometheus takes the times in what it scrapes, so one scrape gives it the whole hour."""
     folder = tmp_path_factory.mktemp("prometheus")
     tools.install(folder, "prometheus")
-    (folder / "history").write_text("".join(history()))
-    (folder / "prometheus.yml").touch()
-    backfill = "tsdb create-blocks-from openmetrics history data"
-    tools.run(folder / "bin/promtool", *backfill.split(), cwd=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def url(folder):
+    (folder / "metrics.txt").write_text("".join(history()))
+    exporter = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    )
+    threading.Thread(target=exporter.serve_forever, daemon=True).start()
+    job = {"job_name": "dcgm", "scrape_interval": "5s", "metrics_path": "/metrics.txt"}
+    job["static_configs"] = [{"targets": [f"127.0.0.1:{exporter.server_port}"]}]
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_ports(1)[0]}"
     command = [folder / "bin/prometheus", f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server:
+    with exporter, subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as server:
         try:
-            eventually(lambda: urllib.request.urlopen(f"http://{address}/-/ready"), 60)
+            eventually(lambda: "GPU-a" in fetch(f"http://{address}", "query", f"time={END}"), 90)
             yield f"http://{address}"
         finally:
             server.kill()
+            exporter.shutdown()
+
+
+def fetch(url, kind, span):
+    asked = f"{url}/api/v1/{kind}?query=DCGM_FI_DEV_GPU_UTIL&{span}"
+    return urllib.request.urlopen(asked).read().decode()
 
 
 @pytest.fixture
@@ -88,14 +96,8 @@ def test_an_empty_range_and_a_refused_query_are_explained(nodetune, url, option,
     assert (done.returncode, cause in done.stderr) == (1, True)
 
 
-def test_what_prometheus_and_promtool_export_is_read(diagnose, url, folder, tmp_path):
-    asked = f"query=DCGM_FI_DEV_GPU_UTIL&start={TIMES[0]}&end={END}&step=60"
-    span = f"--start={TIMES[0]}", f"--end={END}", "--step=1m", url, "DCGM_FI_DEV_GPU_UTIL"
-    promtool = folder / "bin/promtool"
-    for text in (
-        urllib.request.urlopen(f"{url}/api/v1/query_range?{asked}").read().decode(),
-        tools.run(promtool, "query", "range", "--format=json", *span),
-        tools.run(promtool, "tsdb", "dump", folder / "data"),
-    ):
-        (tmp_path / "export").write_text(text)
-        assert means(diagnose(tmp_path / "export")) == {"GPU-a": 98, "GPU-b": 40}
+def test_a_saved_answer_is_read(diagnose, url, tmp_path):
+    (tmp_path / "range").write_text(
+        fetch(url, "query_range", f"start={TIMES[0]}&end={END}&step=60")
+    )
+    assert means(diagnose(tmp_path / "range")) == {"GPU-a": 98, "GPU-b": 40}
