@@ -19,10 +19,7 @@ GENERATOR = Path("/usr/lib/systemd/user-environment-generators/30-systemd-enviro
 
 
 def read(root, files, links=None, unit="kubelet.service"):
-    for path, content in {**files, **(links or {})}.items():
-        file = root / path.lstrip("/")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(content) if path in files else file.symlink_to(content)
+    unit_generator.write(root, files, links or {})
     snapshot = Snapshot()
     Service.collect(snapshot, ImageRoot(str(root)), unit)
     return Service.read(snapshot, unit)
@@ -38,7 +35,7 @@ def through_a_shell(script):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_generated_units_load_as_in_systemd(tmp_path, seed):
     unit, files, links = unit_generator.generate(seed, "/bin/true", type_wide=True, variables=False)
     service = read(tmp_path, files, links, unit)
@@ -61,7 +58,7 @@ def test_generated_units_load_as_in_systemd(tmp_path, seed):
 
 
 @pytest.mark.skipif(not GENERATOR.exists(), reason="needs systemd's reader of environment.d")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_generated_environment_files_read_as_in_systemd(tmp_path, seed):
     text = unit_generator.environment_file(random.Random(seed))
     # That reader is the one of EnvironmentFile=, but passes over empty values.

@@ -72,3 +72,10 @@ def generate(seed, program, *, type_wide=False, variables=True):
         elif path not in links:
             files[path] = text()
     return unit, files, links
+
+
+def write(root, files, links):
+    for path, content in {**files, **links}.items():
+        file = root / path.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(content) if path in files else file.symlink_to(content)
