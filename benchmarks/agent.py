@@ -33,6 +33,9 @@ def add_kubelet_files(runtime: StandInRuntime) -> None:
         "[Service]\nEnvironmentFile=-/etc/default/kubelet\n",
     )
     write("/etc/default/kubelet", "KUBELET_EXTRA_ARGS=\n")
+    running = runtime.kubelet.root / "run/systemd/units/invocation:kubelet.service"
+    running.parent.mkdir(parents=True, exist_ok=True)
+    running.symlink_to(uuid.uuid4().hex)
 
 
 def start_pod(runtime: StandInRuntime, seeded: random.Random, replies: dict) -> dict:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from nodetune.knobs import pre_start
 from nodetune.knobs.reads import snapshot_arguments
 from nodetune.model.snapshot import Snapshot
 from nodetune.node import image
@@ -12,6 +13,7 @@ from nodetune.platforms.platform import Platform
 from tests.stand_ins import layouts
 from tests.stand_ins.layouts import HEADER
 from tests.stand_ins.node import KUBELET_CONFIG
+from tests.stand_ins.starts import Starts
 
 CAPTURE = Path(__file__).parents[1] / "formats/v1/capture.tar.gz"  # GPUs on two NUMA nodes
 K3S = "/etc/rancher/k3s/config.yaml"
@@ -125,6 +127,39 @@ def test_our_default_topology_policy_gives_way_to_a_later_choice(node, path, pol
     assert (topology_policy(node), node.problems()) == (policy, "")
 
 
+def test_a_topology_policy_that_replaces_the_images_file_at_first_boot_stands(node):
+    spread_gpus(node)
+    node.apply()
+    starts = Starts(node, "/etc/default/kubelet", f"--config={KUBELET_CONFIG}")
+    starts.boot()
+    assert topology_policy(node) == "best-effort"
+    node.write(KUBELET_CONFIG, f"{HEADER}topologyManagerPolicy: single-numa-node\n")
+    assert starts.restart()["topologyManagerPolicy"] == "single-numa-node"
+
+
+def settings_at_next_start(node):
+    now = node.platform()
+    node.execute(pre_start.decide(now, now.plan, now.flavour.unit, pre_start.Exits()).changes)
+    return node.platform().kubelet.settings()
+
+
+def test_a_data_folder_that_is_named_only_at_first_boot_gets_our_drop_in(node):
+    layouts.k3s(node)
+    node.apply()
+    node.write(K3S, "data-dir: /data\n")
+    assert settings_at_next_start(node)["cpuManagerPolicy"] == "static"
+    assert node.path(f"/data/{OURS}").exists()
+
+
+def test_our_flag_comes_back_after_kubespray_rewrites_its_file(node):
+    layouts.kubespray(node)
+    text = node.read(layouts.KUBESPRAY_ENV)
+    node.apply()
+    node.write(layouts.KUBESPRAY_ENV, text.replace("--config=", "--max-pods=9 --config="))
+    settings = settings_at_next_start(node)
+    assert (settings["cpuManagerPolicy"], settings["maxPods"]) == ("static", 9)
+
+
 ENV = "/etc/systemd/system/k3s.service.env"
 
 
@@ -236,3 +271,17 @@ def test_a_unit_that_is_not_enabled_yet_is_taken_if_it_is_the_only_one(node):
 def test_rke2_must_say_which_of_its_units_will_run(node):
     layouts.rke2(node, enabled=False)
     assert "enable its unit" in node.problems()
+
+
+def test_another_programs_configuration_stays_on_the_node(node):
+    layouts.k3s(node)
+    node.write(K3S, "kube-apiserver-arg: [encryption-provider-config=/etc/keys.yaml]")
+    node.write("/etc/keys.yaml", "secret")
+    assert "/etc/keys.yaml" not in node.platform().snapshot.files
+
+
+def test_k3s_passes_an_outside_runtime_on_to_its_kubelet(node):
+    layouts.k3s(node)
+    node.write(K3S, "container-runtime-endpoint: unix:///run/other.sock")
+    assert node.platform().runtime_endpoint == "unix:///run/other.sock"
+    assert "/run/other.sock" in node.problems()

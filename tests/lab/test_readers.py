@@ -30,7 +30,8 @@ def answer(process, log):
         assert time.monotonic() < deadline, "the kubelet neither answers nor exits"
         try:
             url, context = "https://127.0.0.1:10250/configz", ssl._create_unverified_context()
-            return json.load(urllib.request.urlopen(url, None, 20, context=context))["kubeletconfig"]
+            response = urllib.request.urlopen(url, None, 20, context=context)
+            return json.load(response)["kubeletconfig"]
         except OSError:
             time.sleep(1)
     log.seek(0)

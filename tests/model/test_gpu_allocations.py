@@ -133,3 +133,13 @@ def test_a_dra_driver_with_no_claims_tells_that_no_pod_has_a_gpu(node):
     node.write(DRA, checkpoints.claims({}))
     node.write("/var/lib/kubelet/plugins_registry/gpu.nvidia.com-reg.sock", "")
     assert not node.platform().pods.with_gpu
+
+
+def test_the_kubelets_root_is_read_again_when_its_unit_restarts(node):
+    tree = Folder(str(node.root))
+
+    node.write("/data/kubelet/dra_manager_state", "cut")
+    assert "/data/kubelet" not in GpuAllocations(tree).problem
+    node.write("/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--root-dir=/data/kubelet\n")
+    node.start("kubelet.service")
+    assert "/data/kubelet" in GpuAllocations(tree).problem

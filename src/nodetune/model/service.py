@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import fnmatch
 import posixpath
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nodetune.errors import InputError
 from nodetune.model import envfile, shell, unit_files
-from nodetune.model.snapshot import Snapshot, to_text
+from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
 
 _SPECIFIERS = {
@@ -37,9 +35,8 @@ class Service:
         unit_files.collect(snapshot, tree, unit)
         if service := cls.read(snapshot, unit):
             snapshot.add(tree, *service._environment_patterns)
-            with contextlib.suppress(InputError):  # too large for a script
-                if service.script and (content := tree.read(service.script) or b"")[:2] == b"#!":
-                    snapshot.files[service.script] = to_text(content)
+            if service.script and tree.is_script(service.script):
+                snapshot.add(tree, service.script)
 
     @classmethod
     def read(cls, snapshot: Snapshot, unit: str) -> Service | None:

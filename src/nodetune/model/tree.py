@@ -28,6 +28,12 @@ class Tree(ABC):
     def read(self, path: str) -> bytes | None:
         return self._read(self.resolve(path))
 
+    def names(self, folder: str) -> list[str]:
+        return self._names(self.resolve(folder))
+
+    def is_script(self, path: str) -> bool:
+        return (self.read(path) or b"").startswith(b"#!")
+
     def link(self, path: str) -> str | None:
         folder, name = posixpath.split(path)
         return self._link(posixpath.join(self.resolve(folder), name))
@@ -42,7 +48,7 @@ class Tree(ABC):
             found = [
                 f"{folder}/{name}"
                 for folder in found
-                for name in sorted(fnmatch.filter(self._names(self.resolve(folder)), part))
+                for name in sorted(fnmatch.filter(self.names(folder), part))
             ]
         return found
 
@@ -70,6 +76,14 @@ class Folder(Tree):
     def resolve(self, path: str) -> str:
         # Under the real root the kernel follows links itself, much faster.
         return super().resolve(path) if self.prefix else path or "/"
+
+    def is_script(self, path: str) -> bool:
+        # Without reading it whole: a program can be larger than the agent may grow.
+        real = self._path(self.resolve(path))
+        if not (os.path.isfile(real) and os.access(real, os.R_OK)):
+            return False
+        with open(real, "rb") as file:
+            return file.read(2) == b"#!"
 
     def _path(self, resolved: str) -> str:
         return self.prefix + resolved

@@ -34,29 +34,34 @@ _MANAGER_FOLDERS = [
 
 def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
     """Add the files and links that make up a unit, if it exists."""
+    # Most of the folders do not exist, and one listing of each saves many failed reads.
+    listed = {folder: set(names) for folder in _FOLDERS if (names := tree.names(folder))}
 
     def add(*patterns: str) -> None:
         snapshot.add(tree, *patterns)
         snapshot.add_links(tree, *patterns)
 
+    def places(name: str) -> list[str]:
+        return [f"{folder}/{name}" for folder, names in listed.items() if name in names]
+
     def add_name(name: str) -> None:
         seen = set()
         while name not in seen:
             seen.add(name)
-            add(*(f"{folder}/{name}" for folder in _FOLDERS))
+            add(*places(name))
             name = _alias_target(snapshot, name) or name
 
     add_name(unit)
     if not (_entry(snapshot, unit) or unit.endswith(_NEED_NO_FILE)):
         return
+    owners = {name[:-2] for names in listed.values() for name in names if name.endswith(".d")}
     # Another name for the unit matters only if it has drop-ins.
-    kind = unit.rpartition(".")[2]
-    for path in (path for folder in _FOLDERS for path in tree.glob(f"{folder}/*.{kind}.d")):
-        name = posixpath.basename(path).removesuffix(".d")
-        if any(tree.link(f"{folder}/{name}") for folder in _FOLDERS):
+    for name in sorted(owners):
+        if any(map(tree.link, places(name))):
             add_name(name)
-    folders = [*_drop_in_folders(snapshot, real_name(snapshot, unit)), *_MANAGER_FOLDERS]
-    add(*_MANAGER_FILES, *(f"{folder}/*.conf" for folder in folders))
+    present = {path for name in owners for path in places(f"{name}.d")}
+    folders = filter(present.__contains__, _drop_in_folders(snapshot, real_name(snapshot, unit)))
+    add(*_MANAGER_FILES, *(f"{folder}/*.conf" for folder in (*folders, *_MANAGER_FOLDERS)))
 
 
 def real_name(snapshot: Snapshot, unit: str) -> str:

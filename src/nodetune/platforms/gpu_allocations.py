@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from nodetune.model import paths
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot, to_text
 from nodetune.model.tree import Tree
@@ -110,13 +112,23 @@ def kubelet_command(tree: Tree) -> list[str]:
 
 def _kubelet_roots(tree: Tree) -> set[str]:
     """Return every kubelet root that is configured anywhere. An unused one does no harm."""
-    texts = [" ".join(kubelet_command(tree))]
+    # The agent asks at each container's start, and a root moves only when its unit restarts.
+    run = tuple(tree.link(paths.invocation_link(unit)) for unit in kubelet.UNITS)
+    read = _configured_roots if any(run) else _configured_roots.__wrapped__
+    return {DEFAULT_KUBELET_ROOT, *read(tree, run), *_roots_in(" ".join(kubelet_command(tree)))}
+
+
+@lru_cache(maxsize=1)
+def _configured_roots(tree: Tree, run: object) -> set[str]:
     snapshot = Snapshot()
     kubelet.collect(snapshot, tree)
     services = filter(None, (Service.read(snapshot, unit) for unit in kubelet.UNITS))
-    texts += [*(" ".join(service.command) for service in services), *snapshot.files.values()]
+    return _roots_in(*(" ".join(s.command) for s in services), *snapshot.files.values())
+
+
+def _roots_in(*texts: str) -> set[str]:
     named = re.findall(r"""root[-_]dir[= ]["']?(/[^\s"',\]*]+)""", "\n".join(texts))
-    return {DEFAULT_KUBELET_ROOT, *(root.rstrip("/") for root in named)}
+    return {root.rstrip("/") for root in named}
 
 
 def _gpu_name(name: str) -> str:

@@ -169,6 +169,8 @@ class Kubelet:
                 value, (dict, type(None))
             ):
                 raise NodetuneError(f"{key} in {path} is not a table")
+            if key == "enforceNodeAllocatable" and not isinstance(value or [], list):
+                raise NodetuneError(f"{key} in {path} is not a list")
         return table
 
     def checkpoint(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
 from nodetune.model.reads import Reads
-from nodetune.model.service import Service, flag_pairs, parse_flags
+from nodetune.model.service import Service, flag_pairs
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
 from nodetune.platforms.kubelet.documents import collect_drop_ins, drop_ins_below, read_yaml
@@ -23,8 +23,9 @@ _FIRST_WITH_DROP_INS = (1, 32)
 _PATH = r"""["']?([\w/.~][^\s"',\]}]*)"""
 _DATA_DIR = re.compile(rf"""(?:^|[\s{{,"'])(?:data-dir|d)["']? *:\s*{_PATH}""")
 _KUBELET_PATH = re.compile(
-    rf"""(?<!\w)(config|config-dir|root[-_]dir)(?:[+-]?=|["']?\s*(?:,|\n *-)\s*){_PATH}"""
+    rf"""(?<!\w)(?<!\w-)(config|config-dir|root[-_]dir)(?:[+-]?=|["']?\s*(?:,|\n *-)\s*){_PATH}"""
 )
+_ENDPOINT, _DOCKER_SOCKET = "container-runtime-endpoint", "/run/k3s/cri-dockerd/cri-dockerd.sock"
 _COPIES = {"config": "10-cli-config.conf", "config-dir": "20-cli-config-dir"}
 
 
@@ -76,8 +77,11 @@ class _Rancher(Flavour):
                 collect_checkpoints(snapshot, tree, {"root-dir": path})
 
     def arguments(self, snapshot: Snapshot, service: Service) -> Arguments:
-        given = self._kubelet_arguments(snapshot, service)
-        return [*(pair for pair in given if pair[0] not in _COPIES), ("config-dir", self.drop_ins)]
+        given = (p for p in self._kubelet_arguments(snapshot, service) if p[0] not in _COPIES)
+        own = self._own_flags(snapshot, service)
+        endpoint = _DOCKER_SOCKET if is_true(own.get("docker")) else own.get(_ENDPOINT)
+        external = [(_ENDPOINT, endpoint)] if endpoint else []
+        return [*external, *given, ("config-dir", self.drop_ins)]
 
     def argument_files(self, snapshot: Snapshot, service: Service) -> list[str]:
         return [*self._config_files(snapshot, service), *super().argument_files(snapshot, service)]
@@ -100,11 +104,7 @@ class _Rancher(Flavour):
             return [f"{self.name} takes its --config from a URL, which nodetune cannot read"]
         if (self._choose_data_dir(service, named) or self._data_dir) != self._data_dir:
             return [f"cannot follow data-dir in {files}; write it once, as a plain path"]
-        switches = [
-            *options.get("disable-agent", []),
-            parse_flags(service.command).get("disable-agent"),
-        ]
-        if any(value == "" or is_true(value) for value in switches):
+        if is_true(self._own_flags(snapshot, service).get("disable-agent")):
             return [f"{self.name} runs no kubelet, since it has disable-agent"]
         has_written = snapshot.matching(f"{self.drop_ins}/00-{self.name}-*")
         if not has_written and (kubelet.version or (0, 0)) < _FIRST_WITH_DROP_INS:
@@ -143,6 +143,11 @@ class _Rancher(Flavour):
                     raise NodetuneError(f"{key} in {path} should hold text such as max-pods=50")
                 options[name] = [*(options.get(name, []) if name != key else []), *values]
         return options
+
+    def _own_flags(self, snapshot: Snapshot, service: Service) -> dict[str, str]:
+        options = self._options(snapshot, service).items()
+        scalars = {k: str(v[-1]) for k, v in options if v and isinstance(v[-1], (str, int))}
+        return {**scalars, **{k: v or "true" for k, v in flag_pairs(service.command)}}
 
     def _kubelet_arguments(self, snapshot: Snapshot, service: Service) -> Arguments:
         command = re.sub("\0(--?kubelet-arg)\0", "\0\\1=", "\0".join(service.command))
