@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from nodetune.model import paths
+from nodetune.node.pre_start import judge
 from nodetune.report.status import Status
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
 from tests.stand_ins.starts import MEMORY_CHECKPOINT, Starts
@@ -88,6 +89,38 @@ def test_a_drop_in_folder_of_the_users_outlasts_our_settings(node, starts):
     node.write("/etc/site/10-site.conf", ENFORCED)
     node.write(ARGS, "KUBELET_EXTRA_ARGS=--config-dir=/etc/site\n")
     assert starts.restart()["kubeReservedCgroup"] == "/runtime"
+
+
+def test_our_folder_stays_where_the_join_names_it(node, starts):
+    named = "--config-dir=/etc/kubernetes/kubelet.conf.d"
+    node.write("/var/lib/kubelet/kubeadm-flags.env", f"KUBELET_KUBEADM_ARGS={named}\n")
+    node.write(KUBELET_CONFIG, ENFORCED)
+    starts.flags += (named,)
+    assert (policy(starts.restart()), starts.tries) == ("none", 1)
+
+
+def test_k3s_is_judged_at_its_first_start_and_again_with_a_new_configuration(node):
+    node.stop("kubelet.service")
+    node.write(f"{UNITS}/k3s.service", "[Service]\nExecStart=/usr/local/bin/k3s server\n")
+    node.path(paths.enabling_link("k3s.service")).symlink_to(f"{UNITS}/k3s.service")
+    node.facts |= {"nri": "on", "kubelet_version": "k3s version v1.33.1+k3s1"}
+    node.apply()
+    assert node.path(f"{paths.UNIT_FOLDER}/k3s.service.d/zzz-nodetune-start.conf").exists()
+    starts = Starts(node)
+    starts.restart("k3s.service")
+    [drop_in] = node.path("/var/lib/rancher").rglob("*nodetune.conf")
+    assert starts.left_out() == ""
+    node.write("/etc/rancher/k3s/config.yaml", "kubelet-arg: [cpu-manager-policy=none]\n")
+    starts.restart("k3s.service")
+    assert ("/etc/rancher/k3s/config.yaml" in starts.left_out(), drop_in.exists()) == (True, False)
+
+
+def test_a_runtime_that_keeps_exiting_starts_without_our_key(node, starts):
+    node.write(f"{paths.STARTS}/containerd.service.exits", "1\n2\n")
+    platform, root = starts.platform(), str(node.root)
+    judge(platform, "containerd.service", node.executor(), lambda _: "containerd: no NRI", root)
+    assert "nri" not in node.read("/etc/containerd/config.toml")
+    assert "/etc/containerd/config.toml (containerd: no NRI)" in starts.left_out()
 
 
 def test_under_pods_what_was_left_out_waits(node, starts):

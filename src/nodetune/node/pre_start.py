@@ -49,6 +49,10 @@ def judge(
     decision = pre_start.decide(node, node.plan, unit, _exits(node, unit, log_of, root))
     if decision.changes:
         executor.execute(decision.changes)
+    kubelet = node.after(decision.changes).kubelet if decision.left_out else None
+    if kubelet and kubelet.flags.get("config-dir"):
+        # It went with our drop-in, and the kubelet exits on a folder that is missing.
+        os.makedirs(root + kubelet.drop_in_folder, exist_ok=True)
     record(unit, decision, root)
     for line in (*decision.changes, *decision.left_out):
         print(line)
