@@ -69,6 +69,24 @@ def test_a_pod_is_idle_only_over_a_whole_window_by_peak_and_mean(figures, expect
     assert reason(figures) == expected
 
 
+@pytest.mark.parametrize("idle_s", [60, 300, 600])
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        (quiet, None),
+        (lambda age: {"pcie_busy": None}, "cpu-bound"),
+        (lambda age: {"pcie_busy": 3}, "cpu-bound"),
+        (lambda age: {"cpu_cores": 6}, "cpu-bound"),
+        (lambda age: {"gpu_peak": 8 * (age == 200)}, "cpu-bound"),
+    ],
+)
+def test_a_server_whose_one_thread_spins_is_idle_and_preprocessing_is_not(idle_s, more, expected):
+    def figures(age):
+        return {"cpu_busy": 100, "cpu_cores": 1, "pcie_busy": 0, **more(age)}
+
+    assert reason(figures, policy=replace(POLICY, idle_s=idle_s)) == expected
+
+
 def test_every_one_of_its_gpus_must_be_seen_idle():
     assert reason(quiet, quiet) is None
     assert reason(quiet, lambda age: {"gpu_busy": 50}) == "busy"

@@ -13,6 +13,7 @@ from nodetune.cluster.fetching import Fetcher
 from nodetune.cluster.objects import Node
 from nodetune.cluster.sources import NodeSamplers, Prometheus
 from nodetune.errors import InputError, NodetuneError
+from nodetune.model.gpu import Sample
 from tests.stand_ins.proxy import http_server
 
 
@@ -50,6 +51,12 @@ def test_a_pod_stops_being_idle_as_soon_as_its_samples_go_wrong(small, figures):
         lambda report: report["gpus"][0].update(memory_total_mib="16Gi"),
         lambda report: report["gpus"][0]["pods"][0].update(since_s=None),
         lambda report: report["gpus"][0]["samples"].append([0]),
+        lambda report: report["gpus"][0]["samples"].append(
+            Sample(0, memory_mib_of_pods={"a": "b"})
+        ),
+        lambda report: report.update(
+            columns=["time_s"], gpus=[{"uuid": "", "pods": [], "samples": [[0]] * 100_001}]
+        ),
         lambda report: "[" * 100_000,
         lambda report: b"\xff\xfe",
     ],

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from nodetune.cluster.objects import Pod, Raw
-from nodetune.cluster.usage import Span, adjoins, average, other_bottleneck
-from nodetune.diagnosis import IDLE_PEAK, STARVED_WAIT
+from nodetune.cluster.usage import Span, adjoins, average, other_bottleneck, verdict_of
+from nodetune.diagnosis import CPU_BOUND, IDLE, IDLE_PEAK, STARVED_WAIT
 
 PREFIX = "reclaim-idle-resource.scheduling.x-k8s.io/"
 PEAK_ANNOTATION = "nodetune.io/gpu-idle-peak-threshold"
 LONGEST_WINDOW_S = 86400
+# The diagnosis needs over 5 minutes to tell a thread that spins from one that prepares a batch.
+DIAGNOSED_S = 315
+_BUSY_THREAD = 50
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,8 @@ def why_not_idle(
         return "unmeasured: its samples do not cover the window"
     if any(math.isnan(span.cpu_wait) for span in window):
         return "unmeasured: its CPU wait is unknown, so it may be starved"
-    if verdict := other_bottleneck(window):
+    verdict = other_bottleneck(window)
+    if verdict and not (verdict == CPU_BOUND and _only_spins(spans, policy)):
         return f"{verdict}: it is at work off the GPU"
     cpu = 100 * average(_last(spans, policy.cpu_idle_s), "cpu_cores") if policy.cpu_idle_s else 0
     return None if cpu <= policy.cpu_mean else f"busy: it uses {cpu:.0f}% of a CPU"
@@ -100,6 +104,12 @@ def may_evict(preemptor: Pod, pod: Pod, policy: Policy, now_s: float) -> bool:
         return False
     served = 0 <= policy.toleration_s <= now_s - (pod.scheduled_s or now_s)
     return served or preemptor.priority >= policy.waiving_priority
+
+
+def _only_spins(spans: Sequence[Span], policy: Policy) -> bool:
+    longer = _last(spans, max(policy.idle_s, DIAGNOSED_S))
+    # A thread that began its work lately would be averaged away.
+    return min(span.cpu_busy for span in longer) >= _BUSY_THREAD and verdict_of(longer) == IDLE
 
 
 def _last(spans: Sequence[Span], seconds: float) -> list[Span]:

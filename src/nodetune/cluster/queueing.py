@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from nodetune.cluster.scaling import Signal
@@ -36,13 +36,22 @@ class _Round(NamedTuple):
     complete: bool  # every ready replica answered
 
 
+class _Backlog(NamedTuple):
+    """A stretch in which one replica always had requests waiting, and finished some."""
+
+    end_s: float
+    seconds: float
+    finished: float
+
+
 class QueueHistory:
     """A workload's recent arrivals, and what one replica finishes when it has a backlog."""
 
     def __init__(self) -> None:
         self._last: dict[str, Queue] = {}
         self._rounds = deque[_Round]()
-        self._backlogs = deque[tuple[float, float]](maxlen=200)  # the time, and requests a second
+        self._backlogs = deque[_Backlog](maxlen=200)
+        self._unfinished_s: dict[str, float] = {}  # how long each has had a backlog in vain
         self._now_s = self._end_s = -math.inf
         self._counted = False
 
@@ -50,7 +59,8 @@ class QueueHistory:
         """Take a reading of each ready replica, with None for one that did not answer."""
         self._now_s = now_s
         known = {name: queue for name, queue in queues.items() if queue}
-        arrived = sum(self._arrived(self._last.get(name), queue) for name, queue in known.items())
+        arrived = sum(self._arrived(name, queue) for name, queue in known.items())
+        self._unfinished_s = {name: s for name, s in self._unfinished_s.items() if name in queues}
         self._last = {name: was for name, was in self._last.items() if name in queues} | known
         if known:
             self._counted = all(queue.finished is not None for queue in known.values())
@@ -65,7 +75,7 @@ class QueueHistory:
             self._end_s = now_s
         while self._rounds and self._rounds[0].end_s < now_s - _KEPT_S:
             self._rounds.popleft()
-        while self._backlogs and self._backlogs[0][0] < now_s - _CAPACITY_KEPT_S:
+        while self._backlogs and self._backlogs[0].end_s < now_s - _CAPACITY_KEPT_S:
             self._backlogs.popleft()
 
     @property
@@ -79,7 +89,7 @@ class QueueHistory:
         if not asked or seen_s < _RISE_S or now_s - rounds[-1].end_s > _RISE_S:
             return Signal(asked, "there are too few readings of its queue")
         if len(self._backlogs) >= _FEWEST_BACKLOGS:
-            capacity = fmean(rate for _, rate in self._backlogs)
+            capacity = _capacity(list(self._backlogs))
             wanted = self._by_capacity(rounds, capacity, asked, wait_s, seen_s)
         else:
             wanted = self._by_concurrency(rounds, asked, seen_s)
@@ -87,22 +97,25 @@ class QueueHistory:
             return Signal(asked, "a replica's queue is unmeasured")
         return wanted
 
-    def _arrived(self, before: Queue | None, after: Queue) -> float:
+    def _arrived(self, name: str, after: Queue) -> float:
+        """Return a replica's arrivals since its last reading, and note any backlog."""
+        before, earlier_s = self._last.get(name), self._unfinished_s.pop(name, 0)
         if not before or before.finished is None or after.finished is None:
             return 0
         finished, seconds = after.finished - before.finished, after.time_s - before.time_s
         if finished < 0 or seconds <= 0:  # the server restarted
             return 0
         # Under a second's worth is no backlog: a server holds some requests back to batch them.
-        if min(before.waiting, after.waiting) > finished / seconds and after.finished:
-            self._backlogs.append((after.time_s, finished / seconds))
+        if min(before.waiting, after.waiting) > finished / seconds:
+            if finished:
+                self._backlogs.append(_Backlog(after.time_s, earlier_s + seconds, finished))
+            else:
+                self._unfinished_s[name] = earlier_s + seconds
         return finished + after.waiting + after.running - before.waiting - before.running
 
     def _by_capacity(
         self, rounds: Sequence[_Round], capacity: float, asked: int, wait_s: float, seen_s: float
     ) -> Signal:
-        if not capacity:
-            return Signal(asked, "it finishes no requests, which more replicas would not cure")
         rate = f"a replica finishes {capacity:.3g} requests a second"
         if (needed := _needed(rounds, capacity, wait_s)) > asked:
             return Signal(needed, f"its requests would wait over {wait_s:g} s, as {rate}")
@@ -125,6 +138,13 @@ class QueueHistory:
             unused = not any(r.arrived or r.running for r in _since(rounds, _FALL_S))
             return Signal(1 if unused else 3 * asked // 4, "it has had no queue for 5 minutes")
         return Signal(asked, "its queue is within bounds")
+
+
+def _capacity(backlogs: Sequence[_Backlog]) -> float:
+    """Return the requests that a replica finishes in a second. A stall counts for little."""
+    longest_s = 4 * median(found.seconds for found in backlogs)
+    seconds = sum(min(found.seconds, longest_s) for found in backlogs)
+    return sum(found.finished for found in backlogs) / seconds
 
 
 def _since(rounds: Sequence[_Round], seconds: float) -> list[_Round]:

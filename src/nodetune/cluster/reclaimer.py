@@ -72,7 +72,9 @@ class Reclaimer:
 
     def _why_not_idle(self, pod: Pod) -> str | None:
         policy = self._cache.policy_of(pod)
-        spans = self._telemetry.spans(pod, policy.window_s) if policy else []
+        spans = (
+            self._telemetry.spans(pod, max(policy.window_s, idleness.DIAGNOSED_S)) if policy else []
+        )
         reason = idleness.why_not_idle(pod, policy, spans, time.time(), self._telemetry.fresh_s)
         if reason or self._telemetry.is_measured(pod):
             return reason

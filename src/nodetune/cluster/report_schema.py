@@ -9,14 +9,15 @@ from nodetune.model.gpu import Gpu, Sample, read_gpus
 
 Amount = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
 _Percent = Annotated[Amount, Field(le=100)]
-_CLOCK_SLACK_S = 5
+_CLOCK_SLACK_S, _MOST_SAMPLES = 5, 100_000
 _TYPES: dict[str, Any] = {
     **{
         name: Amount | None for name, kind in get_type_hints(Sample).items() if kind == float | None
     },
     **dict.fromkeys(("gpu_busy", "gpu_peak", "encoder_busy", "decoder_busy"), _Percent | None),
     "time_s": Amount,
-    "memory_mib_of_pods": dict[str, Amount] | None,
+    "memory_mib_of_pods": Annotated[dict[str, Amount], Field(fail_fast=True)] | None,
+    "clock_reasons": Annotated[list[str], Field(fail_fast=True)] | None,
 }
 _COLUMNS: dict[str, TypeAdapter[Any]] = {
     name: TypeAdapter(list[_TYPES.get(name, kind)])  # type: ignore[arg-type, misc]
@@ -37,7 +38,7 @@ class _Gpu(_Strict):
     uuid: str
     memory_total_mib: Amount | None = None
     pods: list[_Pod] = Field(fail_fast=True)
-    samples: list[list[Any]] = Field(fail_fast=True, max_length=10_000)
+    samples: list[list[Any]] = Field(fail_fast=True)
 
 
 class _Report(_Strict):
@@ -50,6 +51,8 @@ def parse(body: bytes) -> tuple[list[Gpu], float]:
     """Return a node's GPUs and the time by its clock. One bad value refuses the whole answer."""
     document = documents.load(body, "its answer")
     report = _Report.model_validate(document)
+    if sum(len(gpu.samples) for gpu in report.gpus) > _MOST_SAMPLES:
+        raise ValueError(f"its answer has over {_MOST_SAMPLES} samples")
     if any(len(row) != len(report.columns) for gpu in report.gpus for row in gpu.samples):
         raise ValueError("a sample does not have one value for each column")
     gpus = read_gpus(document)

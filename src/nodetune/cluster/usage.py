@@ -118,17 +118,20 @@ def average(spans: Sequence[Span], column: str) -> float:
 
 def other_bottleneck(spans: Sequence[Span]) -> str | None:
     """Return the diagnosis if it names a bottleneck other than the GPU, or else None."""
-    if not spans:
-        return None
+    verdict = verdict_of(spans) if spans else None
+    return verdict if verdict in GPU_IS_NOT_THE_LIMIT else None
+
+
+def verdict_of(spans: Sequence[Span]) -> str:
     # At even steps: spans differ in length, and the diagnosis would take a long one for a hole.
     step_s, samples = (spans[-1].end_s - spans[0].start_s) / _DIAGNOSED_STEPS, []
     for step in range(_DIAGNOSED_STEPS):
         time_s = spans[0].start_s + (step + 0.5) * step_s
         span = spans[bisect_left(spans, time_s, key=lambda span: span.end_s)]
         known = {c: v for c in _MEANS if not math.isnan(v := getattr(span, c))}
+        known["gpu_peak"] = span.peak
         samples.append(Sample(time_s, **known if span.start_s <= time_s else {}))
-    verdict = diagnose(samples).verdict
-    return verdict if verdict in GPU_IS_NOT_THE_LIMIT else None
+    return diagnose(samples).verdict
 
 
 def _with_video_engines(sample: Sample) -> Sample:
