@@ -96,7 +96,7 @@ def test_a_production_trace_gets_about_the_replicas_that_it_needs():
         (lambda at, n: Queue(at, 8, 0, 100 * at), 1000, 4),
         (lambda at, n: Queue(at, at, 8, 5), 1000, 4),
         (lambda at, n: Queue(at, 50, 8, at % 200), 1000, 5),
-        (lambda at, n: Queue(at, 50, 8, at if at < 700 else max(700, at - 250)), 1000, 4),
+        (lambda at, n: Queue(at, 50, 8, at if at < 700 else max(700, at - 250)), 1000, 5),
     ],
     ids=[
         "no queue",

@@ -16,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from nodetune import bundle
+from nodetune.cluster.report_schema import parse
 from nodetune.diagnosis import diagnose, mean
 from nodetune.model import paths
 from nodetune.model.gpu import read_gpus
@@ -57,7 +58,7 @@ def sampling(gpus, monkeypatch):
 
     def until(condition):
         deadline = time.monotonic() + 60
-        while not condition(found := read_gpus(json.loads(json.dumps(taking.report(900))))):
+        while not condition(found := parse(json.dumps(taking.report(900)).encode())[0]):
             assert time.monotonic() < deadline, (taking.problem, found)
             taking.tick()
         return found

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nodetune.cluster.fetching import Fetcher
 from nodetune.model.profile import Gpus, Metrics, Profile
 from nodetune.node import serving
 from nodetune.node.gpu import on_demand
@@ -97,6 +98,9 @@ def test_with_a_certificate_it_answers_only_over_tls(tmp_path, folder, caplog):
     assert scrape(port) == (200, b"{}")
     ca = issue(tmp_path / folder)
     assert scrape(port, ca) == (200, b"{}")
+    (tmp_path / "ca").write_text(ca)
+    by_cluster = Fetcher(token, ca_file=tmp_path / "ca").get(f"https://127.0.0.1:{port}/samples")
+    assert by_cluster.result().body == b"{}"
     with pytest.raises((OSError, http.client.HTTPException)):
         scrape(port)
     profile = Profile(metrics=Metrics(token_file=str(token)), gpu=Gpus(port=port))

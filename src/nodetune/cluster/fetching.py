@@ -87,7 +87,9 @@ class Fetcher:
                 params=query,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 allow_redirects=False,
-                ssl=_context(read_authority(self._ca_file)) if self._ca_file else True,
+                ssl=_trusting(self._ca_file, self._ca_file.stat().st_mtime_ns)
+                if self._ca_file
+                else True,
                 server_hostname=self._server_name,
             ) as response,
         ):
@@ -127,15 +129,16 @@ def read_authority(path: Path) -> str:
     """Read the certificates in a CA file, and nothing else that it holds."""
     try:
         found = tls.certificates(read_text(path, 8, "CA file").encode())
-        _context(found or "none")
+        tls.context(found.encode() or b"none")
     except ssl.SSLError:
         raise InputError(f"{path} must hold a CA's certificate, in PEM") from None
     return found
 
 
 @functools.lru_cache(maxsize=2)
-def _context(authority: str) -> ssl.SSLContext:
-    return tls.context(authority.encode())
+def _trusting(ca_file: Path, modified_ns: int) -> ssl.SSLContext:
+    """Return a context, which is made again when the file changes."""
+    return tls.context(read_authority(ca_file).encode())
 
 
 @functools.cache
