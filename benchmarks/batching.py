@@ -20,7 +20,13 @@ from tests.stand_ins import vllm
 TRACE = Path(__file__).parents[2] / "shared/traces/azure_llm_2023_code_requests.csv"
 WAIT_S, NEARBY_S = 10, 300
 # The card, and how many copies of the trace arrive together, each shifted in time.
-SETUPS = {"A100": (vllm.A100, 1), "L4": (vllm.L4, 1), "A100, 8 copies": (vllm.A100, 8)}
+SETUPS = {
+    "A100": (vllm.A100, 1),
+    "L4": (vllm.L4, 1),
+    "L4, 2 copies": (vllm.L4, 2),
+    "L40S, 3 copies": (vllm.L40S, 3),
+    "A100, 8 copies": (vllm.A100, 8),
+}
 
 
 def read(path: Path, copies: int) -> tuple[list[vllm.Request], float]:

@@ -26,7 +26,7 @@ class Card(NamedTuple):
     teraflops: float
 
 
-A100, L4 = Card(80, 2039, 312), Card(24, 300, 121)
+A100, L4, L40S = Card(80, 2039, 312), Card(24, 300, 121), Card(48, 864, 362)
 
 
 class Request(NamedTuple):
