@@ -10,6 +10,7 @@ import click
 from nodetune.cli import shared
 from nodetune.lab.demo import run_demo
 from nodetune.lab.image import RELEASES
+from nodetune.lab.variants import VARIANTS
 from nodetune.lab.vm import Lab, Spec
 from nodetune.report.text import console, plain
 
@@ -42,6 +43,11 @@ def lab() -> None:
     help="Of Debian.",
 )
 @click.option(
+    "--variant",
+    type=click.Choice(list(VARIANTS)),
+    help="Boot another firmware, boot loader or architecture.",
+)
+@click.option(
     "--image",
     type=shared.PATH,
     metavar="DISK",
@@ -59,6 +65,8 @@ def up(folder: Path, install_packages: bool, **spec: Any) -> None:
     """Boot a node, and write DIR/inventory.py for it."""
     if spec["user_data"] and not spec["image"]:
         raise click.UsageError("--user-data needs --image")
+    if spec["variant"] and (spec["image"] or spec["release"] != Spec.release):
+        raise click.UsageError("--variant cannot be combined with --image or --release")
     node = Lab(folder, Spec(**spec))
     node.up(shared.progress, may_install=install_packages)
     console().print(plain(node.inventory))

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from nodetune.errors import NodetuneError
@@ -20,34 +20,45 @@ _PACKAGES = (
     "systemd-sysv,udev,dbus,linux-image-cloud-amd64,grub-pc-bin,grub2-common,openssh-server,"
     "python3,containerd,runc,irqbalance,iproute2,iptables,kmod,procps,sudo,busybox-static"
 )
-_DISK_MIB = 4096
-_INSTALL_DEADLINE_S = 900
+DISK_MIB = 4096
+_INSTALL_DEADLINE_S = 1800
 
 
 def base_image(release: str, extra_packages: Sequence[str], progress: Progress) -> Path:
     """Return the folder that holds disk.raw, and the SSH keys that go with it."""
+    packages = ",".join([_PACKAGES, *extra_packages])
+    name = f"lab-{_recipe_hash(release, packages)}"
+    return cached(name, lambda work: _build(work, release, packages, progress))
+
+
+def cached(name: str, build: Callable[[Path], None]) -> Path:
+    """Return the cache's folder `name`. If it is new, `build(work)` first fills work/image."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nodetune"
     cache.mkdir(parents=True, exist_ok=True, mode=0o700)
-    packages = ",".join([_PACKAGES, *extra_packages])
-    image = cache / f"lab-{_recipe_hash(release, packages)}"
-    with (cache / "lock").open("w") as lock:
+    image = cache / name
+    with (cache / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not image.exists():
-            work = cache / "building"
+            work = cache / f"{name}.building"
             shutil.rmtree(work, ignore_errors=True)
             (work / "image").mkdir(parents=True)
-            _build(work, release, packages, progress)
+            build(work)
             (work / "image").rename(image)
             shutil.rmtree(work)
     return image
 
 
+def digest(settings: str, files: Iterable[Path]) -> str:
+    recipe = hashlib.sha256(settings.encode())
+    for path in files:
+        recipe.update(path.name.encode() + path.read_bytes())
+    return recipe.hexdigest()[:12]
+
+
 def _recipe_hash(release: str, packages: str) -> str:
-    digest = hashlib.sha256(f"{release} {_KUBERNETES} {packages} {_DISK_MIB}".encode())
     # pip leaves a __pycache__ among them.
-    for path in sorted(filter(Path.is_file, _GUEST_FILES.iterdir())):
-        digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()[:12]
+    files = sorted(filter(Path.is_file, _GUEST_FILES.iterdir()))
+    return digest(f"{release} {_KUBERNETES} {packages} {DISK_MIB}", files)
 
 
 def _build(work: Path, release: str, packages: str, progress: Progress) -> None:
@@ -70,23 +81,30 @@ def _build(work: Path, release: str, packages: str, progress: Progress) -> None:
     progress("Building the lab image: writing the disk")
     disk = work / "image/disk.raw"
     with disk.open("wb") as sparse:
-        sparse.truncate(_DISK_MIB << 20)
+        sparse.truncate(DISK_MIB << 20)
     run("sfdisk", "--quiet", disk, stdin="start=1MiB, type=83, bootable\n")
-    run("fakeroot", "sh", _GUEST_FILES / "write-disk.sh", f"{_DISK_MIB - 1}M", cwd=work)
+    run("fakeroot", "sh", _GUEST_FILES / "write-disk.sh", f"{DISK_MIB - 1}M", cwd=work)
 
     progress("Building the lab image: booting it to install GRUB")
-    _run_setup_in_guest(work, disk)
+    options = [*qemu.virtio_disk(disk, "raw"), *kernel_and_initrd(work / "root/boot")]
+    run_in_guest(work, qemu.X86_BIOS, options, "/dev/vda1", "/lab-setup/setup.sh")
 
 
-def _run_setup_in_guest(work: Path, disk: Path) -> None:
+def kernel_and_initrd(boot: Path) -> list[str]:
+    options = ["-kernel", str(next(boot.glob("vmlinuz-*")))]
+    for initrd in boot.glob("initrd*"):
+        options += ["-initrd", str(initrd)]
+    return options
+
+
+def run_in_guest(work: Path, board: qemu.Board, options: list[str], root: str, shell: str) -> None:
+    """Boot a kernel directly, with sh as PID 1. `shell` is its arguments."""
     console = work / "console.log"
-    boot = work / "root/boot"
-    arguments = "root=/dev/vda1 rw console=ttyS0 mitigations=off quiet panic=-1"
+    arguments = f"root={root} rootwait rw console={board.console} mitigations=off quiet panic=-1"
     command = [
-        *qemu.machine(disk, "raw", console),
-        *("-smp", "1", "-no-reboot"),
-        *("-kernel", str(next(boot.glob("vmlinuz-*"))), "-initrd", str(next(boot.glob("initrd*")))),
-        *("-append", f"{arguments} init=/bin/sh -- /lab-setup/setup.sh"),
+        *qemu.machine(board, console),
+        *("-smp", "1", "-no-reboot", *options),
+        *("-append", f"{arguments} init=/bin/sh -- {shell}"),
     ]
     try:
         subprocess.run(command, timeout=_INSTALL_DEADLINE_S, check=True, stdin=subprocess.DEVNULL)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nodetune.errors import NodetuneError
+from nodetune.lab.qemu import Board
 
 Progress = Callable[[str], None]
 
@@ -29,16 +30,19 @@ _PACKAGE_OF_PROGRAM = {
 }
 
 
-def ensure_installed(progress: Progress, *, may_install: bool) -> None:
+def ensure_installed(board: Board, progress: Progress, *, may_install: bool) -> None:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise NodetuneError("the lab runs only on x86-64 Linux")
+    needed = {**_PACKAGE_OF_PROGRAM, board.program: board.package}
     missing = [
         package
-        for program, package in _PACKAGE_OF_PROGRAM.items()
+        for program, package in needed.items()
         if not shutil.which(program, path=_SEARCH_PATH)
     ]
     if not DEBIAN_KEYRING.exists():
         missing.append("debian-archive-keyring")
+    if board.uefi and not board.uefi.code.exists():
+        missing.append(board.uefi.package)
     if not missing:
         return
     if not (may_install and shutil.which("apt-get")):

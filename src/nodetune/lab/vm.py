@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,10 +16,11 @@ from nodetune.lab import qemu, tools
 from nodetune.lab.access import HOST, Access
 from nodetune.lab.image import RELEASES, base_image
 from nodetune.lab.tools import Progress
+from nodetune.lab.variant_image import variant_image
+from nodetune.lab.variants import KUBELET_ANSWERS, VARIANTS
 
 _BOOT_DEADLINE_S = 600
 _PROGRESS_EVERY_S = 20
-_KUBELET_ANSWERS = "busybox wget -q -O- http://127.0.0.1:10248/healthz", "the kubelet"
 # Its kubelet may be waiting to join a cluster.
 _HAS_STARTED = (
     "timeout 20 systemctl is-system-running --wait | grep -E 'running|degraded'",
@@ -30,6 +32,7 @@ _HAS_STARTED = (
 class Spec:
     release: str = RELEASES[0]
     packages: tuple[str, ...] = ()  # beside the usual ones
+    variant: str | None = None  # a name in VARIANTS, in place of the two above
     image: Path | None = None  # a disk to boot in place of the lab's own; it is never written to
     user_data: Path | None = None  # for that disk's cloud-init
     sockets: int = 2
@@ -45,6 +48,9 @@ class Lab:
         self.console = self.folder / "console.log"
         self.disk = self.folder / "disk.qcow2"
         self._pid_file = self.folder / "qemu.pid"
+        self._uefi_variables = self.folder / "uefi-variables.fd"
+        self._variant = VARIANTS[self.spec.variant] if self.spec.variant else None
+        self._board = self._variant.board if self._variant else qemu.X86_BIOS
 
     def up(self, progress: Progress, *, may_install: bool = False) -> None:
         if self._pid() is not None:
@@ -52,7 +58,7 @@ class Lab:
             return
         if self.inventory.exists() and not self.disk.exists():
             raise InputError(f"{self.inventory} is not the lab's", hint="choose another --dir")
-        tools.ensure_installed(progress, may_install=may_install)
+        tools.ensure_installed(self._board, progress, may_install=may_install)
         backing = self.spec.image or self._base_image(progress) / "disk.raw"
         if backing.resolve() == self.disk:
             raise InputError(f"{backing} would be overwritten", hint="choose another --dir")
@@ -61,23 +67,27 @@ class Lab:
         tools.run(
             "qemu-img", "create", "-f", "qcow2", "-F", kind, "-b", backing.resolve(), self.disk
         )
+        if uefi := self._board.uefi:
+            shutil.copyfile(uefi.variables, self._uefi_variables)
         self.power_on(progress)
 
     def power_on(self, progress: Progress) -> None:
-        spec, port, key_options = self.spec, _free_port(), []
+        spec, board, port, key_options = self.spec, self._board, _free_port(), []
         try:
             if spec.image:
                 key_options = self._access.set_up_for_custom_image(port, spec.user_data)
             else:
                 self._access.set_up_for_base_image(self._base_image(progress), port)
-            progress(f"Booting the lab node ({'KVM' if qemu.kvm_works() else 'emulated'})")
+            progress(f"Booting the lab node ({'KVM' if qemu.kvm_works(board) else 'emulated'})")
             cache = "writeback" if spec.syncs else "unsafe"
             tools.run(
-                *qemu.machine(self.disk, "qcow2", self.console, cache),
-                *(*qemu.topology(spec.sockets), *qemu.devices(port), *key_options),
+                *(*qemu.machine(board, self.console), *qemu.virtio_disk(self.disk, "qcow2", cache)),
+                *(qemu.flash(board.uefi.code, self._uefi_variables) if board.uefi else []),
+                *(*qemu.topology(board, spec.sockets), *qemu.devices(port), *key_options),
                 *("-daemonize", "-pidfile", self._pid_file),
             )
-            self.wait_until(*(_HAS_STARTED if spec.image else _KUBELET_ANSWERS), progress)
+            ready = self._variant.ready if self._variant else KUBELET_ANSWERS
+            self.wait_until(*(_HAS_STARTED if spec.image else ready), progress)
         except BaseException:
             self.down(keep_console=True)
             raise
@@ -94,7 +104,8 @@ class Lab:
         if not self.disk.exists():
             return
         self._access.remove()
-        for path in [self._pid_file, self.disk] + ([] if keep_console else [self.console]):
+        files = [self._pid_file, self.disk, self._uefi_variables]
+        for path in files if keep_console else [*files, self.console]:
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
@@ -142,6 +153,8 @@ class Lab:
         return pid if bytes(self._pid_file) in arguments else None
 
     def _base_image(self, progress: Progress) -> Path:
+        if self._variant:
+            return variant_image(self._variant, progress)
         return base_image(self.spec.release, self.spec.packages, progress)
 
 
