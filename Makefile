@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-lab lint
+.PHONY: demo test test-lab test-matrix lint
 
 demo: $(READY)
 	$(BIN)/nodetune lab demo --install-packages
@@ -14,6 +14,9 @@ test: $(READY)
 SCENARIOS ?= lab
 test-lab: $(READY)
 	$(BIN)/pytest -m $(SCENARIOS) -v -rP tests/lab
+
+test-matrix:
+	$(MAKE) test-lab SCENARIOS=matrix
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -70,6 +70,10 @@ def manifest(
     }
 
 
+def statuses(result):
+    return {check["id"]: check["status"] for check in result["checks"]}
+
+
 class LabNode(Lab):
     program = (sys.executable, "-m", "nodetune.cli")
 

@@ -1,11 +1,7 @@
 """Nodes other than Debian 13 laid out by kubeadm."""
 
 from tests.lab import nodeadm_layout
-from tests.lab.node import FINGERPRINT
-
-
-def statuses(result):
-    return {check["id"]: check["status"] for check in result["checks"]}
+from tests.lab.node import FINGERPRINT, statuses
 
 
 def test_debian_12_is_tuned_and_verified_without_nri(boot):

@@ -20,6 +20,8 @@ TOML
 mount_esp /dev/vda2
 rm -r /boot/grub/i386-pc
 # No firmware runs now. At the first boot, shim's fallback makes the firmware's entry for Debian.
-grub-install --target=x86_64-efi --uefi-secure-boot --no-nvram --force-extra-removable
+grub-install --target=x86_64-efi --uefi-secure-boot --no-nvram --force-extra-removable \
+    --bootloader-id=debian
+cp /boot/efi/EFI/debian/fbx64.efi /boot/efi/EFI/BOOT
 update-grub
 finish /boot/efi
