@@ -1,12 +1,14 @@
 """The lab's variants. On each, the tests are steps, in order, on one node."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
 
 from nodetune.lab.variants import VARIANTS
 from nodetune.model.cpuset import CpuSet
-from tests.lab.node import statuses
+from tests.lab.node import LabNode, statuses
 
 pytestmark = pytest.mark.matrix
 
@@ -22,7 +24,7 @@ LOADER = "tail -c +5 /sys/firmware/efi/efivars/LoaderInfo-* | tr -d '\\0'"
 IDENTITY = {
     "uefi": {
         SECURE_BOOT: r"^ *1$",
-        "efibootmgr": r"(?s)BootCurrent: (\w+).*Boot\1[^\n]*shimx64",
+        "efibootmgr": r"(?s)BootOrder: (\w+).*Boot\1[^\n]*shimx64",
         "containerd --version": r" v?2\.\d",
         "slurmd -V": "slurm",
     },
@@ -43,12 +45,15 @@ JOB = "timeout 200 srun --exclusive --chdir=/ grep Cpus_allowed_list /proc/self/
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def lab(boot, request):
-    node = boot(variant=request.param, sockets=1, syncs=True)
+    """A new node, or the one in NODETUNE_LAB_DIR, whose variant `-k` must then select."""
+    folder = os.environ.get("NODETUNE_LAB_DIR")
+    node = LabNode(Path(folder)) if folder else boot(variant=request.param, sockets=1)
     node.variant = VARIANTS[request.param]
     wait_until_ready(node)
     node.untuned_files, node.untuned_arguments = node.run(FILES), arguments(node)
     yield node
-    node.cut_power()
+    if not folder:
+        node.cut_power()
 
 
 def wait_until_ready(lab):
@@ -84,7 +89,10 @@ def test_an_argument_that_panics_falls_back_to_the_old_ones(lab):
     finally:
         lab.run("find /etc/default -name grub -exec sed -i 's/^#NODETUNE/NODETUNE/' {} +")
     assert "back on the old ones" in error
-    assert lab.console.read_text(errors="replace").count("syncing: Attempted to kill init") == 1
+    console = lab.console.read_text(errors="replace")
+    assert console.count("syncing: Attempted to kill init") == 1
+    # The lab's own panic=1 would hide a trial that had not set its own.
+    assert console.count("Rebooting in 10 seconds") == 1
     assert set(arguments(lab)) ^ set(lab.untuned_arguments) == {"nodetune.fallback"}
 
 
