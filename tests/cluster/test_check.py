@@ -349,6 +349,7 @@ def test_custom_objects_are_judged_or_named(nodetune, tmp_path):
         (workloads.read_pods, "[" * 200_000, "nested over 100"),
         (workloads.read_pods, "- " * 200_000, "nested over 100"),
         (workloads.read_pods, "a: *b", "undefined alias"),
+        (node_groups.read, "{kind: NodePool, metadata: , spec: {template: {}}}", "lacks 'name'"),
         (node_groups.read, "kind: Provisioner", "has no node group"),
         (node_groups.read, "groups: []", "has no node group"),
         (node_groups.read, "nodeGroups: [{}]", "lacks 'name'"),

@@ -12,7 +12,9 @@ import time
 
 import pytest
 
-from nodetune.diagnosis import diagnose, mean
+from nodetune.diagnosis import diagnose, health, mean
+from nodetune.model.gpu_health import HealthReport
+from nodetune.node.gpu.examination import examine
 from nodetune.node.gpu.sampler import Sampler
 from tests.stand_ins import checkpoints
 from tests.stand_ins.nvml import StandInGpus
@@ -42,6 +44,16 @@ def nvidia_smi(field):
     return subprocess.check_output(query, text=True).strip()
 
 
+def test_a_working_gpu_has_no_fault_and_agrees_with_nvidia_smi():
+    report = HealthReport.read(examine())
+    print(report)
+    gpu = report.gpus[0]
+    assert (health.faults([gpu.pci], report), gpu.errors) == ([], {})
+    assert gpu.link_width == int(nvidia_smi("pcie.link.width.current"))
+    counted = nvidia_smi("ecc.errors.uncorrected.volatile.total")
+    assert gpu.uncorrected_errors == (int(counted) if counted.isdecimal() else None)
+
+
 @pytest.mark.parametrize(
     ("verdict", "step"),
     [
@@ -69,6 +81,7 @@ def test_a_real_workload_gets_its_verdict(tmp_path, verdict, step):
             workload.kill()
             sampler.close()
     columns = ("gpu_busy", "dram_busy", "pcie_busy", "cpu_busy", "clock_limited", "sm_clock_mhz")
+    columns += ("gpu_peak", "memory_busy", "encoder_busy", "power_limit_w", "lost")
     print(gpu.name, json.dumps({column: mean(gpu.samples, column) for column in columns}))
     assert [pod.name for pod in gpu.pods] == ["trainer"]
     assert gpu.samples[-1].memory_used_mib == pytest.approx(used_mib, rel=0.05)

@@ -8,7 +8,7 @@ from nodetune.cluster import instances
 from nodetune.cluster.fit import Shape
 from nodetune.cluster.group import ARCH, OF_ANY_NODE, OF_RUNNING_NODES, OS, ZONE, Group, read_taints
 from nodetune.cluster.instances import TYPE_LABEL
-from nodetune.cluster.objects import GPU, Raw, Requirement, Term, milli
+from nodetune.cluster.objects import GPU, Raw, Requirement, Term, milli, text
 
 _AUTO_MODE, _CAPACITY_TYPE = "eks.amazonaws.com", "karpenter.sh/capacity-type"
 # The domain of a provider's labels, by the kind of its node class.
@@ -34,7 +34,9 @@ _CRITICAL_ONLY = {"key": "CriticalAddonsOnly", "effect": "NoSchedule"}
 
 
 def read(pool: Raw, node_classes: Mapping[str, Raw]) -> Group:
-    name, template = pool["metadata"]["name"], pool["spec"]["template"]
+    name, template = text((pool["metadata"] or {}).get("name")), pool["spec"]["template"]
+    if not name:
+        raise KeyError("name")
     spec = template.get("spec") or {}
     reference = spec.get("nodeClassRef") or {}
     own = Requirement.equal((template.get("metadata") or {}).get("labels"))
