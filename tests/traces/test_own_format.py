@@ -75,6 +75,11 @@ def test_a_missing_column_is_named_with_what_records_it(judged):
     assert "`nodetune gpu diagnose INVENTORY` records" in gpu["advice"]
 
 
+def test_a_column_of_the_users_own_is_ignored_whatever_its_name(judged):
+    rows = "".join(f"{at},0,40,,,,,mains\n" for at in range(9))
+    assert judged(HEADER.replace("\n", ",power\n") + rows)["0"]["mean_busy_percent"] == 40
+
+
 def test_a_window_is_the_end_of_a_trace(judged):
     rows = "".join(f"{at},0,{at // 2000 * 50},,,,\n" for at in range(4000))
     assert judged(HEADER + rows, "--window=1500")["0"]["mean_busy_percent"] == 50

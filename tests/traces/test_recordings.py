@@ -81,6 +81,11 @@ FORMATS = {
         columns("ts,gpu0_util,gpu1_util,gpu0_mem", "{at},{},{},900"),
     ),
     "smi, under a title": ("{}", "GPU utilization\n\n" + SMI.replace(" %", "\xa0%")),
+    "script, numbered rows": ("{}", rows("id,gpu,index,gpu_util", "{at}{gpu},T4,{gpu},{busy}")),
+    "script, a row for each figure": (
+        "{}",
+        rows("ts,gpu,metric,value", "{at},{gpu},gpu_util,{busy}\n{at},{gpu},fan,99"),
+    ),
     "dmon": ("{}", rows(DMON, DMON_ROW, repeat=True)),
     "dmon, dated": (
         "{}",

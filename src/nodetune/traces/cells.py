@@ -84,5 +84,5 @@ def moment(cell: str, day_first: bool | None = None) -> float:
             tzinfos=lambda name, offset: offset or UTC,
         )
         return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         raise ValueError(f"which is not a time; {advice}") from None

@@ -66,6 +66,8 @@ def _read_long(table: Table, clock: times.Times, recording: Series, positions: l
         for cells, within in rows.groups(batch, *positions):
             labels = {table.names[at]: cell for at, cell in zip(positions, cells, strict=True)}
             legend = next((labels[name] for name in _SERIES_NAMES if name in labels), "")
+            if legend and gpu_of(labels).name != UNNAMED:  # so the legend names the figure
+                labels["__name__"] = "gpu_busy" if fields.may_be_utilization(legend) else legend
             if found := _series(table, recording, legend, labels | labels_of(legend)):
                 values = rows.figure(batch.only(within), value_at, found[1])
                 recording.add(found[0], moments[within], {found[1].column: values})

@@ -20,6 +20,7 @@ _GPU_NAMES = (
     *("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "device", "id", "serial", "gpu_serial"),
 )
 _HOST_NAMES, _MODEL_NAMES = ("hostname", "host", "node", "instance"), ("name", "gpu_name")
+_STRICT = fields.COLUMNS[:7]  # a user's own column may have the name of a later one
 _LOST = r"(?i)is lost|requires reset"
 MOST_IN_A_ROUND = 16
 SMI = "nvidia-smi's CSV"
@@ -62,7 +63,9 @@ def read(table: Table, recording: Recording) -> Recording:
     for batch in table:
         columns = {}
         for at, field in found.items():
-            columns[field.column] = figure(batch, at, field, strict=is_trace)
+            columns[field.column] = figure(
+                batch, at, field, strict=is_trace and field.column in _STRICT
+            )
             if field.column == "gpu_busy" and (lost := batch.matches(at, _LOST)).any():
                 columns["lost"] = lost
         moments = clock.read(batch) if clock else None
@@ -125,7 +128,7 @@ class _Gpus:
         names, first = table.names, table.first
         self._seen, self._round = 0, 1
         self._host_at = _first_of(names, _HOST_NAMES)
-        self._gpu_at = _first_of(names, _GPU_NAMES)
+        self._gpu_at = _naming_column(table)
         self._part_at = _first_of(names, ("gpu_i_id",))
         self._is_trace = isinstance(recording, Trace)
         if self._is_trace:
@@ -159,6 +162,14 @@ class _Gpus:
             rows = np.arange((index - self._seen) % self._round, len(batch), self._round)
             yield Gpu("", str(index) if self._round > 1 else UNNAMED), rows
         self._seen += len(batch)
+
+
+def _naming_column(table: Table) -> int | None:
+    """Return the column that tells the most GPUs apart, and is not a number for each row."""
+    positions = [table.names.index(name) for name in _GPU_NAMES if name in table.names]
+    counts = {at: len(table.first.distinct(at)) for at in positions}
+    most = max(MOST_IN_A_ROUND, len(table.first) - 1)
+    return max((at for at in positions if counts[at] <= most), key=counts.__getitem__, default=None)
 
 
 def _rows_in_a_round(table: Table, time_at: int | None) -> int:
