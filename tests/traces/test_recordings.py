@@ -86,6 +86,21 @@ FORMATS = {
         "{}",
         rows("ts,gpu,metric,value", "{at},{gpu},gpu_util,{busy}\n{at},{gpu},fan,99"),
     ),
+    "smi, from a terminal": ("{}", f"$ nvidia-smi -l 1\n{SMI}^C\n(base) me@host:~$ ls\n"),
+    "smi, after each date": (
+        "{}",
+        rows("Wed Jan  1 00:00:00 UTC 2025\nindex, utilization.gpu", "{gpu}, {busy}", repeat=True),
+    ),
+    "dmon, from a terminal": ("{}", rows(DMON, DMON_ROW) + "root@node01:~#\n"),
+    "dmon, with commas": (
+        "{}",
+        rows("#Time, gpu, pwr, sm\n#HH:MM:SS, Idx, W, %", "00:00:{at:02}, {gpu}, 250, {busy}"),
+    ),
+    "dmon, GPM": ("{}", rows("# gpu  sm  gract\n# Idx  %  GPM:%", "  {gpu}  -  {busy}")),
+    "dcgmi, stamped by a script": (
+        "GPU {}",
+        rows("1735689600.0,#Entity  GPUTL\n1735689600.0,ID", "{epoch}.1,GPU {gpu}  {busy}"),
+    ),
     "dmon": ("{}", rows(DMON, DMON_ROW, repeat=True)),
     "dmon, dated": (
         "{}",
@@ -121,6 +136,10 @@ FORMATS = {
     "range": ("GPU-{}", answer(matrix() + matrix("DCGM_FI_DEV_GPU_TEMP", 0.5))),
     "range, two pods": ("GPU-{}", answer(matrix(pod="a") + matrix(pod="b"))),
     "range, of a function": ("GPU-{}", answer(matrix(None))),
+    "range, a mean by pod": (
+        "pod-{}/unnamed",
+        answer([{**found, "metric": {"pod": f"pod-{n}"}} for n, found in enumerate(matrix())]),
+    ),
     "range, by promtool": ("GPU-{}", json.dumps(matrix(), indent=2)),
     "two ranges": ("GPU-{}", answer(matrix("DCGM_FI_DEV_POWER_USAGE", 3, 0.3)) + answer(matrix())),
     "grafana": ("GPU {}", columns('"Time","GPU 0","GPU 1"', "2025-01-01 00:00:{at:02},{}%,{}%")),
@@ -190,6 +209,13 @@ def test_the_size_of_a_block_changes_nothing(judged, monkeypatch, kind):
         (columns("Time,GPU 0", "{epoch},{} °C"), "line 2: GPU 0 is '88 °C', which is not a number"),
         (SMI.replace("2025/01/01", "01/02/2025"), "line 2: .* either way round"),
         (SMI.replace("2025/01/01 00:", ""), "line 2: .* not a time"),
+        (rows(DMON, DMON_ROW) + rows("# gpu sm mem enc", "{gpu} 9 5 0"), "another recording"),
+        (
+            rows("time, index, utilization.gpu, fan.speed", "{epoch}, {gpu}, {busy}, 5")
+            + rows("time, index, fan.speed, utilization.gpu", "{epoch}, {gpu}, 5, {busy}"),
+            "line 82: .* another recording",
+        ),
+        (columns("Time,GPUTL,GPUTL,POWER", "{epoch},{},{},70"), "two columns gputl"),
         (answer(matrix())[:-40], "not a whole answer"),
         (answer(matrix(None, 0.01)), "may not be percentages"),
         (answer([]), "JSON, with no GPU utilization"),
@@ -204,6 +230,24 @@ def test_what_cannot_be_judged_is_named(judged, text, cause):
 def test_a_grafana_panel_of_another_figure_is_not_taken_for_utilization(judged):
     with pytest.raises(InputError, match="no GPU utilization"):
         judged(columns("Time,GPU 0", "{epoch},{}"), name="GPU Temperature-data-2025-01-01.csv")
+
+
+def test_grafanas_columns_are_each_a_gpu_even_under_one_title(judged):
+    text = columns("Time,DCGM_FI_DEV_GPU_UTIL,DCGM_FI_DEV_GPU_UTIL", "{epoch},{},{}")
+    assert [*means(judged(text)).values()] == [90, 20]
+    alone = judged(columns("Time,Value", "{epoch},{}"), name="GPU Utilization-data-2025.csv")
+    assert means(alone) == {"Value": 90}
+
+
+def test_a_header_may_be_stamped_like_the_rows_under_it(judged):
+    stamp = "2025-01-01 00:00:{0:02}"
+    each = f"{stamp}, index, utilization.gpu [%]\n{stamp}, 0, 90 %\n"
+    assert means(judged("".join(map(each.format, range(10))))) == {"0": 90}
+
+
+def test_dmons_gpm_figures_are_in_percent_and_mib(judged):
+    found = judged(rows("# gpu  sm  mem  dram  pcirx", "  {gpu}  99  10  85  900"))["0"]
+    assert (found["verdict"], "PCIe in 900 MiB/s" in found["evidence"]) == ("memory-bound", True)
 
 
 def test_what_was_assumed_is_noted(diagnose, tmp_path):

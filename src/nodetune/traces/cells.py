@@ -18,6 +18,7 @@ _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d\d|\d{4})\b")
 TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
 ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b")
 COMPACT = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[_-]?(\d\d)[:_-]?(\d\d)[:_-]?(\d\d)")
+STAMP = re.compile(r".*\d:\d\d:\d\d.*|1\d{9}[\d.]*")
 _ANY_YEAR = datetime(2000, 1, 1)
 
 

@@ -1,10 +1,11 @@
-"""Reads `nvidia-smi dmon` and `dcgmi dmon`, whose columns are set apart by spaces."""
+"""Reads `nvidia-smi dmon` and `dcgmi dmon`, whose columns are set apart by spaces or commas."""
 
 import re
 
+from nodetune.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
-from nodetune.traces.table import Header, Table, Text
+from nodetune.traces.table import OTHER_COLUMNS, SHELL_LINE, Header, Table, Text
 
 # A script may have put the time before each line.
 _HEADER = re.compile(r"(?i)([^#]*)#\s*((?:date\s+)?(?:time\s+)?(?:gpu|entity)\s+(?!pid\b)[\w ]+)")
@@ -19,28 +20,38 @@ _SMI_TITLES = {
     "rxpci": "pcie_rx_mib_s",
     "txpci": "pcie_tx_mib_s",
     "tviol": "clocks_event_reasons.sw_thermal_slowdown",
+    # With --gpm-metrics. DCGM has some of these titles too, for other units.
+    "gract": "gpm.gract",
+    "dram": "dram_busy",
+    "pcirx": "pcie_rx_mib_s",
+    "pcitx": "pcie_tx_mib_s",
 }
 
 
 def read(text: Text) -> Recording | None:
-    lines = (line.expandtabs().strip() for line in text.head[:50])
-    found = ((n, m) for n, line in enumerate(lines, 1) if (m := _HEADER.fullmatch(line)))
-    number, match = next(((n, m) for n, m in found if _has_figures(m[2].split())), (0, None))
+    found = ((n, m) for n, line in enumerate(text.head[:50], 1) if (m := _header(line)))
+    number, match = next(found, (0, None))
     if not match:
         return None
     stamp_words, titles = len(match[1].split()), match[2].split()
     is_smi = "gpu" in titles
     titles = [_SMI_TITLES.get(title, title) if is_smi else title for title in titles]
-    width = len(titles)
+    width, has_commas = len(titles), "," in text.head[number - 1]
 
     def as_csv(line: str) -> str:
+        line = line.replace(",", "  ") if has_commas else line
         *stamp, rest = line.split(None, stamp_words) or [""]
         rest = rest.strip()
         if _NOT_A_ROW.match(rest):
+            if (again := _header(line)) and again[2].split() != match[2].split():
+                raise InputError(f"{text.path} has a second, different header, {OTHER_COLUMNS}")
             return ""
         cells = rest.split()
         if not is_smi and _ENTITY.fullmatch(cells[0]):
             cells[:2] = [" ".join(cells[:2])]
+        # Matching every row would be slow.
+        if (len(cells) != width or "@" in line) and SHELL_LINE.match(line.strip()[:200]):
+            return ""
         if len(cells) > width:  # a value has spaces, as a GPU's name does
             cells = re.split(r"\s{2,}", rest)
         return ",".join([" ".join(stamp).strip("[],"), *cells] if stamp else cells)
@@ -51,7 +62,12 @@ def read(text: Text) -> Recording | None:
     return rows.read(Table(text.path, header, blocks), Recording(text.path, kind))
 
 
+def _header(line: str) -> re.Match[str] | None:
+    match = _HEADER.fullmatch(line.replace(",", " ").expandtabs().strip())
+    return match if match and _has_figures(match[2].split()) else None
+
+
 def _has_figures(titles: list[str]) -> bool:
     """Tell a header from a comment that starts with the word GPU."""
     smi = {*_SMI_TITLES, "fb", "mclk", "sbecc"}
-    return bool(smi & {*titles}) or all(re.fullmatch(r"[A-Z\d_]{3,8}", t) for t in titles[1:])
+    return bool(smi & {*titles}) or all(re.fullmatch(r"[A-Z\d_]{3,}", t) for t in titles[1:])

@@ -43,6 +43,7 @@ _NAMES = {
     Field("gpu_busy"): "utilization.gpu GPUTL DCGM_FI_DEV_GPU_UTIL dcgm_gpu_utilization",
     Field("gpu_busy", 100): "nvidia_smi_utilization_gpu_ratio",
     Field("engine_busy", 100): "GRACT DCGM_FI_PROF_GR_ENGINE_ACTIVE",
+    Field("engine_busy"): "gpm.gract",
     Field("sm_busy", 100): "SMACT DCGM_FI_PROF_SM_ACTIVE",
     Field("dram_busy", 100): "DRAMA DCGM_FI_PROF_DRAM_ACTIVE",
     Field("memory_busy"): "utilization.memory MCUTL DCGM_FI_DEV_MEM_COPY_UTIL",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from nodetune.traces import fields, rows, times
 from nodetune.traces.fields import Field
@@ -28,11 +29,10 @@ def read(text: Text) -> Recording | None:
         # Grafana calls its first column Time, and a legend can be any text.
         below = "".join(text.head[header.line :][:20])
         numbered = all(names[at][-1].isdigit() for at in others)
-        if (
-            is_long
-            or legends
-            or (others and names[time_at] == "time" and (numbered or "%" in below))
-        ):
+        alike = len({names[at] for at in others}) == 1
+        of_gpus = alike and (fields.field_of(names[-1]) or "gpu" in _panel(text.path).lower())
+        is_wide = others and names[time_at] == "time" and (numbered or of_gpus or "%" in below)
+        if is_long or legends or is_wide:
             table = Table(text.path, header, text.blocks(header.line))
             clock = times.Times(table, time_at)
             recording = Series(text.path, "a CSV export of series", clock.clock)
@@ -48,7 +48,7 @@ def _read_wide(table: Table, clock: times.Times, recording: Series, positions: l
     titles = table.header.titles
     series = {at: _series(table, recording, titles[at], labels_of(titles[at])) for at in positions}
     for at in positions:  # one legend may be that of several hosts' GPUs
-        if (found := series[at]) and not labels_of(titles[at]) and titles.count(titles[at]) > 1:
+        if (found := series[at]) and "{" not in titles[at] and titles.count(titles[at]) > 1:
             series[at] = Gpu("", f"{titles[at]} (column {at + 1})"), found[1]
     if TAKEN in recording.notes:
         rows.refuse_ratios(table, *(at for at in positions if series[at]))
@@ -82,10 +82,14 @@ def _series(
     gpu = gpu_of(labels)
     if name := labels.get("__name__"):
         return (gpu, field) if (field := fields.field_of(name)) else None
-    # Grafana names the file after its panel.
-    panel = table.path.name.rpartition("-data-")[0]
+    panel = _panel(table.path)
     if _OTHER_FIGURE.search(panel if labels.keys() - _SERIES_NAMES else f"{panel} {legend}"):
         return None
     if TAKEN not in recording.notes:
         recording.notes.append(TAKEN)
     return Gpu("", legend) if legend and gpu.name == UNNAMED else gpu, UTILIZATION
+
+
+def _panel(path: Path) -> str:
+    """Return the title of the panel, after which Grafana names its file."""
+    return path.name.rpartition("-data-")[0]

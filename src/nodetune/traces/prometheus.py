@@ -25,6 +25,7 @@ _SAMPLE = re.compile(
 _EXPOSITION = re.compile(r"# (HELP|TYPE) \w+ |\w*\{.*\} +\S+( \d+)? *$|DCGM_\w+ \S+$")
 UTILIZATION = Field("gpu_busy")
 TAKEN = "Its series do not name their metric, so they are taken as utilization in percent."
+_HOSTS = ("hostname", "node", "instance")
 _QUERY_S = 1800
 _LATEST_S = 1e11  # a later time is in milliseconds
 
@@ -104,6 +105,9 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str) -> None:
             labels = {name.lower(): str(value) for name, value in series["metric"].items()}
             points = series["values"] if "values" in series else [series["value"]]
             at_s, values = np.array(points, float).reshape(-1, 2).T
+            if not labels.keys() & {"uuid", *_HOSTS}:  # a sum or a mean, by its other labels
+                others = sorted(labels.keys() - {"__name__", "gpu", "device", "gpu_i_id"})
+                labels["instance"] = "/".join(labels[name] for name in others)
             if "__name__" not in labels:  # any function drops the name
                 if (values > 100).any() or (not (values > 1).any() and (values % 1 > 0).any()):
                     raise InputError(
@@ -136,7 +140,7 @@ def _add(recording: Series, labels: Mapping[str, str], at_s: Array, values: Arra
 
 def gpu_of(labels: Mapping[str, str]) -> Gpu:
     """Name a GPU by its UUID, or else by its host and index. A MIG instance counts as a GPU."""
-    host = labels.get("hostname") or labels.get("node") or labels.get("instance", "")
+    host = next(filter(None, map(labels.get, _HOSTS)), "")
     name = labels.get("uuid") or labels.get("gpu") or labels.get("device") or UNNAMED
     part = f"/{labels['gpu_i_id']}" if labels.get("gpu_i_id") else ""
     return Gpu("" if labels.get("uuid") else host, name + part)

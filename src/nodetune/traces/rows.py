@@ -34,6 +34,8 @@ def read_with_header(text: Text) -> Recording | None:
     table = Table(text.path, header, text.blocks(header.line))
     if {"time_s", "gpu_busy"} <= {*table.names}:
         return read(table, Trace(text.path, "a trace"))
+    if table.names[0] == "time" and len({*table.names[1:]}) == 1 < len(table.names[1:]):
+        return None  # Grafana's columns, one for each GPU, all under the metric's name
     return read(table, Recording(text.path, SMI))
 
 
@@ -48,10 +50,10 @@ def _known_titles(header: Header) -> int:
 
 def read(table: Table, recording: Recording) -> Recording:
     is_trace = isinstance(recording, Trace)
-    table.may_be_cut = not is_trace
+    table.is_a_log = not is_trace
     found, time_at = _fields(table.header), times.find(table.names)
     for at in [*found, *([] if time_at is None else [time_at])]:
-        if is_trace and table.names.count(table.names[at]) > 1:
+        if (is_trace or table.names[0] == "time") and table.names.count(table.names[at]) > 1:
             place = f"{table.path}, line {table.header.line}"
             raise InputError(f"{place}: there are two columns {table.names[at]}")
     clock = None if time_at is None else times.Times(table, time_at)

@@ -25,8 +25,11 @@ Array = NDArray[Any]
 BLOCK_CHARS = 2 << 20
 _LONGEST_LINE, _HEAD_LINES, _MOST_TITLE_ROWS = 1 << 20, 2000, 50
 DELIMITERS = ",;\t|"
+OTHER_COLUMNS = "so another recording starts there; split the file"
 # Comments, and what nvidia-smi and a terminal write between rows.
 _REMARK = r"^(#( |$)|```|\^C|Unable to |Failed to |No devices |NVIDIA-SMI has |WARNING|Warning)"
+# A shell's prompt, and what `date` prints in a loop.
+SHELL_LINE = re.compile(r"\$( |$)|.*\w@[\w.-]+.*[$#%]( |$)|.*\d:\d\d:\d\d\S*( [A-Z]+)*( \d{4})?$")
 
 
 class Text:
@@ -80,7 +83,7 @@ class Table:
         self.path, self.header, self._blocks = path, header, blocks
         self.names = [column_name(title) for title in header.titles]
         self._named = max(at + 1 for at, title in enumerate(header.titles) if title)
-        self.may_be_cut = False  # whether a last line that lacks cells is dropped
+        self.is_a_log = False  # whether a cut last line, and a shell's lines, are dropped
         self.repeats: list[int] = []  # the first lines that repeat the header
 
     @cached_property
@@ -131,13 +134,13 @@ class Table:
     def _split(self, block: str, line: int) -> "Batch":
         delimiter, width, rows, lines = self.header.delimiter, self._named, [], []
         reader = csv.reader(io.StringIO(block), delimiter=delimiter, skipinitialspace=True)
-        cut_line = block.count("\n") + 1 if self.may_be_cut else None
+        cut_line = block.count("\n") + 1 if self.is_a_log else None
         try:
             for row in reader:
                 if len(row) >= width and not "".join(row[width:]).strip():
                     rows.append(row[:width])
                     lines.append(line + reader.line_num)
-                elif reader.line_num != cut_line and not _is_remark("".join(row)):
+                elif reader.line_num != cut_line and not self._is_remark(row):
                     raise InputError(
                         f"{self.path}, line {line + reader.line_num} has {len(row)} cells, "
                         f"and the header {width}",
@@ -150,13 +153,31 @@ class Table:
 
     def _data_rows(self, batch: "Batch") -> "Batch":
         """Drop repeated headers, remarks and blank rows."""
-        titles = self.header.titles[: min(2, self._named)]
-        repeated = np.all([batch.equals(at, title) for at, title in enumerate(titles)], axis=0)
+        repeated = self._repeated_headers(batch)
         self.repeats += batch.lines[repeated][: _HEAD_LINES - len(self.repeats)].tolist()
         blank = batch.matches(0, "^$")
         for at in range(1, self._named if blank.any() else 0):
             blank &= batch.matches(at, "^$")
         return batch.only(np.flatnonzero(~(repeated | blank | batch.matches(0, _REMARK))))
+
+    def _repeated_headers(self, batch: "Batch") -> Array:
+        """Find the header's repeats, and refuse one that goes on with other columns."""
+        titles, last = self.header.titles, self._named - 1
+        # A script may have put the time before each line, the header's included.
+        first = int(last > 1 and bool(cells.STAMP.fullmatch(titles[0])))
+        second = min(first + 1, last)
+        repeated: Array = batch.equals(first, titles[first]) & batch.equals(second, titles[second])
+        repeats = batch.only(np.flatnonzero(repeated))
+        for at in range(second + 1, self._named if repeated.any() else 0):
+            if not (same := repeats.equals(at, titles[at])).all():
+                raise repeats.error(at, ~same, OTHER_COLUMNS)
+        return repeated
+
+    def _is_remark(self, row: list[str]) -> bool:
+        line = "".join(row).strip()
+        if self.is_a_log and len(row) == 1 and SHELL_LINE.match(line[:200]):
+            return True
+        return not line or bool(re.match(_REMARK, line))
 
 
 class Batch:
@@ -255,7 +276,3 @@ class Batch:
 
 def _matches(strings: Any, pattern: str) -> Array:
     return np.array(pc.match_substring_regex(strings, pattern).to_numpy(zero_copy_only=False))
-
-
-def _is_remark(line: str) -> bool:
-    return not line.strip() or bool(re.match(_REMARK, line.strip()))
