@@ -49,6 +49,13 @@ def test_a_change_that_no_watch_has_reported_yet_stops_an_eviction(small, change
     assert small.api.evicted == []
 
 
+def test_nothing_is_evicted_for_a_pod_whose_ephemeral_volume_is_unbound(small):
+    small.api.objects["pods"][1]["spec"]["volumes"] = [{"name": "scratch", "ephemeral": {}}]
+    small.api.refusals["/persistentvolumeclaims/waiting-scratch"] = [404]
+    assert "not bound" in small.start().cycle()["waiting"]["jobs/waiting"]
+    assert small.api.evicted == []
+
+
 def test_a_choice_that_took_too_long_to_confirm_is_dropped(small, monkeypatch):
     monkeypatch.setattr(reclaimer, "_CONFIRMED_S", 0)
     small.start().cycle()

@@ -158,9 +158,11 @@ class Pod:
                 if port.get("hostPort")
             ),
             volume_claims=tuple(
-                volume["persistentVolumeClaim"]["claimName"]
+                f"{metadata.get('name')}-{volume['name']}"
+                if "ephemeral" in volume
+                else volume["persistentVolumeClaim"]["claimName"]
                 for volume in spec.get("volumes") or []
-                if "persistentVolumeClaim" in volume
+                if "persistentVolumeClaim" in volume or "ephemeral" in volume
             ),
             unmodelled=_unmodelled(spec, affinity),
             priority=spec.get("priority") or 0,
