@@ -101,6 +101,8 @@ def test_gpus_have_no_uncorrected_ecc_errors(gpus, expect_none):
     expect_none([*health.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors")])
     if without := [str(gpu) for gpu in gpus if gpu.uncorrected_errors is None]:
         pytest.skip(f"ECC is off or absent on {', '.join(without)}")
+    if unknown := _failed(gpus, "sram_worn_out"):
+        pytest.skip("; ".join(unknown))
 
 
 @pytest.mark.gpu

@@ -134,7 +134,10 @@ def test_a_fault_fails_its_own_check_and_names_the_gpu(judge, state, check, said
     assert (SECOND in detail, FIRST in detail) == (True, False)
 
 
-@pytest.mark.parametrize(("state", "check"), [({"ecc_mode": 0}, "ecc"), ({"mig": 1}, "repair")])
+@pytest.mark.parametrize(
+    ("state", "check"),
+    [({"ecc_mode": 0}, "ecc"), ({"sram_threshold": UNKNOWN}, "ecc"), ({"mig": 1}, "repair")],
+)
 def test_a_gpu_without_the_feature_neither_passes_nor_fails(judge, state, check):
     [(skipped, reason)] = judge({}, state).items()
     assert (skipped, reason.startswith("skip: "), SECOND in reason) == (check, True, True)
