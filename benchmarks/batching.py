@@ -4,13 +4,14 @@
 
 "Needed" is the fewest fixed replicas that give 95% of the trace's requests their first token within
 10 s, and is found without the signal. "Needed nearby" is the same for the requests within 5 minutes
-of each moment. The trace is played twice, from 2 replicas: the first pass has the climb from there,
-and the second is judged.
+of each moment. The trace is played twice in a row, and every step is judged. One run starts from
+the replicas needed, and one from 2.
 """
 
 import csv
 import sys
 from datetime import datetime
+from itertools import cycle, product
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +19,7 @@ from nodetune.cluster.scaling import STEP_S
 from tests.stand_ins import vllm
 
 TRACE = Path(__file__).parents[2] / "shared/traces/azure_llm_2023_code_requests.csv"
-WAIT_S, NEARBY_S = 10, 300
+WAIT_S, NEARBY_S, FEW = 10, 300, 2
 # The card, and how many copies of the trace arrive together, each shifted in time.
 SETUPS = {
     "A100": (vllm.A100, 1),
@@ -58,7 +59,7 @@ def needed_nearby(requests: list[vllm.Request], card: vllm.Card, steps: int) -> 
 
 
 def ratios(signal: list[int], needed: list[int]) -> str:
-    each = [asked / need for asked, need in zip(signal, needed, strict=True)]
+    each = [asked / need for asked, need in zip(signal, cycle(needed))]
     within = fmean(1 / 1.5 <= ratio <= 1.5 for ratio in each)
     lowest, highest = (
         f"{ratio:.2f} at minute {each.index(ratio) * STEP_S // 60}"
@@ -73,14 +74,12 @@ def measure(name: str, path: Path, card: vllm.Card, copies: int) -> None:
     needed, nearby = vllm.needed(requests, card, WAIT_S), needed_nearby(requests, card, steps)
     print(f"{name}: {needed} needed; nearby, from {min(nearby)} to {max(nearby)}")
     twice = requests + [request._replace(time_s=request.time_s + length) for request in requests]
-    for by in ("queue", "utilization"):
-        signal, first_tokens = vllm.serve(twice, card, 2, by)
-        first, second = signal[:steps], (signal + signal[-1:])[steps : 2 * steps]
-        served = vllm.share_within([token for token in first_tokens if token[0] > length], WAIT_S)
-        print(f"  by {by}: {min(second)} to {max(second)} replicas; {served:.0%} served in time")
-        print(f"    over needed: {ratios(second, [needed] * steps)}")
-        print(f"    over needed nearby: {ratios(second, nearby)}")
-        print(f"    first pass, over needed: {ratios(first, [needed] * steps)}")
+    for by, start in product(("queue", "utilization"), (needed, FEW)):
+        signal, first_tokens = vllm.serve(twice, card, start, by)
+        served = vllm.share_within(first_tokens, WAIT_S)
+        print(f"  by {by} from {start}: {min(signal)} to {max(signal)}; {served:.0%} in time")
+        print(f"    over needed: {ratios(signal, [needed])}")
+        print(f"    over needed nearby: {ratios(signal, nearby)}")
 
 
 if __name__ == "__main__":

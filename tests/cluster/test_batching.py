@@ -76,13 +76,23 @@ def test_the_signal_follows_a_queue_up_and_down():
 
 
 @pytest.mark.skipif(not batching.TRACE.exists(), reason="../shared/traces is not here")
-def test_a_production_trace_gets_about_the_replicas_that_it_needs():
+@pytest.mark.parametrize("start", [2, 3])
+def test_a_production_trace_gets_about_the_replicas_that_it_needs_from_the_start(start):
     requests, length = batching.read(Path(batching.TRACE), 1)
     again = [request._replace(time_s=request.time_s + length) for request in requests]
-    signal, needed = vllm.serve(requests + again, vllm.A100, 2, "queue").signal, 3
+    signal, needed = vllm.serve(requests + again, vllm.A100, start, "queue").signal, 3
     assert vllm.needed(requests, vllm.A100) == needed
-    judged = signal[len(signal) // 2 :]
-    assert needed / 1.5 <= min(judged) <= max(judged) <= 1.5 * needed
+    assert needed / 1.5 <= min(signal) <= max(signal) <= 1.5 * needed
+
+
+@pytest.mark.parametrize(("every_s", "rises"), [(3600, False), (120, True)])
+def test_in_a_short_history_bursts_raise_the_signal_and_a_single_one_does_not(every_s, rises):
+    history, waiting, finished = QueueHistory(), 0, 0
+    for at in range(0, 601, 5):  # a replica finishes 10 a step, and gets 4 or a burst
+        waiting += 60 if at % every_s == 60 else 4
+        finished, waiting = finished + min(10, waiting), max(0, waiting - 10)
+        history.add(at, {"a": Queue(at, waiting, 0, finished)})
+    assert (history.signal(600, 1).replicas > 1) == rises
 
 
 @pytest.mark.parametrize(

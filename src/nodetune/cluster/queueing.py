@@ -117,7 +117,8 @@ class QueueHistory:
         self, rounds: Sequence[_Round], capacity: float, asked: int, wait_s: float, seen_s: float
     ) -> Signal:
         rate = f"a replica finishes {capacity:.3g} requests a second"
-        if (needed := _needed(rounds, capacity, wait_s)) > asked:
+        # A short history would overrate its bursts, so a rise has a whole hour's allowance.
+        if (needed := _needed(rounds, capacity, wait_s, _KEPT_S / seen_s)) > asked:
             return Signal(needed, f"its requests would wait over {wait_s:g} s, as {rate}")
         needed = _needed(rounds, _MARGIN_TO_FALL * capacity, wait_s)
         if needed < asked and seen_s >= _FALL_S:
@@ -151,20 +152,24 @@ def _since(rounds: Sequence[_Round], seconds: float) -> list[_Round]:
     return [found for found in rounds if found.end_s > rounds[-1].end_s - seconds]
 
 
-def _needed(rounds: Sequence[_Round], capacity: float, wait_s: float) -> int:
+def _needed(rounds: Sequence[_Round], capacity: float, wait_s: float, allowance: float = 1) -> int:
+    """Return the fewest replicas that would do. `allowance` multiplies the hour's late share."""
     recent = _since(rounds, _RECENT_S)
     load = sum(r.arrived for r in recent) / sum(r.seconds for r in recent)
     # The hour keeps one burst, over before a replica could start, from setting the size.
     # The quarter of an hour lets it fall once the load has.
     for_bursts = min(
-        _smallest_pool(_since(rounds, s), capacity, wait_s) for s in (_FALL_S, _KEPT_S)
+        _smallest_pool(rounds, capacity, wait_s, allowance * _LATE_SHARE),
+        _smallest_pool(_since(rounds, _FALL_S), capacity, wait_s, _LATE_SHARE),
     )
     return max(for_bursts, min(_MOST_REPLICAS, math.ceil(load / (_FULLEST * capacity))))
 
 
-def _smallest_pool(rounds: Sequence[_Round], capacity: float, wait_s: float) -> int:
+def _smallest_pool(
+    rounds: Sequence[_Round], capacity: float, wait_s: float, late_share: float
+) -> int:
     """Replay the arrivals against pools of each size, and return the smallest that is enough."""
-    allowed = _LATE_SHARE * sum(r.arrived for r in rounds)
+    allowed = late_share * sum(r.arrived for r in rounds)
 
     def enough(replicas: int) -> bool:
         rate, backlog, late = replicas * capacity, 0.0, 0.0
