@@ -208,3 +208,33 @@ def test_a_node_that_boots_a_kernel_without_nohz_full_plans_without_it(node, cap
     assert "CONFIG_NO_HZ_FULL" in checks["isolated_cpus_are_nohz_full"]["detail"]
     node.write(NOHZ_FULL, "(null)\n")
     assert "isolated_cpus_are_nohz_full" in host.failures()
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("/etc/slurm/cgroup.conf", "CgroupSlice=hpc-jobs.slice"),
+        (f"{UNITS}/slurmd.service.d/site.conf", "[Service]\nSlice=hpc-jobs.slice"),
+    ],
+)
+def test_a_nested_slice_for_slurm_is_refused(node, path, text):
+    install_slurm(node)
+    assert node.problems() == ""
+    node.write(path, text)
+    assert f"the nested slice hpc-jobs.slice, which {path} names" in node.problems()
+
+
+@pytest.mark.parametrize(
+    ("folder", "section"),
+    [
+        ("system/service.d", "Service"),
+        ("system.control/containerd.service.d", "Service"),
+        ("system.conf.d", "Manager"),
+    ],
+)
+def test_an_affinity_that_pods_would_inherit_is_refused_until_it_is_emptied(node, folder, section):
+    path = f"/etc/systemd/{folder}/10-site.conf"
+    node.write(path, f"[{section}]\nCPUAffinity=0-1\n")
+    assert f"CPUAffinity= in {path}" in node.problems()
+    node.write(f"/etc/systemd/{folder}/20-undo.conf", f"[{section}]\nCPUAffinity=\n")
+    assert node.problems() == ""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from dataclasses import replace
 
+from nodetune.errors import InputError
 from nodetune.knobs import trial_boot
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import cmdline
@@ -36,6 +39,28 @@ def huge_pages_path(size_kib: int) -> str:
     return f"{_HUGE_PAGES}/hugepages-{size_kib}kB/nr_hugepages"
 
 
+def other_arguments(node: Platform) -> str:
+    """Return the arguments that are not ours, of the running kernel or an image's default entry."""
+    words = node.kernel_args
+    if node.is_image:
+        with contextlib.suppress(InputError):  # the boot loader's problems say why
+            words = boot_loader(node).next_arguments()
+    return cmdline.split_ours(" ".join(words))[1]
+
+
+def entry_conflicts(image: Platform, plan: Plan) -> list[str]:
+    """Name the arguments of an image's default entry that undo the tuning."""
+    theirs, profile = cmdline.all_words(other_arguments(image)), plan.profile
+    # Of a repeated key the last counts, except that each cgroup_disable does.
+    last = {word.partition("=")[0]: word for word in [*theirs, *profile.kernel.args]}
+    in_effect = [w for w in theirs if w in last.values() or w.startswith("cgroup_disable=")]
+    as_own = replace(profile, kernel=replace(profile.kernel, args=tuple(in_effect)))
+    return [
+        conflict.replace("kernel.args:", "the default boot entry's")
+        for conflict in kernel_args.profile_conflicts(as_own)
+    ]
+
+
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     wanted = wanted_words(desired)
     entries = boot_loader(node).changes(wanted)
@@ -62,26 +87,26 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
             "nohz_full is unsupported: this kernel was built without CONFIG_NO_HZ_FULL; "
             "remove cpus.nohz_full from the profile, or set it to false"
         )
-    others = cmdline.split_ours(" ".join(node.kernel_args))[1]
+    others = other_arguments(node)
     if len(" ".join([others, *wanted, cmdline.TRIAL_WORDS])) > _MAX_COMMAND_LINE:
         found.append(
             f"the kernel command line would pass {_MAX_COMMAND_LINE} characters; "
             "choose housekeeping CPUs in fewer ranges, or fewer kernel.args"
         )
+    if plan.huge_pages and re.search(r"\bhugepages=", others):
+        found.append("the kernel command line already has hugepages=; remove that, or ours")
     if node.is_image:
         return found + kernel_args.profile_conflicts(plan.profile)
     found += kernel_args.conflicts(node.machine, plan.profile, node.kernel_args)
-    return found + _huge_page_problems(node, huge_pages(plan), others)
+    return found + _huge_page_problems(node, huge_pages(plan))
 
 
-def _huge_page_problems(node: Platform, pages: dict[int, int], other_args: str) -> list[str]:
+def _huge_page_problems(node: Platform, pages: dict[int, int]) -> list[str]:
     found = [
         f"this machine has no huge pages of {size >> 10} MiB"
         for size in pages
         if huge_pages_path(size) not in node.snapshot.files
     ]
-    if pages and re.search(r"\bhugepages=", other_args):
-        found.append("the kernel command line already has hugepages=; remove that, or ours")
     asked = sum(size * count for size, count in pages.items())
     if node.memory_kib and asked > _MOST_MEMORY_IN_HUGE_PAGES * node.memory_kib:
         found.append(

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nodetune.knobs import Step, preflight, schedule
+from nodetune.knobs import Step, boot_args, preflight, schedule
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Enable, Forget, Remove, Write, flatten
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
 from nodetune.platforms.boot.generated_grub import without_generator
+from nodetune.platforms.firmware import BootPath
 from nodetune.platforms.platform import Platform
 
 _MARKERS = (
@@ -38,8 +39,25 @@ def problems(image: Platform, desired: DesiredState) -> list[str]:
             f"it has joined a cluster, and every copy would hold {credentials[0]}; "
             "bake before the join, or tune this one node with `nodetune apply`"
         ]
+    if desired.plan and desired.plan.kernel_args and "/boot" in _unmounted(image):
+        return ["/boot is empty, and /etc/fstab gives it a partition of its own; mount that"]
     plan = desired.plan and _with_a_shape(desired.plan)
-    return preflight.problems(image.after(_remove_node_state(image, desired)), DesiredState(plan))
+    found = preflight.problems(image.after(_remove_node_state(image, desired)), DesiredState(plan))
+    return found + (boot_args.entry_conflicts(image, plan) if plan else [])
+
+
+def unseen_esp(image: Platform) -> str:
+    """Say that the image has an EFI partition whose files cannot be read, if it has one."""
+    places = [place for place in _unmounted(image) if place != "/boot"]
+    return (
+        f"{places[0]} is not mounted, so a boot entry on the EFI partition would go untuned"
+        if places
+        else ""
+    )
+
+
+def _unmounted(image: Platform) -> list[str]:
+    return BootPath(**image.snapshot.facts.get("boot", {})).unmounted
 
 
 def after_first_boot(image: Platform, plan: Plan) -> tuple[Platform, Plan]:
@@ -60,6 +78,8 @@ def _with_a_shape(plan: Plan) -> Plan:
 
 def notes(image: Platform) -> list[str]:
     found = []
+    if unseen := unseen_esp(image):
+        found.append(unseen)
     if image.kubelet and image.kubelet.version is None:
         found.append("the kubelet's version is unknown, so it was not checked")
     if identity := image.snapshot.facts["host_identity"]:

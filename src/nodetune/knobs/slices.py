@@ -10,8 +10,9 @@ from __future__ import annotations
 import re
 
 from nodetune.claims import Claims
+from nodetune.knobs import boot_args
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model import paths
+from nodetune.model import paths, unit_files
 from nodetune.model.changes import MANAGER, Change, Remove, Run, Set, Write
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
@@ -213,17 +214,29 @@ def _drop_in(unit: str) -> str:
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     if desired.partition is None:
         return []
-    sources = [word for word in node.kernel_args if word.startswith("systemd.cpu_affinity=")]
-    units = "|".join(map(re.escape, (node.flavour.unit, node.runtime_unit)))
-    sources += [
-        f"CPUAffinity= in {path}"
-        for path, text in node.snapshot.files.items()
-        if re.search(rf"/systemd/system(\.conf|/({units}))", path)
-        and re.search(r"(?m)^\s*CPUAffinity\s*=\s*\S", text.rpartition("CPUAffinity=\n")[2])
+    inherited = [
+        f"pods would inherit the CPU affinity that {source} sets; remove it"
+        for source in _affinity_sources(node)
     ]
-    return [
-        f"pods would inherit the CPU affinity that {source} sets; remove it" for source in sources
+    return inherited + [
+        f"Slurm's jobs would get only the housekeeping CPUs in the nested slice {name}, "
+        f"which {path} names; choose a name with no dash"
+        for name, path in slurm.named_slices(node.snapshot).items()
+        if "-" in name.removeprefix("-.")
     ]
+
+
+def _affinity_sources(node: Platform) -> list[str]:
+    snapshot, words = node.snapshot, boot_args.other_arguments(node).split()
+    found = [word for word in words if re.match(r"systemd\.cpu[_-]affinity=", word)]
+    services = (node.flavour.unit, node.runtime_unit)
+    for files, section in [
+        (unit_files.manager_paths(snapshot), "Manager"),
+        *((unit_files.paths_of(snapshot, unit), "Service") for unit in services),
+    ]:
+        if path := unit_files.source_of(snapshot, files, section, "CPUAffinity"):
+            found.append(f"CPUAffinity= in {path}")
+    return list(dict.fromkeys(found))
 
 
 _BELOW_SLICES = ("*.slice/*.[sm]*", "*.slice/*.slice/*.service", "*.slice/*.slice/*.slice")

@@ -73,6 +73,7 @@ class Boot:
     entry: Entry | None = None
     file: str = ""  # that has the `linux` command
     linux: Command | None = None
+    kernel: str = ""  # its file, as GRUB names it
     arguments: list[str] = field(default_factory=list)  # as the kernel gets them, with init's
     entries: list[Entry] = field(default_factory=list)  # of every menu that was shown
     # Each variable's last value, and the file that set it.
@@ -219,6 +220,7 @@ class _Run:
             self._context.menu.append(entry)
         elif name in grub_script.LINUX_COMMANDS and arguments:
             self._found.file, self._found.linux = self._file, command
+            self._found.kernel = arguments[0]
             self._found.arguments = [_for_the_kernel(word) for word in arguments[1:]]
             self._status = True
         elif name == "!":

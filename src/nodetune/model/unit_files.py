@@ -64,6 +64,17 @@ def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
     add(*_MANAGER_FILES, *(f"{folder}/*.conf" for folder in (*folders, *_MANAGER_FOLDERS)))
 
 
+def names(tree: Tree) -> list[str]:
+    """Return every name that has a file or a folder of drop-ins in the search path."""
+    return sorted({name.removesuffix(".d") for folder in _FOLDERS for name in tree.names(folder)})
+
+
+def own_paths(tree: Tree, unit: str) -> list[str]:
+    """Return the paths at which the unit can have a file or a drop-in under its own name."""
+    patterns = (f"{folder}/{unit}{ending}" for folder in _FOLDERS for ending in ("", ".d/*.conf"))
+    return [path for pattern in patterns for path in tree.glob(pattern)]
+
+
 def real_name(snapshot: Snapshot, unit: str) -> str:
     """Return the unit that an alias stands for."""
     seen = set()
@@ -101,6 +112,13 @@ def read_section(snapshot: Snapshot, paths: list[str], section: str) -> dict[str
             elif inside and equals:
                 settings[key] = [*settings.get(key, []), value] if value else []
     return settings
+
+
+def source_of(snapshot: Snapshot, paths: list[str], section: str, key: str) -> str:
+    """Return the last file that assigns the key, or "" if none does or that one empties it."""
+    values = {path: read_section(snapshot, [path], section).get(key) for path in paths}
+    last = next((path for path in reversed(paths) if values[path] is not None), "")
+    return last if values.get(last) else ""
 
 
 def _lines(text: str) -> Iterator[str]:

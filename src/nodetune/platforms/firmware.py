@@ -15,7 +15,7 @@ from nodetune.errors import InputError
 from nodetune.model import bls, grub_menu
 from nodetune.model.grub_menu import Start
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import Tree
+from nodetune.model.tree import ImageRoot, Tree
 
 GRUB, SYSTEMD_BOOT = "GRUB", "systemd-boot"
 UKI = "a unified kernel image, whose command line is sealed inside it"
@@ -67,6 +67,8 @@ class BootPath:
     present: list[str] = field(default_factory=list)  # paths that exist, and were not read
     real: dict[str, str] = field(default_factory=dict)  # where symbolic links lead
     generator_reads_drop_ins: bool = False
+    # In an image, the mount points of /boot and the ESP that /etc/fstab names and that are empty.
+    unmounted: list[str] = field(default_factory=list)
 
     @property
     def partitions(self) -> list[str]:
@@ -93,10 +95,11 @@ def collect_boot(snapshot: Snapshot, tree: Tree) -> None:
         if value := _variable(tree, name, _LOADER).decode("utf-16-le", "replace").strip("\0"):
             path.variables[name] = value
     _choose_loaders(files, on_esp)
+    kernels = []
     for start in path.grub_starts:
         for one_shot in (True, False):
             with contextlib.suppress(InputError):  # the boot loader's object reports it
-                grub_menu.follow(files, start, one_shot=one_shot)
+                kernels.append(grub_menu.follow(files, start, one_shot=one_shot).kernel)
         files.exists(f"{start.config}.sig")
         files.read(start.environment)
     for script in tree.glob("/etc/grub.d/*"):
@@ -111,7 +114,28 @@ def collect_boot(snapshot: Snapshot, tree: Tree) -> None:
     path.present = sorted(set(path.present) - set(snapshot.files))
     generators = (tree.read(f"/usr/sbin/{name}-mkconfig") or b"" for name in ("grub", "grub2"))
     path.generator_reads_drop_ins = any(b"default/grub.d" in text for text in generators)
+    if isinstance(tree, ImageRoot):
+        path.unmounted = _unmounted(tree)
+        snapshot.facts["default_kernel"] = _kernel_facts(tree, kernels[0] if kernels else "")
     snapshot.facts["boot"] = asdict(path)
+
+
+def _unmounted(tree: Tree) -> list[str]:
+    table = to_text(tree.read("/etc/fstab") or b"")
+    places = re.findall(r"(?m)^\s*[^#\s]+\s+(/\S*[^/\s])/?\s", table)
+    # The ESP's mount point can stand in a /boot that is not mounted.
+    filled = {p for p in _USUAL_ESPS if set(tree.glob(f"{p}/*")) - set(_USUAL_ESPS)}
+    return [place for place in _USUAL_ESPS if place in places and place not in filled]
+
+
+def _kernel_facts(tree: Tree, kernel: str) -> dict[str, object]:
+    """Return facts on the kernel that GRUB starts, which need not be the newest."""
+    name = posixpath.basename(kernel)
+    release = name.removeprefix("vmlinuz-")
+    if not (re.match(r"[0-9]+\.", release) and name in tree.names("/boot")):
+        return {}
+    config = tree.read(f"/boot/config-{release}") or tree.read(f"/usr/lib/modules/{release}/config")
+    return {"kernel_release": release, "nohz_full": not config or b"CONFIG_NO_HZ_FULL=y" in config}
 
 
 class _Collector:

@@ -100,9 +100,14 @@ class Platform:
         return False
 
     @property
+    def _kernel_facts(self) -> dict[str, object]:
+        """Of an image's default kernel, or of its newest where that is unknown."""
+        return self.snapshot.facts.get("default_kernel") or self.snapshot.facts
+
+    @property
     def kernel_release(self) -> str:
         running = self.snapshot.value("/proc/sys/kernel/osrelease")
-        return str(self.snapshot.facts.get("kernel_release", running))
+        return str(self._kernel_facts.get("kernel_release", running))
 
     @property
     def memory_kib(self) -> int | None:
@@ -126,7 +131,7 @@ class Platform:
     def can_stop_the_tick(self) -> bool:
         # The kernel accepts nohz_full= either way, but has this file only where it works.
         running = "/sys/devices/system/cpu/nohz_full" in self.snapshot.files
-        return bool(self.snapshot.facts.get("nohz_full", running))
+        return bool(self._kernel_facts.get("nohz_full", running))
 
     def fit(self, plan: Plan) -> Plan:
         """Return the plan without the parts that this node's software has no use for."""

@@ -4,35 +4,51 @@ from __future__ import annotations
 
 import re
 
-from nodetune.model import paths
+from nodetune.model import paths, unit_files
 from nodetune.model.reads import Reads
-from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 
 SLURMD = "slurmd.service"
-_SCOPE = "slurmstepd.scope"
+SCOPE = "slurmstepd.scope"
+_CGROUP_SLICE = r'(?im)^\s*CgroupSlice\s*=\s*"?([\w.-]+\.slice)'
 _CONFIGS = ("/etc/slurm*/cgroup.conf", "/run/slurm/conf/cgroup.conf", "/opt/slurm/etc/cgroup.conf")
-_LIVE_SCOPES = f"/sys/fs/cgroup/*.slice/*{_SCOPE}/cgroup.events"
+_LIVE_SCOPES = f"/sys/fs/cgroup/*.slice/*{SCOPE}/cgroup.events"
 READS = Reads(
     files=[*_CONFIGS, _LIVE_SCOPES], links=[paths.enabling_link(SLURMD)], services=[SLURMD]
 )
 
 
 def job_slices(snapshot: Snapshot) -> set[str]:
-    """Return the top-level slices that hold slurmd or its jobs; none where there is no Slurm.
-
-    An installed slurmd counts, since clouds start it from a script and never enable it.
-    """
-    service = Service.read(snapshot, SLURMD)
-    live = {path.split("/")[4] for path in snapshot.matching(_LIVE_SCOPES)}
-    if not (service or live or paths.enabling_link(SLURMD) in snapshot.links):
+    """Return the top-level slices that hold slurmd or its jobs; none where there is no Slurm."""
+    if not _is_present(snapshot):
         return set()
-    configs = "\n".join(snapshot.files[p] for each in _CONFIGS for p in snapshot.matching(each))
-    named = re.findall(r'(?im)^\s*CgroupSlice\s*=\s*"?([\w.]+\.slice)', configs)
-    own = service.settings.get("Slice", [])[-1:] if service else []
-    return {"system.slice", *live, *named, *(name for name in own if "-" not in name)}
+    live = {path.split("/")[4] for path in snapshot.matching(_LIVE_SCOPES)}
+    return {"system.slice", *live, *(name for name in named_slices(snapshot) if "-" not in name)}
+
+
+def named_slices(snapshot: Snapshot) -> dict[str, str]:
+    """Return each slice that is configured for slurmd or its jobs, with the file that names it."""
+    if not _is_present(snapshot):
+        return {}
+    found = {
+        name: path
+        for pattern in _CONFIGS
+        for path in snapshot.matching(pattern)
+        for name in re.findall(_CGROUP_SLICE, snapshot.files[path])
+    }
+    files = unit_files.paths_of(snapshot, SLURMD)
+    if path := unit_files.source_of(snapshot, files, "Service", "Slice"):
+        found[unit_files.read_section(snapshot, [path], "Service")["Slice"][-1]] = path
+    return found
+
+
+def _is_present(snapshot: Snapshot) -> bool:
+    # An installed slurmd counts, since clouds start it from a script and never enable it.
+    installed = unit_files.paths_of(snapshot, SLURMD)
+    enabled = paths.enabling_link(SLURMD) in snapshot.links
+    return bool(installed or enabled or snapshot.matching(_LIVE_SCOPES))
 
 
 def holds_jobs(unit: str) -> bool:
     """Return whether the unit needs every CPU. slurmd hands out only the CPUs that it sees."""
-    return unit == SLURMD or unit.endswith(_SCOPE)
+    return unit == SLURMD or unit.endswith(SCOPE)
