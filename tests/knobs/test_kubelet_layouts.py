@@ -137,6 +137,18 @@ def test_a_topology_policy_that_replaces_the_images_file_at_first_boot_stands(no
     assert starts.restart()["topologyManagerPolicy"] == "single-numa-node"
 
 
+@pytest.mark.parametrize("chosen", ["single-numa-node", None])
+def test_an_images_own_topology_policy_stands_when_it_plans_at_first_boot(node, nodetune, chosen):
+    node.write(KUBELET_CONFIG, HEADER + (f"topologyManagerPolicy: {chosen}\n" if chosen else ""))
+    assert nodetune("bake", "--root", node.root).returncode == 0
+    spread_gpus(node)
+    starts = Starts(node, "/etc/default/kubelet", f"--config={KUBELET_CONFIG}")
+    starts.boot()
+    settings = starts.restart()
+    assert settings["cpuManagerPolicy"] == "static"
+    assert settings["topologyManagerPolicy"] == (chosen or "best-effort")
+
+
 def settings_at_next_start(node):
     now = node.platform()
     node.execute(pre_start.decide(now, now.plan, now.flavour.unit, pre_start.Exits()).changes)
@@ -204,6 +216,14 @@ def test_rke2s_client_moves_with_its_data_folder(node):
     layouts.rke2(node)
     node.write("/etc/sysconfig/rke2-server", "RKE2_DATA_DIR=/data")
     assert node.platform().flavour.embedded_runtime.ctr == ("/data/bin/ctr",)
+
+
+@pytest.mark.parametrize("layout", [layouts.k3s, layouts.rke2])
+def test_the_sandbox_image_is_read_from_the_embedded_runtimes_own_file(node, layout):
+    layout(node)
+    node.write(f"/etc/rancher/{layout.__name__}/config.yaml", "data-dir: /data")
+    command = node.platform().runtime.print_config_command()
+    assert command == ["cat", "/data/agent/etc/containerd/config.toml"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import tomllib
 import pytest
 
 from nodetune.claims import Claims
+from nodetune.knobs import image
 from nodetune.model import paths
+from tests.knobs.test_kubelet_layouts import read, spread_gpus
 from tests.stand_ins import nodeadm
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
 from tests.stand_ins.nodeadm import node_config
@@ -194,6 +196,28 @@ def test_the_sources_are_those_that_nodeadms_units_name(node):
     command = "ExecStart=\nExecStart=/usr/bin/nodeadm init -c file:///opt/site.conf"
     node.write(f"{paths.UNIT_FOLDER}/nodeadm-run.service.d/site.conf", f"[Service]\n{command}\n")
     assert "with /opt/site.conf, " in node.problems()
+
+
+def test_a_source_may_stand_in_a_list_with_commas(node, eks):
+    node.write("/opt/site.conf", ENFORCING)
+    command = "ExecStart=nodeadm init -c imds://user-data,file:///opt/site.conf,file:///opt/other"
+    node.write(f"{UNITS}/nodeadm-run.service", f"[Service]\n{command}\n")
+    assert "with /opt/site.conf, " in node.problems()
+
+
+def test_an_images_node_config_counts_though_no_unit_names_its_folder(node):
+    Eks(node, RELEASES["older"])
+    node.write(f"{FOLDER}/a.yaml", ENFORCING)
+    [problem] = image.problems(read(node), node.desired())
+    assert problem.startswith(f"with {FOLDER}/a.yaml, ")
+
+
+def test_a_topology_policy_in_user_data_stands(node, eks):
+    spread_gpus(node)
+    node.apply()
+    assert eks.launch()["topologyManagerPolicy"] == "best-effort"
+    settings = eks.launch(kubelet={"config": {"topologyManagerPolicy": "single-numa-node"}})
+    assert (settings["topologyManagerPolicy"], eks.left_out()) == ("single-numa-node", "")
 
 
 def test_the_first_releases_node_configs_go_without_a_restart(node, eks):

@@ -35,7 +35,7 @@ _DEFAULTS = {"cgroupRoot": "/", "kubeReservedCgroup": "/runtime", "systemReserve
 
 def collect(snapshot: Snapshot, tree: Tree) -> None:
     Reads(files=[CACHE, USER_DROP_INS.replace("[04]", "*")], services=_UNITS).add_to(snapshot, tree)
-    for source in _sources(snapshot):
+    for source in dict.fromkeys([_FOLDER, *_sources(snapshot)]):
         snapshot.add(tree, source, f"{source}/*")
 
 
@@ -86,10 +86,14 @@ def _sources(snapshot: Snapshot) -> list[str]:
     """Return the files and folders that nodeadm's units name. Older releases name none."""
     services = [service for unit in _UNITS if (service := Service.read(snapshot, unit))]
     commands = " ".join(word for service in services for word in service.command)
-    named = re.findall(r"(?:--config-source|-c)[= ]file://(/\S+)", commands)
+    lists = re.findall(r"(?:--config-source|-c)[= ](\S+)", commands)
+    named = re.findall(r"file://(/[^,]+)", ",".join(lists))
     # A source that both passes name counts where the second has it.
     unique = dict.fromkeys(posixpath.normpath(path) for path in reversed(named))
-    return [*unique][::-1] if services else [_FOLDER]
+    # The script in an image's user data can name the folder, too.
+    if (snapshot.facts.get("image") or not services) and _FOLDER not in unique:
+        return [_FOLDER, *reversed(unique)]
+    return [*reversed(unique)]
 
 
 def _unpacked(content: bytes, path: str) -> bytes:
