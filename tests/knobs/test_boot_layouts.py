@@ -117,6 +117,17 @@ def test_a_default_from_40_custom_keeps_them_when_regenerated(node):
     assert entry("Other", THEIRS) in node.read(CONFIG)
 
 
+def test_an_images_copy_of_the_configured_default_gets_them_before_it_is_the_default(node):
+    layouts.default_from_40_custom(node)
+    node.write(CONFIG, node.read(CONFIG).replace('default="site"', 'default="0"'))
+    node.facts.update(image=True)
+    image = node.platform()
+    changes = [without_generator(image, c) for c in boot_args.changes(image, node.desired())]
+    node.execute([change for change in changes if not isinstance(change, Reboot)])
+    node.write("/boot/grub/grubenv", layouts.grubenv(next_entry="site"))
+    assert cmdline.owned(next_arguments(node)) == OURS
+
+
 def test_kernelopts_has_them_once_for_every_kernel_and_survives_grubs_own_writes(node):
     layouts.rhel_8(node)
     tune(node)

@@ -29,7 +29,8 @@ class GeneratedGrub(Grub):
         if grub.CONFIG not in self._files:
             return changes
         places = [place for place in super()._places() if place.path == grub.CONFIG]
-        kinds = [place.key.partition(syntax.MENU_ENTRY) for place in places]
+        keys = dict.fromkeys(place.key for place in [*places, *self._in_custom_scripts()])
+        kinds = [key.partition(syntax.MENU_ENTRY) for key in keys]
         titles = [title for _, is_entry, title in kinds if is_entry]
         copied = any(getattr(change, "path", "").startswith("/etc/grub.d/") for change in changes)
         done = grub.carries(self._files[grub.CONFIG], wanted, titles) and not copied
