@@ -107,6 +107,8 @@ def test_image_boots_with_the_kernel_arguments(image, desired, expect_none):
         expect_none(faults + _needs(image, desired, lambda knob: knob == "boot_args"))
         pytest.skip(f"{error}; verify it again once GRUB is installed")
     expect_none(faults)
+    if unseen := baked.unseen_esp(image):
+        pytest.skip(f"{unseen}; mount it, and verify again")
 
 
 def test_image_gives_the_kubelet_the_plans_settings(partitioned, expect_none):

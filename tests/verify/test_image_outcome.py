@@ -15,7 +15,9 @@ from nodetune.model.grub import CONFIG as GRUB_CONFIG
 from nodetune.model.snapshot import Snapshot
 from nodetune.node import image
 from nodetune.platforms.platform import Platform
+from nodetune.platforms.slurm import SCOPE
 from tests.cli.test_bake import CAPTURE
+from tests.stand_ins import boot_layouts
 from tests.stand_ins.node import CHECKPOINT, StandInNode
 
 UNITS = paths.UNIT_FOLDER
@@ -97,6 +99,30 @@ FOR_ANY_SHAPE = [
         "[Slice]\nAllowedCPUs=0",
         "kubepods.slice will keep pods or jobs on the CPUs 0",
     ),
+    (
+        SLICES,
+        f"{UNITS}/azure.slice.d/99-site.conf",
+        "[Slice]\nAllowedCPUs=1-3",
+        "azure.slice will have the CPUs",
+    ),
+    (
+        SLICES,
+        "/usr/lib/systemd/system/agent.service",
+        "[Service]\nSlice=-.slice",
+        "agent.service will have every CPU, by Slice= in /usr/lib/systemd/system/agent.service",
+    ),
+    (
+        SLICES,
+        f"{UNITS}/irqbalance.service.d/site.conf",
+        "[Service]\nSlice=kubepods.slice",
+        "irqbalance.service will have every CPU",
+    ),
+    (
+        STARTS,
+        f"{UNITS}/kubelet.service.d/zzzz.conf",
+        "[Service]\nExecStartPre=\nExecStartPre=/bin/true",
+        f"will not run {paths.START_HOOK}, since {UNITS}/kubelet.service.d/zzzz.conf",
+    ),
     (STARTS, f"{UNITS}.control/{paths.APPLY_UNIT}", "", "missing or masked"),
     (
         STARTS,
@@ -145,3 +171,41 @@ def test_a_spoiled_image_fails_the_check_of_that_outcome(spoil, check, path, tex
 )
 def test_an_image_for_any_shape_is_judged_by_what_it_will_write(spoil, check, path, text):
     assert check in spoil({path: text}, "any")
+
+
+@pytest.mark.parametrize(
+    "lines", ["Slice=azure.slice", "Slice=azure-agent.slice", "Slice=-.slice\nAllowedCPUs=0"]
+)
+def test_a_service_with_a_slice_of_its_own_passes_once_it_is_confined(spoil, lines):
+    assert spoil({f"{UNITS}/agent.service": f"[Service]\n{lines}"}) == {}
+
+
+@pytest.mark.parametrize(("unit", "section"), [("slurmd.service", "Service"), (SCOPE, "Scope")])
+def test_a_drop_in_that_confines_slurms_jobs_fails(node, unit, section):
+    node.write(f"{UNITS}/slurmd.service", "[Service]\nExecStart=/usr/sbin/slurmd")
+    bake(node.root, CAPTURE)
+    assert verdict(node, SLICES)["status"] == "pass"
+    node.write(f"{UNITS}/{unit}.d/zz.conf", f"[{section}]\nAllowedCPUs=0")
+    assert f"{unit} will keep pods or jobs on the CPUs 0" in verdict(node, SLICES)["detail"]
+
+
+def test_an_unconfined_service_that_a_later_drop_in_moves_back_fails(node, tmp_path):
+    (profile := tmp_path / "own.toml").write_text('host.unconfined_units = ["agent.service"]')
+    node.write(f"{UNITS}/agent.service", "[Service]\nSlice=-.slice")
+    bake(node.root, CAPTURE, profile)
+    assert verdict(node, SLICES)["status"] == "pass"
+    node.write(f"{UNITS}/agent.service.d/zzz.conf", "[Service]\nSlice=system.slice")
+    assert "agent.service will not be in unconfined.slice" in verdict(node, SLICES)["detail"]
+
+
+def test_the_arguments_do_not_pass_while_the_efi_partition_is_unmounted(node):
+    node.write("/etc/fstab", "UUID=1 /boot/efi/ vfat umask=0077 0 1\n")
+    bake(node.root, CAPTURE)
+    check = verdict(node, KERNEL)
+    assert (check["status"], "/boot/efi is not mounted" in check["detail"]) == ("skip", True)
+    node.write("/boot/efi/EFI/debian/grub.cfg", boot_layouts.stub("/boot/grub"))
+    assert verdict(node, KERNEL)["status"] == "pass"
+
+
+def verdict(node, name):
+    return next(c for c in runner.verify_image(node.root, None)["checks"] if c["id"] == name)

@@ -4,6 +4,7 @@ Each function reads the files as their owner does, and returns what will differ 
 """
 
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
+from nodetune.platforms import slurm
 from nodetune.platforms.boot import boot_loader
 from nodetune.platforms.platform import Platform
 
@@ -25,8 +27,18 @@ _NO_SERVICES = ("rescue.target", "emergency.target", "basic.target")
 
 def add_units(snapshot: Snapshot, tree: Tree) -> None:
     """Add everyone's files for the units that these functions read."""
-    for unit in (*_host_units(snapshot), *_POD_SLICES, *_OWN_UNITS, _DEFAULT_TARGET):
+    for name in unit_files.names(tree):
+        if name.endswith(".slice") or (name.endswith(".service") and _names_a_slice(tree, name)):
+            unit_files.collect(snapshot, tree, name)
+    plan = Platform(snapshot).readable_plan
+    unconfined = plan.profile.host.unconfined_units if plan else ()
+    others = (*_OWN_UNITS, *unconfined, slurm.SCOPE, _DEFAULT_TARGET)
+    for unit in (*_HOST_UNITS, *_POD_SLICES, *others):
         unit_files.collect(snapshot, tree, unit)
+
+
+def _names_a_slice(tree: Tree, service: str) -> bool:
+    return any(b"Slice" in (tree.read(path) or b"") for path in unit_files.own_paths(tree, service))
 
 
 def kernel_faults(image: Platform, plan: Plan) -> Iterator[str]:
@@ -67,10 +79,14 @@ def slice_faults(image: Platform, plan: Plan) -> Iterator[str]:
         cpus, source = _allowed_cpus(image.snapshot, unit)
         if not (cpus and cpus <= plan.housekeeping):
             yield f"{unit} will have {f'the CPUs {cpus}' if cpus else 'every CPU'}{source}"
-    for unit in (*_POD_SLICES, *image.slurm_slices):
+    jobs = (*image.slurm_slices, slurm.SLURMD, slurm.SCOPE) if image.slurm_slices else ()
+    for unit in (*_POD_SLICES, *jobs):
         cpus, source = _allowed_cpus(image.snapshot, unit)
         if cpus and not plan.isolated <= cpus:
             yield f"{unit} will keep pods or jobs on the CPUs {cpus}{source}"
+    for unit in plan.profile.host.unconfined_units:
+        if _slice_of(image.snapshot, unit) not in (paths.UNCONFINED_SLICE, None):
+            yield f"{unit} will not be in {paths.UNCONFINED_SLICE}, as host.unconfined_units asks"
 
 
 def unit_faults(image: Platform, plan: Plan, kernel_words: list[str]) -> Iterator[str]:
@@ -94,6 +110,20 @@ def unit_faults(image: Platform, plan: Plan, kernel_words: list[str]) -> Iterato
             yield f"{unit} will not run {paths.PROGRAM}, by {service.unit_paths[-1]}"
         else:
             yield from _added_conditions(service)
+    for unit in dict.fromkeys([image.flavour.unit, image.runtime_unit]):
+        yield from _dropped_hook(snapshot, unit)
+
+
+def _dropped_hook(snapshot: Snapshot, unit: str) -> Iterator[str]:
+    files = unit_files.paths_of(snapshot, unit)
+
+    def has_hook(count: int) -> bool:
+        commands = unit_files.read_section(snapshot, files[:count], "Service").get("ExecStartPre")
+        return any(paths.START_HOOK in command for command in commands or [])
+
+    for count, path in enumerate(files):
+        if has_hook(count) and not has_hook(count + 1):
+            yield f"{unit} will not run {paths.START_HOOK}, since {path} empties ExecStartPre"
 
 
 def _added_conditions(service: Service) -> Iterator[str]:
@@ -105,9 +135,19 @@ def _added_conditions(service: Service) -> Iterator[str]:
 
 
 def _host_units(snapshot: Snapshot) -> set[str]:
-    names = map(posixpath.basename, snapshot.matching("*/systemd/system/*.slice"))
-    top_level = {name for name in names if "-" not in name}
-    return {*_HOST_UNITS, *top_level} - {*_POD_SLICES, paths.UNCONFINED_SLICE}
+    """Return the top-level slices of the host, and its services that no such slice holds."""
+    files = "\n".join(snapshot.files)
+    slices = re.findall(r"(?m)/systemd/[\w.]+/([^/\n-]+\.slice)(?:\.d/|$)", files)
+    services = re.findall(r"(?m)/systemd/[\w.]+/([^/\n]+\.service)$", files)
+    outside = (s for s in services if re.match(r"-\.|kubepods\b", _slice_of(snapshot, s) or ""))
+    others = {*_POD_SLICES, paths.UNCONFINED_SLICE, slurm.SLURMD}
+    return {*_HOST_UNITS, *slices, *outside} - others
+
+
+def _slice_of(snapshot: Snapshot, name: str) -> str | None:
+    """Return the slice that a service names, or None if the image has no such service."""
+    service = Service.read(snapshot, name)
+    return "".join(service.settings.get("Slice", [])[-1:]) if service else None
 
 
 def _allowed_cpus(snapshot: Snapshot, unit: str) -> tuple[CpuSet, str]:
@@ -116,7 +156,10 @@ def _allowed_cpus(snapshot: Snapshot, unit: str) -> tuple[CpuSet, str]:
     lists = unit_files.read_section(snapshot, files, section).get("AllowedCPUs", [])
     setting = [p for p in files if "AllowedCPUs" in unit_files.read_section(snapshot, [p], section)]
     cpus = CpuSet.union(CpuSet.parse(text.replace('"', "")) for text in lists)
-    return cpus, f", by {setting[-1]}" if setting else ""
+    if setting:
+        return cpus, f", by {setting[-1]}"
+    placing = unit_files.source_of(snapshot, files, section, "Slice")
+    return cpus, f", by Slice= in {placing}" if placing else ""
 
 
 def _includes(present: Any, wanted: Any) -> bool:
