@@ -26,7 +26,8 @@ def test_a_gpu_pod_that_starts_after_planning_holds_every_restart(node):
         line for line in node.commands if line.endswith(("kubelet.service", "containerd.service"))
     ]
     assert node.read(CHECKPOINT) == checkpoint
-    assert not [path for path in node.platform().ledger.entries if "kubelet" in path]
+    of_the_kubelet = [path for path in node.platform().ledger.entries if "kubelet" in path]
+    assert of_the_kubelet == [f"{paths.UNIT_FOLDER}/kubelet.service.d/zzz-nodetune-start.conf"]
     done, pending = node.apply()
     assert done == []
     assert {CONTAINERD, KUBELET} <= {change.partition(" (")[0] for change in pending}

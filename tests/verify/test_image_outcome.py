@@ -209,3 +209,11 @@ def test_the_arguments_do_not_pass_while_the_efi_partition_is_unmounted(node):
 
 def verdict(node, name):
     return next(c for c in runner.verify_image(node.root, None)["checks"] if c["id"] == name)
+
+
+def test_an_image_for_any_shape_frees_the_unconfined_units(tmp_path):
+    node = StandInNode(tmp_path / "root")
+    (tmp_path / "site.toml").write_text('host.unconfined_units = ["loader"]')
+    bake(node.root, None, tmp_path / "site.toml")
+    drop_in = f"{UNITS}/loader.service.d/zz-nodetune-unconfined.conf"
+    assert "Slice=unconfined.slice" in node.read(drop_in)

@@ -14,7 +14,7 @@ from nodetune.rendering import render
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     claims = Claims(node, KNOB.name)
-    for unit in desired.partition.profile.host.unconfined_units if desired.partition else ():
+    for unit in _asked(desired):
         drop_in = f"{paths.UNIT_FOLDER}/{unit}.d/zz-nodetune-unconfined.conf"
         claims.file(drop_in, render("unconfined.conf"))
     # A unit that has left the profile may still be waiting for its restart.
@@ -26,12 +26,17 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
-    asked = desired.partition.profile.host.unconfined_units if desired.partition else ()
     return [
         f"host.unconfined_units names {unit}, which the plan keeps on the housekeeping CPUs"
-        for unit in asked
+        for unit in _asked(desired)
         if unit in _of_other_knobs(node)
     ]
+
+
+def _asked(desired: DesiredState) -> tuple[str, ...]:
+    # By the profile, since an image for any shape has no partition until it boots.
+    profile = desired.plan and desired.plan.profile
+    return profile.host.unconfined_units if profile and profile.cpus.partition else ()
 
 
 def _of_other_knobs(node: Platform) -> set[str]:
