@@ -18,6 +18,8 @@ from nodetune.resources import PACKAGE
 NODE_PYTHON = packing.NODE_PYTHON
 _ANSWER_MARK = "nodetune-answer:"
 _MAX_ANSWER_MIB = 64
+# Linux takes 128 KiB in one argument, and sudo and the login shell add to ours.
+_LONGEST_COMMAND = 120_000
 _TYPING_ONLY = r"(?m)^if TYPE_CHECKING:\n(?: .*\n|\n)+"
 _UNUSED_NVML = re.compile("nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink|ConfCompute|System|Fan|Account)")
 
@@ -30,6 +32,8 @@ import base64, importlib, importlib.util, json, zlib
 def unpack(text):
     return json.loads(zlib.decompress(base64.b64decode(text)))
 sources, module, function, arguments = unpack(sys.argv.pop())
+if sources is None:
+    sources = unpack(sys.stdin.readline())
 class Importer:
     def find_spec(self, name, path, target=None):
         if name in sources:
@@ -72,6 +76,20 @@ def _command(target: str, arguments_json: str) -> str:
     module, function = target.split(":")
     payload = pack([_sources(module), module, function, json.loads(arguments_json)])
     return shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, payload])
+
+
+def call(target: str, arguments: dict[str, Any]) -> tuple[str, str]:
+    """Return a command and its standard input, which also has code too long for a command."""
+    if len(whole := command(target, None)) <= _LONGEST_COMMAND:
+        return whole, pack(arguments)
+    module, function = target.split(":")
+    bare = shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, pack([None, module, function, None])])
+    return bare, f"{_packed_sources(module)}\n{pack(arguments)}"
+
+
+@cache
+def _packed_sources(module: str) -> str:
+    return pack(_sources(module))
 
 
 def pack(value: object) -> str:

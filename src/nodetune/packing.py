@@ -18,7 +18,8 @@ IN_WHEEL = "_data/nodetune-node"
 _CHECKOUT = PACKAGE.parents[1]
 # An editable install leaves the libraries here, and the sources are added to them at each run.
 CHECKOUT_LIBRARIES = _CHECKOUT / "build/node-libraries.zip"
-_NODE_ROWS = ("node", "knobs", "platforms", "claims", "planning", "tiers", "diagnosis", "model")
+_POLICIES = ("planning", "tiers", "diagnosis", "attribution")
+_NODE_ROWS = ("node", "knobs", "platforms", "claims", *_POLICIES, "model")
 _PINS_ENTRY = "libraries.txt"
 
 

@@ -63,8 +63,7 @@ class Remote:
 
     def call(self, target: str, *, takes_s: float = 0, **arguments: Any) -> Any:
         """Call `module:function` on the host. `takes_s` is as for `run`, and is not passed on."""
-        command = bundle.command(target, None)
-        _, stdout, stderr = self.run(command, bundle.pack(arguments), takes_s=takes_s)
+        _, stdout, stderr = self.run(*bundle.call(target, arguments), takes_s=takes_s)
         return bundle.answer(stdout, stderr)
 
     def snapshot(self, profile: Profile | None = None) -> Platform:

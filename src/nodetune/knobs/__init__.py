@@ -44,6 +44,7 @@ _MODULES = (
     "agent",
     "kubelet",
     "gpu_sampler",
+    "recorder",
     "features",
 )
 _SUBSYSTEMS: list[Knob] = [pkgutil.resolve_name(f"{__name__}.{name}:KNOB") for name in _MODULES]

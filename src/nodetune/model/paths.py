@@ -16,14 +16,17 @@ KUBELET_UNDONE = "/var/lib/nodetune/kubelet-undone"
 CHECKS_FAILED = "/var/lib/nodetune/checks-failed"
 # The node planned for itself at boot, and has yet to run with that plan's kernel arguments.
 ARGUMENTS_DUE = "/var/lib/nodetune/arguments-due"
+RECORDER_FOLDER = "/var/lib/nodetune-recorder"
+HISTORY = f"{RECORDER_FOLDER}/history.sqlite"
 FIRST_BOOT_UNIT = "nodetune-first-boot.service"
 CONFIRM_UNIT = "nodetune-confirm.service"
 APPLY_UNIT = "nodetune-apply.service"
 AGENT_UNIT = "nodetune-agent.service"
 GPU_UNIT = "nodetune-gpu.service"
+RECORDER_UNIT = "nodetune-recorder.service"
 PROBE_UNIT = "nodetune-probe.service"
 # They run our program, and read the plan as they start.
-SERVICES = (AGENT_UNIT, GPU_UNIT)
+SERVICES = (AGENT_UNIT, GPU_UNIT, RECORDER_UNIT)
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/nodetune"
 UNIT_FOLDER = "/etc/systemd/system"
 BOOT_TARGET = "multi-user.target"
@@ -47,6 +50,7 @@ AGENT_FOLDER = "/run/nodetune-agent"
 AGENT_STATUS = f"{AGENT_FOLDER}/status.json"
 AGENT_ORIGINALS = f"{AGENT_FOLDER}/originals.json"
 AGENT_ATTACHED = f"{AGENT_FOLDER}/attached"
+RECORDER_STATUS = "/run/nodetune-recorder/status.json"
 NRI_SOCKET = "/run/nri/nri.sock"
 # Names NRI's socket for the agent, where the runtime has it somewhere else.
 NRI_SOCKET_FILE = "/etc/nodetune/nri-socket"

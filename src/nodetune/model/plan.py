@@ -43,6 +43,10 @@ class Plan:
         return self.profile.tiers.enabled and NO_KUBELET not in self.lacks
 
     @property
+    def has_recorder(self) -> bool:
+        return self.profile.recorder.enabled and NO_KUBELET not in self.lacks
+
+    @property
     def warnings(self) -> list[str]:
         ticks = "the kernel was built without CONFIG_NO_HZ_FULL, so isolated CPUs keep their tick"
         return [ticks] if NO_NOHZ_FULL in self.lacks else []

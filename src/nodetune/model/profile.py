@@ -101,6 +101,11 @@ class Gpus:
 
 
 @dataclass(frozen=True)
+class Recorder:
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
 class Limits:
     timer_p99_us: Optional[int] = None
     timer_max_us: Optional[int] = None
@@ -121,6 +126,7 @@ class Profile:
     irqs: Irqs = Irqs()
     host: HostUnits = HostUnits()
     first_boot: Literal["defer", "reboot"] = "defer"
+    recorder: Recorder = Recorder()
 
     @property
     def kernel_files(self) -> list[str]:

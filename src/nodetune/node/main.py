@@ -12,6 +12,7 @@ from nodetune.errors import NodetuneError
 # Each is imported when it is run, so that the long-lived agent does not hold the knobs' libraries.
 _COMMANDS = {
     "status": ("status:print_status", "show the plan, the agent and each pod's tier"),
+    "why": ("recorder.command:why", "say when pods lost CPU time, and who took it"),
     "off": (
         "local:switch_off",
         "restore pod cgroups, IRQs, workqueues, sysctls, power settings and slices, until `on`",
@@ -23,6 +24,7 @@ _COMMANDS = {
     "confirm": ("confirm:confirm", "what nodetune-confirm.service runs"),
     "agent": ("agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
+    "record": ("recorder.service:serve", "what nodetune-recorder.service runs"),
     "release": ("agent.service:release", "restore the pod cgroups that a stopped agent had set"),
 }
 
@@ -33,6 +35,12 @@ def main() -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     commands.choices["pre-start"].add_argument("unit")
+    why = commands.choices["why"]
+    why.add_argument("--pod", metavar="NAMESPACE/NAME", help="only this pod")
+    why.add_argument("--since", metavar="8h", help="how far back")
+    why.add_argument("--at", metavar="TIME", help="the hour around a time, such as 03:00")
+    why.add_argument("--watch", metavar="60s", help="watch from now on instead")
+    why.add_argument("--json", action="store_true", help="print one JSON document")
     arguments = vars(parser.parse_args())
     function, _ = _COMMANDS[arguments.pop("command")]
     try:

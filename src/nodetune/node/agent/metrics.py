@@ -8,6 +8,7 @@ from nodetune.model.profile import Metrics
 from nodetune.node import serving
 from nodetune.node.exposition import family
 from nodetune.node.pods import Observer
+from nodetune.node.recorder.status_file import RecorderStatus
 
 # Name, the key in a pod's row, and help.
 _POD_METRICS = [
@@ -20,7 +21,7 @@ _POD_METRICS = [
 ]
 
 
-def render(observed: dict[str, Any]) -> str:
+def render(observed: dict[str, Any], recorder: RecorderStatus | None = None) -> str:
     attached, runnable = int(observed["agent"] == "attached"), observed["runnable"]
     pods = [
         ({"namespace": pod["namespace"], "pod": pod["name"], "uid": pod["uid"]}, pod)
@@ -35,10 +36,19 @@ def render(observed: dict[str, Any]) -> str:
     text += family("pod_info", "The pod's tier, QoS class and protection.", info)
     for name, key, summary in _POD_METRICS:
         text += family(f"pod_{name}", summary, [(labels, pod[key]) for labels, pod in pods])
-    return text
+    lost = [
+        ({**labels, "cause": cause}, round(seconds, 3))
+        for labels, pod in pods
+        if recorder
+        for cause, seconds in recorder.lost_s.get(f"{pod['namespace']}/{pod['name']}", {}).items()
+    ]
+    return text + family("pod_lost_seconds_total", "Time that a critical pod lost.", lost)
 
 
 def serve(settings: Metrics, root: str) -> None:
     observer = Observer(root)
-    routes = {"/metrics": lambda query: render(observer.observe(agent_running=True))}
-    serving.serve(settings, settings.port, routes, root)
+
+    def metrics(query: dict[str, str]) -> str:
+        return render(observer.observe(agent_running=True), RecorderStatus.read(root))
+
+    serving.serve(settings, settings.port, {"/metrics": metrics}, root)

@@ -1,0 +1,32 @@
+"""Works out why a pod lost time, and to whom, from what the flight recorder measured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+NEIGHBOUR, HOST_PROCESS, INTERRUPTS = "neighbour", "host-process", "interrupts"
+OWN_LIMIT, OWN_THREADS = "own-limit", "own-threads"
+MEMORY, IO, STEAL, UNKNOWN = "memory", "io", "steal", "unknown"
+CAUSES = (NEIGHBOUR, HOST_PROCESS, INTERRUPTS, OWN_LIMIT, OWN_THREADS, MEMORY, IO, STEAL, UNKNOWN)
+# A culprit's detail is one of these, or a neighbour's tier.
+REAL_TIME, KERNEL_THREAD, ITSELF = "real-time", "kernel-thread", "itself"
+
+Key = TypeVar("Key")
+
+
+class Culprit(NamedTuple):
+    cause: str
+    name: str  # empty where only the cause is known
+    detail: str = ""
+
+
+NOBODY = Culprit(UNKNOWN, "")
+
+
+def scaled(weights: Mapping[Key, float], total: float) -> dict[Key, float]:
+    """Divide `total` in proportion to the weights. The result is empty if there are none."""
+    whole = sum(weights.values())
+    if whole <= 0 or total <= 0:
+        return {}
+    return {key: total * weight / whole for key, weight in weights.items() if weight > 0}

@@ -1,0 +1,100 @@
+"""Reads the options of `why`, for the controller and the node alike."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
+
+from nodetune.errors import InputError
+
+DEFAULT_SINCE, DEFAULT_WATCH_S = "24h", 30
+AROUND_S = 1800  # on each side of --at
+_LONGEST_SINCE_S, _LONGEST_WATCH_S = 366 * 86400, 900
+_SECONDS_IN = {
+    name: seconds
+    for names, seconds in {
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w week weeks": 7 * 86400,
+    }.items()
+    for name in names.split()
+}
+_AMOUNT = r"(\d{1,9}(?:[.,]\d{1,9})?) ?([a-z]+) ?"
+_MOMENT = re.compile(
+    r"(?:(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|today|yesterday)[t ])?"
+    r"(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?|(?= ?[ap]m))"
+    r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
+)
+
+
+class Question(NamedTuple):
+    pod: str | None  # NAMESPACE/NAME
+    seconds: float
+    end_s: float | None  # None is now, by the node's clock
+    watch_s: int | None
+
+
+def parse(pod: str | None, since: str | None, at: str | None, watch: str | None) -> Question:
+    given = {"--since": since, "--at": at, "--watch": watch}
+    if len(named := [flag for flag, value in given.items() if value is not None]) > 1:
+        raise InputError(f"give only one of {' and '.join(named)}")
+    if pod is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", pod := pod.strip().lower()):
+        raise InputError(f"--pod is {pod!r:.80}", hint="write it as NAMESPACE/NAME")
+    if at is not None:
+        return Question(pod, 2 * AROUND_S, moment(at, datetime.now()) + AROUND_S, None)
+    if watch is not None:
+        return Question(pod, 0, None, round(_duration("--watch", watch, _LONGEST_WATCH_S)))
+    since = DEFAULT_SINCE if since is None else since
+    return Question(pod, _duration("--since", since, _LONGEST_SINCE_S), None, None)
+
+
+def moment(text: str, now: datetime) -> float:
+    """Read a time. Without a zone it is local, and without a date it is the last such time."""
+    try:
+        if not (found := _MOMENT.fullmatch(" ".join(text.lower().split()))):
+            raise ValueError(text)
+        at = _resolve(found, now)
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"--at is {text!r:.80}",
+            hint="write it like 03:00, 'yesterday 23:15' or 2026-01-31T03:00:00Z",
+        ) from None
+    if at > now.timestamp() + AROUND_S:
+        raise InputError(f"--at {text} is in the future")
+    return at
+
+
+def _resolve(found: re.Match[str], now: datetime) -> float:
+    hour, minute, second = (int(found[part] or 0) for part in ("hour", "minute", "second"))
+    if found["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError(hour)
+        hour = hour % 12 + (12 if found["half"] == "pm" else 0)
+    if zone := found["zone"]:
+        digits = re.sub(r"\D", "", zone).ljust(4, "0")
+        offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:]))
+        now = now.astimezone(timezone(-offset if zone[0] == "-" else offset))
+    at, date = now.replace(hour=hour, minute=minute, second=second, microsecond=0), found["date"]
+    if date == "yesterday" or (not date and at > now):
+        at -= timedelta(days=1)
+    elif date and date != "today":
+        year, month, day = map(int, re.split(r"\D", date))
+        at = at.replace(year, month, day)
+    return at.timestamp()
+
+
+def _duration(flag: str, text: str, most_s: int) -> float:
+    plain = " ".join(text.lower().split()).removesuffix(" ago")
+    if flag == "--watch" and plain.isdecimal():
+        plain += "s"
+    parts = re.findall(_AMOUNT, plain) if re.fullmatch(f"(?:{_AMOUNT}){{1,5}}", plain) else []
+    if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
+        raise InputError(f"{flag} is {text!r:.80}", hint="write it like 90s, 15m, 8h or 2d")
+    seconds = sum(float(number.replace(",", ".")) * _SECONDS_IN[unit] for number, unit in parts)
+    if not 1 <= seconds <= most_s:
+        longest = f"{most_s // 86400}d" if most_s > 86400 else f"{most_s // 60}m"
+        raise InputError(f"{flag} {text} is not between 1s and {longest}")
+    return seconds

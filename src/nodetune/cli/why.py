@@ -1,0 +1,84 @@
+"""`nodetune why`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nodetune.attribution import question, text
+from nodetune.cli import shared
+from nodetune.errors import NodetuneError
+from nodetune.node.recorder.recall import RECALL
+from nodetune.node.recorder.watch import WATCH
+from nodetune.report.text import console, plain
+from nodetune.report.timeline import timeline
+
+if TYPE_CHECKING:
+    from nodetune.deploy.remote import Remote
+
+
+@click.command()
+@click.argument("inventory")
+@shared.limit_option
+@click.option("--pod", metavar="NAMESPACE/NAME", help="Only this pod.")
+@click.option("--since", metavar="8h", help=f"How far back. Default: {question.DEFAULT_SINCE}.")
+@click.option("--at", metavar="TIME", help="The hour around a time, such as 03:00.")
+@click.option(
+    "--watch",
+    metavar="60s",
+    help="Watch from now on instead. A node with no recorder is watched for "
+    f"{question.DEFAULT_WATCH_S} s.",
+)
+@shared.file_option("--html", help="Also write a timeline.")
+@shared.timeout_option
+@shared.json_option
+def why(
+    inventory: str,
+    limit: Sequence[str],
+    pod: str | None,
+    since: str | None,
+    at: str | None,
+    watch: str | None,
+    html: Path | None,
+    timeout_s: int,
+    as_json: bool,
+) -> int:
+    """Say when pods lost CPU time, who took it, and what to change. Only reads."""
+    asked = question.parse(pod, since, at, watch)
+    answers = ask(shared.connect(inventory, limit, timeout_s), asked)
+    hosts = dict(sorted(answers.items(), key=lambda item: -item[1]["lost_s"]))
+    if as_json:
+        shared.print_hosts(hosts)
+    else:
+        console().print(plain(text.describe(hosts, asked.pod)), end="")
+    if html:
+        shared.save(html, timeline(hosts, asked.pod).encode())
+    return int(any(found["error"] for found in hosts.values()))
+
+
+def ask(
+    remotes: "Sequence[Remote]", asked: question.Question, watch_s: int = question.DEFAULT_WATCH_S
+) -> dict[str, dict[str, Any]]:
+    """Return each host's answer. One with no recorder is watched for `watch_s`."""
+    from nodetune.deploy.parallel import each
+
+    def answer(remote: "Remote") -> dict[str, Any]:
+        if not asked.watch_s and (
+            found := remote.call(RECALL, pod=asked.pod, seconds=asked.seconds, end_s=asked.end_s)
+        ):
+            return dict(found)
+        seconds = asked.watch_s or watch_s
+        shared.progress(f"{remote.name}: watching for {seconds} s")
+        found = remote.call(WATCH, takes_s=seconds, pod=asked.pod, seconds=seconds)
+        if not asked.watch_s:
+            found["notes"].append("no recorder runs here, so nothing earlier is known")
+        return dict(found)
+
+    nothing = {"episodes": [], "lost_s": 0, "window": None, "covered": [], "notes": []}
+    return {
+        name: {**nothing, "error": str(found), "watched": False}
+        if isinstance(found, NodetuneError)
+        else found
+        for name, found in each(remotes, answer, progress=shared.progress).items()
+    }

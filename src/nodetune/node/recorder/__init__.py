@@ -1,0 +1,1 @@
+"""The flight recorder, which notes when critical pods lose time, and to whom."""

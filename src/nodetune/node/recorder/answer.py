@@ -1,0 +1,91 @@
+"""Puts slices and the times that were recorded into the answer of `why`."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from nodetune.attribution import ITSELF, REAL_TIME
+from nodetune.attribution.advice import advise
+from nodetune.attribution.episodes import Episode, join
+from nodetune.errors import InputError
+from nodetune.model import paths
+from nodetune.model.plan import Plan
+from nodetune.model.profile import Profile
+from nodetune.node import files
+from nodetune.node.recorder.history import Span
+
+MOST_EPISODES = 500
+_LEAST_SHARE = 0.01
+
+
+def read_plan(root: str) -> Plan | None:
+    try:
+        return Plan.load(files.read(root + paths.PLAN))
+    except InputError:
+        return None
+
+
+def answer(
+    slices: Iterable[Episode],
+    covered: Sequence[Span],
+    window: tuple[float, float],
+    notes: list[str],
+    plan: Plan | None,
+) -> dict[str, Any]:
+    """Return a host's JSON, with the worst episode first."""
+    episodes = list(join(slices))
+    worst = heapq.nlargest(MOST_EPISODES, episodes, key=lambda episode: episode.lost_s)
+    if len(worst) < len(episodes):
+        notes = [*notes, f"these are the worst {len(worst)} of {len(episodes)} episodes"]
+    return {
+        "episodes": [_as_json(episode, plan) for episode in worst],
+        "lost_s": round(sum(episode.lost_s for episode in episodes), 2),
+        "window": [*map(_rfc_3339, window)],
+        "covered": [[_rfc_3339(start_s), _rfc_3339(end_s)] for start_s, end_s in _merged(covered)],
+        "notes": notes,
+        "error": None,
+    }
+
+
+def _as_json(episode: Episode, plan: Plan | None) -> dict[str, Any]:
+    culprits = [
+        {
+            "name": culprit.name,
+            "share": round(min(1, seconds / episode.lost_s), 3),
+            "cause": culprit.cause,
+            "real_time": culprit.detail == REAL_TIME,
+            "itself": culprit.detail == ITSELF,
+        }
+        for culprit, seconds in episode.main_culprits
+        if seconds >= _LEAST_SHARE * episode.lost_s
+    ]
+    label = (plan.profile if plan else Profile()).tiers.label
+    gpu = episode.gpu and [None if busy is None else round(busy, 1) for busy in episode.gpu]
+    return {
+        "pod": episode.pod,
+        "start": _rfc_3339(episode.start_s),
+        "end": _rfc_3339(episode.end_s),
+        "lost_s": round(episode.lost_s, 2),
+        "cause": episode.cause,
+        "culprits": culprits,
+        "from_counters": episode.from_counters_s > episode.lost_s / 2,
+        "gpu_busy_percent": gpu and dict(zip(("during", "before"), gpu)),
+        "advice": advise(episode, label, has_tiers=bool(plan and plan.has_tiers)),
+    }
+
+
+def _merged(spans: Sequence[Span]) -> list[list[float]]:
+    merged: list[list[float]] = []
+    for span in sorted(spans, key=lambda span: span.start_s):
+        if merged and span.start_s <= merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], span.end_s)
+        elif span.end_s > span.start_s:
+            merged.append([span.start_s, span.end_s])
+    return merged
+
+
+def _rfc_3339(at_s: float) -> str:
+    return datetime.fromtimestamp(round(at_s), timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

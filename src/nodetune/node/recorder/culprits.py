@@ -1,0 +1,151 @@
+"""Divides a pod's loss among its culprits, by the best evidence that the node offers."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nodetune import attribution
+from nodetune.attribution import ITSELF, NOBODY, Culprit, scaled
+from nodetune.attribution.losses import NOTABLE_PART, Reading
+from nodetune.model.cpuset import CpuSet
+from nodetune.node import files
+from nodetune.node.cgroups import Cgroups
+from nodetune.node.recorder.cpu_counters import CpuCounters, Disturbances
+from nodetune.node.recorder.owners import Owners
+from nodetune.node.recorder.pod_counters import PodCounters
+from nodetune.node.recorder.pod_list import ListedPod, PodList
+from nodetune.node.recorder.switch_log import SwitchLog
+from nodetune.node.recorder.usage import Usage
+
+# These bound the cost of one reading. Victims share the switches.
+_MOST_SWITCHES, _LEAST_SWITCHES, _MOST_WAITERS = 512, 128, 8
+
+Seconds = dict[Culprit, float]
+
+
+class Victim(NamedTuple):
+    pod: ListedPod
+    counters: PodCounters
+    reading: Reading
+
+    def itself(self, cause: str) -> Culprit:
+        return Culprit(cause, self.pod.name, ITSELF)
+
+    def is_notable(self, seconds: float) -> bool:
+        return seconds >= NOTABLE_PART * self.reading.lost_s
+
+
+class Culprits(NamedTuple):
+    seconds: Seconds
+    from_counters_s: float  # the part that rests on who used the most
+
+
+class CulpritFinder:
+    def __init__(self, pods: PodList, cgroups: Cgroups, cpu_counters: CpuCounters) -> None:
+        self._pods, self._usage, self._cpu_counters = pods, Usage(cgroups), cpu_counters
+        self._online = CpuSet.parse(files.read("/sys/devices/system/cpu/online"))
+        self._switches: SwitchLog | None = None
+        self._owners, self._span = Owners(pods, None), (0.0, 0.0)
+        self.perf_error: str | None = None
+
+    def log_switches(self) -> None:
+        if not (self._switches or self.perf_error):
+            try:
+                self._switches = SwitchLog(list(self._online))
+            except OSError as error:
+                self.perf_error = error.strerror
+
+    def close(self) -> None:
+        if self._switches:
+            self._switches.close()
+
+    def find(
+        self, victims: Sequence[Victim], disturbances: Disturbances, span: tuple[float, float]
+    ) -> list[Culprits]:
+        """Return the culprits of each victim, for the reading that spans these monotonic times."""
+        self._owners, self._span = Owners(self._pods, self._switches), span
+        found = []
+        for victim in victims:
+            traced = self._of_wait(victim, max(_LEAST_SWITCHES, _MOST_SWITCHES // len(victims)))
+            by_use = _sum(
+                {} if traced else self._of_wait_by_use(victim),
+                self._of_memory(victim),
+                self._of_io(victim),
+            )
+            limit = {victim.itself(attribution.OWN_LIMIT): victim.reading.limit_s}
+            steal = {Culprit(attribution.STEAL, "the hypervisor"): victim.reading.steal_s}
+            seconds = _sum(traced, by_use, limit, steal, self._of_interrupts(victim, disturbances))
+            is_sure = victim.itself(attribution.MEMORY)
+            found.append(Culprits(seconds, sum(by_use.values()) - by_use.get(is_sure, 0)))
+        return found
+
+    def _of_wait(self, victim: Victim, most: int) -> Seconds:
+        """Return who ran while the pod waited, or nothing if the switches do not show that."""
+        pod, counters, reading = victim
+        if not victim.is_notable(reading.contended_s):
+            return {NOBODY: reading.contended_s}
+        if not self._switches:
+            return {}
+        waiters = heapq.nlargest(_MOST_WAITERS, reading.waits, key=reading.waits.__getitem__)
+        schedule = self._switches.schedule(waiters, counters.cpus or self._online, self._span, most)
+        if not schedule.has_switches:
+            return {}
+        part = (schedule.end_s - schedule.start_s) / reading.elapsed_s
+        tasks = schedule.ran_instead({tid: reading.waits[tid] * part for tid in waiters})
+        found = self._owners.of_tasks(tasks, pod)
+        # That a CPU idles while the pod is throttled needs no other explanation.
+        throttled_s = sum(found.values()) * reading.limit_s / reading.waited_s
+        found[NOBODY] = max(0, found.get(NOBODY, 0) - throttled_s)
+        return scaled(found, reading.contended_s)
+
+    def _of_wait_by_use(self, victim: Victim) -> Seconds:
+        pod, counters, reading = victim
+        cpus = list(counters.locate(reading) or counters.cpus or self._online)
+        excess_s = reading.ran_s + reading.contended_s - len(cpus) * reading.elapsed_s
+        own_s = min(reading.contended_s, max(0, excess_s))
+        others = self._usage.cpu(self._span[1], cpus)
+        others.pop(pod.cgroup, None)
+        found = scaled(self._users(others, pod), reading.contended_s - own_s)
+        own = {victim.itself(attribution.OWN_THREADS): own_s}
+        return _sum(found or {NOBODY: reading.contended_s - own_s}, own)
+
+    def _of_memory(self, victim: Victim) -> Seconds:
+        seconds = victim.reading.memory_s
+        if victim.is_notable(seconds) and victim.counters.hit_memory_limit():
+            return {victim.itself(attribution.MEMORY): seconds}
+        usage = self._usage.memory() if victim.is_notable(seconds) else {}
+        return self._of_stall(attribution.MEMORY, seconds, usage, victim.pod)
+
+    def _of_io(self, victim: Victim) -> Seconds:
+        seconds = victim.reading.io_s
+        usage = self._usage.io(self._span[1]) if victim.is_notable(seconds) else {}
+        return self._of_stall(attribution.IO, seconds, usage, victim.pod)
+
+    def _of_stall(
+        self, cause: str, seconds: float, usage: Mapping[str, float], pod: ListedPod
+    ) -> Seconds:
+        users = {Culprit(cause, user.name): n for user, n in self._users(usage, pod).items()}
+        return scaled(users or {Culprit(cause, ""): 1}, seconds)
+
+    def _users(self, usage: Mapping[str, float], pod: ListedPod) -> Seconds:
+        return _sum(*({self._owners.of_cgroup(cgroup, pod): n} for cgroup, n in usage.items()))
+
+    def _of_interrupts(self, victim: Victim, disturbances: Disturbances) -> Seconds:
+        found = []
+        for cpu, taken_s in victim.reading.interrupts.items():
+            counts = disturbances.irqs.get(cpu, {}) if taken_s else {}
+            names = {self._cpu_counters.name_of(irq): count for irq, count in counts.items()}
+            by_name = scaled(names or {f"softirqs on CPU {cpu}": 1}, taken_s)
+            found.append({Culprit(attribution.INTERRUPTS, name): s for name, s in by_name.items()})
+        return _sum(*found)
+
+
+def _sum(*parts: Mapping[Culprit, float]) -> Seconds:
+    total: Seconds = {}
+    for part in parts:
+        for culprit, seconds in part.items():
+            if seconds > 0:
+                total[culprit] = total.get(culprit, 0) + seconds
+    return total

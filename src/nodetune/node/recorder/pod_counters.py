@@ -1,0 +1,174 @@
+"""Follows one pod through its cgroup's counters, and reads its threads only when those move."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from nodetune.attribution.losses import Reading
+from nodetune.model.cpuset import CpuSet
+from nodetune.node import files
+from nodetune.node.cgroups import Cgroups, is_runnable
+
+# Threads are read once CPU pressure, times the CPUs in use, is this share of the time.
+_NOTABLE_PRESSURE = 0.01
+_THREADS_EVERY_S, _CGROUPS_EVERY_S = 60, 10
+_MOST_LOCATED = 32
+_PROCESSOR = 36  # in a thread's stat, after its name
+
+
+class _Totals(NamedTuple):
+    """In seconds."""
+
+    at: float
+    used: float
+    cpu_pressure: float
+    memory_pressure: float
+    io_pressure: float
+
+
+class _Thread(NamedTuple):
+    ran_s: float
+    waited_s: float
+    active: bool = True
+
+
+class PodCounters:
+    def __init__(self, cgroups: Cgroups, cgroup: str, now_s: float) -> None:
+        self._cgroups, self._cgroup = cgroups, cgroup
+        self._folder = f"{cgroups.root}/{cgroup}"
+        self.has_pressure = bool(files.read_line(f"{self._folder}/cpu.pressure"))
+        self._groups: list[str] = []
+        self._throttled: dict[str, float] = {}
+        self._listed_at = 0.0
+        self.cpus = CpuSet()  # empty where it has no cpuset
+        self._list_cgroups(now_s)
+        self._totals = self._totals_at_threads = self._read_totals(now_s)
+        self._threads: dict[int, _Thread] = {}
+        self._read_threads(0, every_sleeper=False)
+        self._counted_early_s = 0.0
+        self._limit_events = self._read_limit_events()
+
+    def read(self, now_s: float, disturbed: Collection[int] = ()) -> Reading:
+        """Return what has changed since the last call.
+
+        Its threads are read if they waited, or if they may have run on a `disturbed` CPU.
+        """
+        before, self._totals = self._totals, self._read_totals(now_s)
+        grown = _Totals(*(max(0, now - then) for now, then in zip(self._totals, before)))
+        # A wait for a page to come back counts as both.
+        io_s = max(0, grown.io_pressure - grown.memory_pressure)
+        reading = Reading(grown.at, grown.used, memory_s=grown.memory_pressure, io_s=io_s)
+        # Pressure is a mean over the pod's CPUs, so one starved thread of many shows faintly.
+        pressed = grown.cpu_pressure * (1 + grown.used / grown.at) >= _NOTABLE_PRESSURE * grown.at
+        if pressed or now_s - self._listed_at >= _CGROUPS_EVERY_S:
+            self._list_cgroups(now_s, again=pressed)
+        reading.throttled_s = self._read_throttling()
+        stale = now_s - self._totals_at_threads.at >= _THREADS_EVERY_S
+        is_exposed = grown.used > _NOTABLE_PRESSURE * grown.at and self.may_use(disturbed)
+        if pressed or is_exposed or stale or not self.has_pressure:
+            self._add_threads(reading, grown)
+        else:
+            self._counted_early_s = 0
+        return reading
+
+    def may_use(self, cpus: Collection[int]) -> bool:
+        return any(cpu in self.cpus or not self.cpus for cpu in cpus)
+
+    def locate(self, reading: Reading) -> dict[int, float]:
+        """Return the seconds that its most active threads ran, by the CPU they were last on."""
+        active = sorted(reading.runs, key=lambda tid: -reading.runs[tid] - reading.waits[tid])
+        found: dict[int, float] = {}
+        for tid in active[:_MOST_LOCATED]:
+            if stat := files.read_line(f"/proc/{tid}/stat").rpartition(")")[2].split():
+                cpu = int(stat[_PROCESSOR])
+                found[cpu] = found.get(cpu, 0) + reading.runs[tid]
+        return found
+
+    def hit_memory_limit(self) -> bool:
+        """Return whether it has reached its own limit since the last call."""
+        before, self._limit_events = self._limit_events, self._read_limit_events()
+        return self._limit_events > before
+
+    def _add_threads(self, reading: Reading, grown: _Totals) -> None:
+        before, self._totals_at_threads = self._totals_at_threads, self._totals
+        growth = self._read_threads(grown.at, every_sleeper=grown.cpu_pressure > 0.9 * grown.at)
+        # Threads may last have been read long ago. The cgroup says how much of that is recent.
+        run_part = _part(grown.used, self._totals.used - before.used)
+        wait_part = _part(grown.cpu_pressure, self._totals.cpu_pressure - before.cpu_pressure)
+        for tid, (ran_s, waited_s) in growth.items():
+            reading.runs[tid], reading.waits[tid] = ran_s * run_part, waited_s * wait_part
+        # Pressure also has the threads that have ended, and waits that no thread has counted yet.
+        waited_s = sum(reading.waits.values())
+        reading.waited_s = max(waited_s - self._counted_early_s, grown.cpu_pressure)
+        self._counted_early_s = min(grown.at, self._counted_early_s + reading.waited_s - waited_s)
+
+    def _read_threads(
+        self, elapsed_s: float, every_sleeper: bool
+    ) -> dict[int, tuple[float, float]]:
+        """Return the seconds that each active thread ran and waited, since it was last read."""
+        known, self._threads, growth = self._threads, {}, {}
+        listed = (files.read(f"{group}/cgroup.threads").split() for group in self._groups)
+        for tid in (int(tid) for group in listed for tid in group):
+            if not (counters := files.read_line(f"/proc/{tid}/schedstat").split()):
+                continue
+            last = known.get(tid) or _Thread(0, 0)
+            ran_s, waited_s = int(counters[0]) / 1e9, max(int(counters[1]) / 1e9, last.waited_s)
+            active = ran_s > last.ran_s
+            # The kernel counts a wait when it ends, so a thread that got no CPU shows none.
+            if not active and (last.active or every_sleeper) and is_runnable(tid):
+                active, waited_s = True, waited_s + elapsed_s
+            self._threads[tid] = _Thread(ran_s, waited_s, active)
+            if active:
+                growth[tid] = ran_s - last.ran_s, waited_s - last.waited_s
+        return growth
+
+    def _list_cgroups(self, now_s: float, again: bool = False) -> None:
+        """Find its containers, their CPUs, and those that have a limit."""
+        below = self._cgroups.with_descendants(self._cgroup)
+        groups = [f"{self._cgroups.root}/{group}" for group in below]
+        if again and groups == self._groups and now_s - self._listed_at < _CGROUPS_EVERY_S:
+            return
+        self._groups, self._listed_at = groups, now_s
+        self.cpus = CpuSet.parse(files.read_line(f"{self._folder}/cpuset.cpus.effective"))
+        self._throttled = {
+            group: self._throttled.get(group) or _cpu_stat(group, "throttled_usec")
+            for group in groups
+            if files.read_line(f"{group}/cpu.max")[:1].isdigit()
+        }
+
+    def _read_throttling(self) -> float:
+        before = self._throttled
+        self._throttled = {group: _cpu_stat(group, "throttled_usec") for group in before}
+        grown = {group: max(0, self._throttled[group] - before[group]) for group in before}
+        return max(grown.pop(self._folder, 0), sum(grown.values()))
+
+    def _read_totals(self, now_s: float) -> _Totals:
+        used = _cpu_stat(self._folder, "usage_usec")
+        if not self.has_pressure:
+            return _Totals(now_s, used, 0, 0, 0)
+        cpu, memory, io = (
+            files.read_line(f"{self._folder}/{name}.pressure") for name in ("cpu", "memory", "io")
+        )
+        # Loaders wait for a disk by design, so that counts only when nothing else of it runs.
+        all_waiting = io.partition("\n")[2]
+        return _Totals(
+            now_s, used, *(_seconds(text, "total=") for text in (cpu, memory, all_waiting))
+        )
+
+    def _read_limit_events(self) -> float:
+        events = files.read_line(f"{self._folder}/memory.events")
+        return _seconds(events, "high ") + _seconds(events, "max ")
+
+
+def _cpu_stat(folder: str, key: str) -> float:
+    return _seconds(files.read_line(f"{folder}/cpu.stat"), f"{key} ")
+
+
+def _seconds(text: str, before: str) -> float:
+    """Return the microseconds that follow `before` on their line, or 0."""
+    return int(text.partition(before)[2].partition("\n")[0] or 0) / 1e6
+
+
+def _part(recent: float, whole: float) -> float:
+    return min(1, recent / whole) if whole > 0 else 1

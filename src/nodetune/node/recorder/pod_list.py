@@ -1,0 +1,75 @@
+"""The node's pods and their tiers, from the agent or else from the runtime."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from nodetune.model import paths
+from nodetune.model.pod import uid_of_cgroup
+from nodetune.model.profile import Tiers
+from nodetune.model.tree import Folder
+from nodetune.node import files, runtime
+from nodetune.node.agent.status_file import AgentStatus
+from nodetune.platforms.container import bundles
+from nodetune.tiers import tier_of
+
+_SCAN_S = 5
+
+
+class ListedPod(NamedTuple):
+    name: str  # with its namespace
+    cgroup: str
+    tier: str
+    has_gpu: bool
+
+
+class PodList:
+    def __init__(self, rules: Tiers, root: str = "") -> None:
+        self._rules, self._root = rules, root
+        self._finder = runtime.PodFinder(root)
+        self._status_stamp: tuple[int, int] | None = None
+        self._bundles: list[list[str]] = []
+        self._scan_at = 0.0
+        self.by_uid: dict[str, ListedPod] = {}
+
+    def refresh(self, now_s: float) -> bool:
+        """Return whether the pods were listed again."""
+        stamp = self._agent_stamp()
+        if stamp and stamp == self._status_stamp:
+            return False
+        if stamp and (status := AgentStatus.load(files.read(self._root + paths.AGENT_STATUS))):
+            pods, self._status_stamp, self._bundles = status.pods, stamp, []
+        elif self._runtime_has_changed(now_s):
+            pods = [(pod, tier_of(pod, self._rules)) for pod in self._finder.find()]
+            self._status_stamp = None
+        else:
+            return False
+        self.by_uid = {
+            uid_of_cgroup(pod.cgroup) or pod.uid: ListedPod(
+                f"{pod.namespace}/{pod.name}", pod.cgroup, tier, pod.has_gpu
+            )
+            for pod, tier in pods
+        }
+        return True
+
+    def expire(self) -> None:
+        """Have the next `refresh` look at the runtime, as when an unlisted pod was seen."""
+        self._scan_at = 0
+
+    def _agent_stamp(self) -> tuple[int, int] | None:
+        if not os.path.islink(self._root + paths.invocation_link(paths.AGENT_UNIT)):
+            return None
+        try:
+            status = os.stat(self._root + paths.AGENT_STATUS)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
+
+    def _runtime_has_changed(self, now_s: float) -> bool:
+        if now_s < self._scan_at:
+            return False
+        self._scan_at = now_s + _SCAN_S
+        # Once more after a change, since a container's folder is there before its specification.
+        self._bundles = [*self._bundles[-2:], bundles(Folder(self._root or "/"))]
+        return self._bundles != [self._bundles[0]] * 3

@@ -1,0 +1,110 @@
+"""nodetune-recorder.service: follows the critical pods, and saves what they lost."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import signal
+import sys
+import time
+
+from nodetune.attribution import CAUSES
+from nodetune.errors import NodetuneError
+from nodetune.model import paths
+from nodetune.model.plan import Plan
+from nodetune.model.profile import Profile
+from nodetune.node import files
+from nodetune.node.gpu.client import served_samples
+from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
+from nodetune.node.recorder.history import Damaged, History
+from nodetune.node.recorder.recorder import Recorder, Tick
+from nodetune.node.recorder.status_file import RecorderStatus
+from nodetune.tiers import CRITICAL
+
+# A kill or a power cut loses at most this much, which then reads as not recorded.
+_SAVE_LOSSES_EVERY_S, _SAVE_QUIET_EVERY_S = 10, 30
+_GPU_TIMEOUT_S, _GPU_HISTORY_S = 2, 180
+
+log = logging.getLogger(__name__)
+
+
+def serve() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stderr)
+    run(Plan.load(files.read(paths.PLAN)).profile)
+
+
+def run(profile: Profile, root: str = "") -> None:
+    """Record until SIGTERM."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    service = _Service(profile, root)
+    while not signal.sigtimedwait([signal.SIGTERM], service.recorder.due_in_s):
+        service.record()
+        if service.must_save:
+            service.save()
+    service.save()
+
+
+class _Service:
+    def __init__(self, profile: Profile, root: str) -> None:
+        self._profile, self._root = profile, root
+        self.recorder = Recorder(profile.tiers, lambda pod: pod.tier == CRITICAL, root)
+        self._history, self._backlog = History(root), Backlog()
+        self._status, self._published = RecorderStatus(), ""
+        self._saved_at = -math.inf
+        self._publish()
+
+    @property
+    def must_save(self) -> bool:
+        every_s = _SAVE_LOSSES_EVERY_S if self._backlog.slices else _SAVE_QUIET_EVERY_S
+        return time.monotonic() - self._saved_at >= every_s
+
+    def record(self) -> None:
+        tick = self.recorder.tick()
+        self._backlog.add(tick)
+        self._count(tick)
+
+    def save(self) -> None:
+        self._saved_at, error = time.monotonic(), None
+        self._add_gpu_use()
+        try:
+            self._save_or_start_again()
+        except (NodetuneError, OSError) as failure:
+            error = getattr(failure, "strerror", None) or str(failure)
+        if error != self._status.save_error:
+            log.warning(f"the history is not being saved: {error}" if error else "saving again")
+        self._status.save_error = error
+        self._publish()
+
+    def _save_or_start_again(self) -> None:
+        try:
+            self._history.save(self._backlog.slices, self._backlog.spans, time.time())
+            self._backlog.mark_saved()
+        except Damaged:
+            self._history.move_aside()
+            self._backlog.start_again()
+            raise
+
+    def _add_gpu_use(self) -> None:
+        with_gpus = {pod.name for pod in self.recorder.pods if pod.has_gpu}
+        if starts := [held.start_s for held in self._backlog.slices if held.pod in with_gpus]:
+            seconds = min(_GPU_HISTORY_S, math.ceil(time.time() - min(starts)) + GPU_BEFORE_S)
+            if report := served_samples(self._profile, seconds, self._root, _GPU_TIMEOUT_S):
+                self._backlog.add_gpu_use(report)
+
+    def _count(self, tick: Tick) -> None:
+        known = self._status.lost_s
+        totals = {pod: known.get(pod) or dict.fromkeys(CAUSES, 0.0) for pod in tick.pods}
+        for pod, culprits in tick.losses.items():
+            for culprit, seconds in culprits.items():
+                totals[pod][culprit.cause] += seconds
+        self._status.lost_s = totals
+
+    def _publish(self) -> None:
+        for note in set(self.recorder.limitations) - set(self._status.notes):
+            log.warning(note)
+        self._status.notes = self.recorder.limitations
+        if (text := self._status.dump()) != self._published:
+            with contextlib.suppress(OSError):  # the next save tries again
+                files.write(self._root + paths.RECORDER_STATUS, text.encode(), 0o600)
+                self._published = text
