@@ -114,3 +114,13 @@ def _wrong_settings(tiered, observed):
 def _skip_without_nri(tiered):
     if tiered.node.runtime and not tiered.node.runtime.has_nri:
         pytest.skip("this runtime has no NRI, so ordering is not guaranteed")
+
+
+def test_recorder_is_running(context):
+    """The flight recorder's service is running, so `nodetune why` will have an answer.
+
+    Fix: See `journalctl -u nodetune-recorder`.
+    """
+    if not context.plan.has_recorder:
+        pytest.skip("the profile turns it off, or the node has no kubelet")
+    assert context.node.is_running(paths.RECORDER_UNIT), f"{paths.RECORDER_UNIT} is not running"

@@ -11,6 +11,7 @@ from pathlib import Path
 from nodetune.lab.access import HOST
 from nodetune.lab.vm import Lab
 from tests.stand_ins import checkpoints, device_plugin
+from tests.stand_ins.nvml import FOLDER, StandInGpus
 
 MANIFESTS = "/etc/kubernetes/manifests"
 SPIN = "while :; do :; done"
@@ -139,6 +140,17 @@ class LabNode(Lab):
             base64.b64encode(device_plugin.zipapp()).decode(),
         )
         self.wait_for(f"grep GPU-1 {checkpoints.DEVICES}")
+
+    def load_gpu_driver(self, folder, *states):
+        """Loads the stand-in for NVIDIA's driver, built in `folder`, until the next boot."""
+        gpus = StandInGpus(folder)
+        gpus.load_driver(*states)
+        # The GPU Operator mounts its driver there too; nothing on Debian's /run can be loaded.
+        driver = "/run/nvidia/driver"
+        self.run(f"mkdir -p {driver}; mountpoint -q {driver} || mount -t tmpfs none {driver}")
+        for path in (gpus.library, gpus.state):
+            copy = f"mkdir -p /{FOLDER}; cd /{FOLDER}; base64 -d > new; mv new {path.name}"
+            self.run(copy, base64.b64encode(path.read_bytes()).decode())
 
     def start_pods(self, *manifests):
         """Returns each pod's cgroup."""

@@ -1,13 +1,12 @@
 """Real pods, cgroups and units, beside a stand-in for the driver. The tests are steps, in order."""
 
-import base64
 import json
 
 import pytest
 
 from nodetune.model import paths
 from tests.lab.node import SPIN, manifest
-from tests.stand_ins.nvml import FOLDER, StandInGpus
+from tests.stand_ins.nvml import FOLDER
 
 ON_CPU_3 = f"taskset 8 sh -c '{SPIN}'"
 HOST_PROCESSES = "$(find /sys/fs/cgroup/system.slice -name cgroup.procs | xargs cat)"
@@ -31,17 +30,7 @@ def tuned(boot):
 
 @pytest.fixture(scope="module")
 def load_driver(tuned, tmp_path_factory):
-    gpus = StandInGpus(tmp_path_factory.mktemp("driver"))
-    # The GPU Operator mounts its driver there too; nothing on Debian's /run itself can be loaded.
-    tuned.run("mkdir -p /run/nvidia/driver; mount -t tmpfs none /run/nvidia/driver")
-
-    def load(*states):
-        gpus.load_driver(*states)
-        for path in (gpus.library, gpus.state):
-            copy = f"mkdir -p /{FOLDER}; cd /{FOLDER}; base64 -d > new; mv new {path.name}"
-            tuned.run(copy, base64.b64encode(path.read_bytes()).decode())
-
-    return load
+    return lambda *states: tuned.load_gpu_driver(tmp_path_factory.mktemp("driver"), *states)
 
 
 def gpu(lab, command, *options):

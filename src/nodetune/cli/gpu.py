@@ -11,7 +11,10 @@ import click
 from rich.live import Live
 
 from nodetune import diagnosis, traces
+from nodetune.attribution import text
+from nodetune.attribution.question import Question
 from nodetune.cli import shared
+from nodetune.cli.why import ask
 from nodetune.deploy import interrupt
 from nodetune.deploy.host_config import require_root
 from nodetune.diagnosis.episodes import UNTIMED
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 _WINDOW_S, _VISIT_S, _TOP_WINDOW_S, _TOP_VISIT_S, _REFRESH_S = 600, 20, 300, 5, 2
 _PROMETHEUS_WINDOW_S, _LONGEST_WINDOW_S = 3600, 366 * 86400
+_CULPRITS_WATCH_S = 5
 _NO_GPU = "it has no NVIDIA GPU"
 
 
@@ -109,23 +113,40 @@ def _from_fleet(
 ) -> _Findings:
     if window and window > HISTORY:
         raise click.UsageError(f"--window is over the {HISTORY} s that a node keeps")
-    fleet = _Fleet(shared.connect(inventory, limit, timeout_s))
+    remotes = shared.connect(inventory, limit, timeout_s)
+    fleet = _Fleet(remotes)
     hosts = fleet.sample(window or _WINDOW_S, window or _VISIT_S, without_pods=True)
     samples = {g.uuid: g.samples_of_its_pods for gpus in hosts.values() for g in gpus}
     found = {
         g.uuid: {
             **diagnosis.diagnose(samples[g.uuid])._asdict(),
             "host": host,
+            "culprits": [],
             "pods": sorted({f"{pod.namespace}/{pod.name}" for pod in g.pods}),
         }
         for host, gpus in hosts.items()
         for g in gpus
     }
+    starved = [gpu for gpu in found.values() if gpu["verdict"] == diagnosis.CPU_STARVED]
+    _name_culprits(starved, remotes, window or _WINDOW_S)
     if record and samples:
         traces.write(record, samples, min((s[0].time_s for s in samples.values() if s), default=0))
     elif record:
         shared.progress(f"There are no samples, so {record} was not written")
     return _Findings(found, fleet.notes, fleet.errors)
+
+
+def _name_culprits(gpus: list[dict[str, Any]], remotes: "list[Remote]", window_s: int) -> None:
+    """Add its pods' worst episode to each GPU's diagnosis."""
+    hosts = {gpu["host"] for gpu in gpus}
+    asked = Question(pod=None, seconds=window_s, end_s=None, watch_s=None)
+    answers = ask([remote for remote in remotes if remote.name in hosts], asked, _CULPRITS_WATCH_S)
+    for gpu in gpus:
+        episodes = (e for e in answers[gpu["host"]]["episodes"] if e["pod"] in gpu["pods"])
+        if (worst := next(episodes, None)) and worst["culprits"]:
+            weaker = f" {text.WEAKER}" if worst["from_counters"] else ""
+            gpu["evidence"] += f" The time went to: {text.culprits(worst)}.{weaker}"
+            gpu["culprits"], gpu["advice"] = worst["culprits"], worst["advice"]
 
 
 def _from_recording(recording: "Recording", window: int | None, record: Path | None) -> _Findings:
@@ -238,11 +259,11 @@ def _is_recording(source: str) -> bool:
     )
 
 
-def _moment(text: str | None) -> float:
+def _moment(written: str | None) -> float:
     """Parse a time. One without a zone is local."""
     try:
-        return datetime.fromisoformat(text).timestamp() if text else time.time()
+        return datetime.fromisoformat(written).timestamp() if written else time.time()
     except ValueError:
         raise InputError(
-            f"--until is {text!r}", hint="write it like 2025-01-31T18:17:03Z"
+            f"--until is {written!r}", hint="write it like 2025-01-31T18:17:03Z"
         ) from None

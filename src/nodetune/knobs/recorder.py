@@ -37,5 +37,5 @@ KNOB = Knob(
     "Flight recorder",
     changes,
     switchable=True,
-    reads=Reads(files=[_README, paths.RECORDER_STATUS]),
+    reads=Reads(files=[_README]),
 )

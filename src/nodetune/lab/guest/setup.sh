@@ -43,8 +43,12 @@ kill "$containerd_pid"
 wait "$containerd_pid" || true
 
 # Emulating several CPUs, QEMU 7.2 now and then runs stale code while the kernel patches itself.
-# So a panic reboots, a trial boot gets more tries, and one standing quota keeps pods' quotas from
-# patching the scheduler.
+# So a panic reboots, and a trial boot gets more tries. One standing quota keeps pods' quotas from
+# patching the scheduler, and one standing perf event does that for the recorder's.
+install -m 755 perf-event.py /usr/sbin/lab-perf-event
+printf '[Unit]\nBefore=ssh.service\n[Service]\nType=forking\nExecStart=/usr/sbin/lab-perf-event\n' \
+    > /usr/lib/systemd/system/lab-perf-event.service
+systemctl add-wants multi-user.target lab-perf-event.service
 mkdir /etc/systemd/system/dbus.service.d
 printf '[Service]\nCPUQuota=800%%\n' > /etc/systemd/system/dbus.service.d/lab.conf
 # A starved emulator must not make the kernel distrust the TSC, after which no tick ever stops.

@@ -37,7 +37,7 @@ def serve() -> None:
 def run(profile: Profile, root: str = "") -> None:
     """Record until SIGTERM."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    service = _Service(profile, root)
+    service = RecorderService(profile, root)
     while not signal.sigtimedwait([signal.SIGTERM], service.recorder.due_in_s):
         service.record()
         if service.must_save:
@@ -45,7 +45,7 @@ def run(profile: Profile, root: str = "") -> None:
     service.save()
 
 
-class _Service:
+class RecorderService:
     def __init__(self, profile: Profile, root: str) -> None:
         self._profile, self._root = profile, root
         self.recorder = Recorder(profile.tiers, lambda pod: pod.tier == CRITICAL, root)
