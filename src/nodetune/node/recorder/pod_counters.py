@@ -10,7 +10,7 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.node import files
 from nodetune.node.cgroups import Cgroups, is_runnable
 
-# Threads are read once CPU pressure, times the CPUs in use, is this share of the time.
+# Threads are read once one of them may have waited for this share of the time.
 _NOTABLE_PRESSURE = 0.01
 _THREADS_EVERY_S, _CGROUPS_EVERY_S = 60, 10
 _MOST_LOCATED = 32
@@ -25,6 +25,11 @@ class _Totals(NamedTuple):
     cpu_pressure: float
     memory_pressure: float
     io_pressure: float
+
+    @property
+    def longest_wait(self) -> float:
+        """About the most that one thread waited, given that pressure is a mean over CPUs."""
+        return min(self.at, self.cpu_pressure * (1 + self.used / self.at))
 
 
 class _Thread(NamedTuple):
@@ -59,8 +64,7 @@ class PodCounters:
         # A wait for a page to come back counts as both.
         io_s = max(0, grown.io_pressure - grown.memory_pressure)
         reading = Reading(grown.at, grown.used, memory_s=grown.memory_pressure, io_s=io_s)
-        # Pressure is a mean over the pod's CPUs, so one starved thread of many shows faintly.
-        pressed = grown.cpu_pressure * (1 + grown.used / grown.at) >= _NOTABLE_PRESSURE * grown.at
+        pressed = grown.longest_wait >= _NOTABLE_PRESSURE * grown.at
         if pressed or now_s - self._listed_at >= _CGROUPS_EVERY_S:
             self._list_cgroups(now_s, again=pressed)
         reading.throttled_s = self._read_throttling()
@@ -92,7 +96,9 @@ class PodCounters:
 
     def _add_threads(self, reading: Reading, grown: _Totals) -> None:
         before, self._totals_at_threads = self._totals_at_threads, self._totals
-        growth = self._read_threads(grown.at, every_sleeper=grown.cpu_pressure > 0.9 * grown.at)
+        # A thread that runs with no tick has counters as still as a starved one's, but no pressure.
+        starved_s = grown.longest_wait if self.has_pressure else grown.at
+        growth = self._read_threads(starved_s, every_sleeper=grown.cpu_pressure > 0.9 * grown.at)
         # Threads may last have been read long ago. The cgroup says how much of that is recent.
         run_part = _part(grown.used, self._totals.used - before.used)
         wait_part = _part(grown.cpu_pressure, self._totals.cpu_pressure - before.cpu_pressure)
@@ -104,7 +110,7 @@ class PodCounters:
         self._counted_early_s = min(grown.at, self._counted_early_s + reading.waited_s - waited_s)
 
     def _read_threads(
-        self, elapsed_s: float, every_sleeper: bool
+        self, starved_s: float, every_sleeper: bool
     ) -> dict[int, tuple[float, float]]:
         """Return the seconds that each active thread ran and waited, since it was last read."""
         known, self._threads, growth = self._threads, {}, {}
@@ -117,7 +123,7 @@ class PodCounters:
             active = ran_s > last.ran_s
             # The kernel counts a wait when it ends, so a thread that got no CPU shows none.
             if not active and (last.active or every_sleeper) and is_runnable(tid):
-                active, waited_s = True, waited_s + elapsed_s
+                active, waited_s = True, waited_s + starved_s
             self._threads[tid] = _Thread(ran_s, waited_s, active)
             if active:
                 growth[tid] = ran_s - last.ran_s, waited_s - last.waited_s
