@@ -29,7 +29,10 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         found = [*(Remove(paths.HISTORY + end) for end in ("", "-journal", ".damaged")), *found]
     if not wanted or desired.switched_off:
         return [*units.stop(node, _UNIT), *found]
-    return units.then_start_own_unit(node, desired, _UNIT, found)
+    # systemd does not read that file, so writing it must cause no reload.
+    readme = [change for change in found if getattr(change, "path", "") == _README]
+    of_the_unit = [change for change in found if change not in readme]
+    return [*readme, *units.then_start_own_unit(node, desired, _UNIT, of_the_unit)]
 
 
 KNOB = Knob(
