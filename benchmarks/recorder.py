@@ -38,6 +38,14 @@ while True:
     while time.thread_time() < until: pass
     time.sleep(0.1)
 """
+# A node always has a device that interrupts some CPU thousands of times a second.
+READS_THE_DISK = """
+import mmap, os, sys, time
+disk, page = os.open(sys.executable, os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 4096)
+while True:
+    os.preadv(disk, [page], 0)
+    time.sleep(0.0002)
+"""
 WORKLOADS = {
     "feed": "ALL['feed'].run(window)",
     "feed, with no CPU to spare": "feed(window, load_s=0.013, step_s=0.001)",
@@ -79,6 +87,7 @@ def own_cost(title: str, seconds: int, program: str, critical: int = CRITICAL, r
             node.start(cgroup, program)
         for cgroup in cgroups[PODS - rivals :]:
             node.start(cgroup, SPIN)
+        node.start("system.slice/reader.service", READS_THE_DISK)
         if rivals:
             node.start(cgroups[0], SPIN)
         time.sleep(WARM_UP_S)

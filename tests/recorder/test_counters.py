@@ -26,6 +26,7 @@ class StandInKernel:
         self.root, self.now_s = root, 1000
         monkeypatch.setattr(recorder_module.time, "monotonic", lambda: self.now_s)
         monkeypatch.setattr(recorder_module.time, "time", lambda: self.now_s)
+        monkeypatch.setattr(PodCounters, "_read_threads", lambda *_, **__: {7: (1, 0)})
         monkeypatch.setattr(PodCounters, "locate", lambda self, reading: {1: reading.ran_s})
         pods = [Pod(uid, "jobs", name, f"kubepods/pod{uid}", {}) for name, uid in UIDS.items()]
         status = AgentStatus(True, [*zip(pods, ("critical", "normal"), strict=True)], Mode("", ""))
@@ -109,3 +110,16 @@ def test_a_kernel_without_pressure_says_what_is_not_seen(kernel):
     for path in kernel.root.rglob("*.pressure"):
         path.unlink()
     assert "psi=1" in kernel.recorder().limitations[-1]
+
+
+def test_a_busy_cpu_that_does_no_harm_is_not_looked_at_each_second_until_it_gets_worse(
+    kernel, monkeypatch
+):
+    looks = []
+    monkeypatch.setattr(PodCounters, "locate", lambda *_: looks.append(kernel.now_s) or {1: 1})
+    recorder = kernel.recorder()
+    for n in range(1, 11):
+        kernel.now_s += 1
+        kernel.set(n, irqs=1000, softirq=0.05 * (n == 10))
+        tick = recorder.tick()
+    assert (looks, list(tick.losses)) == ([1001, 1010], ["jobs/trainer"])

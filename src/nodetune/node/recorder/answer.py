@@ -1,15 +1,15 @@
-"""Puts slices and the times that were recorded into the answer of `why`."""
+"""Puts episodes and the times that were recorded into the answer of `why`."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any
 
 from nodetune.attribution import ITSELF, REAL_TIME
 from nodetune.attribution.advice import advise
-from nodetune.attribution.episodes import Episode, join
+from nodetune.attribution.episodes import Episode
 from nodetune.errors import InputError
 from nodetune.model import paths
 from nodetune.model.plan import Plan
@@ -29,14 +29,13 @@ def read_plan(root: str) -> Plan | None:
 
 
 def answer(
-    slices: Iterable[Episode],
+    episodes: Sequence[Episode],
     covered: Sequence[Span],
     window: tuple[float, float],
     notes: list[str],
     plan: Plan | None,
 ) -> dict[str, Any]:
     """Return a host's JSON, with the worst episode first."""
-    episodes = list(join(slices))
     worst = heapq.nlargest(MOST_EPISODES, episodes, key=lambda episode: episode.lost_s)
     if len(worst) < len(episodes):
         notes = [*notes, f"these are the worst {len(worst)} of {len(episodes)} episodes"]

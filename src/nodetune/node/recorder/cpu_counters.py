@@ -10,7 +10,9 @@ from nodetune.node import files
 
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 # Below these a CPU is left alone: a share of its time, and one device's interrupts a second.
-_NOTABLE_SHARE, _NOTABLE_RATE = 0.04, 200
+_NOTABLE_SHARE, _NOTABLE_RATE = 0.04, 500
+_TYPICAL_INTERRUPT_S = 10e-6
+_AFFINITY_FRESH_S = 5
 
 
 @dataclass
@@ -22,8 +24,17 @@ class Disturbances:
     irqs: dict[int, dict[int, float]] = field(default_factory=dict)  # counts, by CPU and IRQ
 
     @property
-    def cpus(self) -> set[int]:
-        return {*self.interrupts_s, *self.steal_s, *self.irqs}
+    def levels(self) -> dict[int, float]:
+        """Roughly the seconds that each of these CPUs lost, to compare readings by."""
+        return {
+            cpu: self.interrupts_s.get(cpu, 0)
+            + self.steal_s.get(cpu, 0)
+            + _TYPICAL_INTERRUPT_S * self.irq_count(cpu)
+            for cpu in {*self.interrupts_s, *self.steal_s, *self.irqs}
+        }
+
+    def irq_count(self, cpu: int) -> float:
+        return sum(self.irqs.get(cpu, {}).values())
 
 
 class CpuCounters:
@@ -33,6 +44,8 @@ class CpuCounters:
         self._root = root
         self._times: dict[str, list[str]] = {}
         self._counts: list[str] = []
+        self._affinities: dict[int, list[int]] = {}
+        self._affinities_age_s = 0.0
 
     def read(self, elapsed_s: float) -> Disturbances:
         found, before, self._times = Disturbances(), self._times, {}
@@ -56,10 +69,19 @@ class CpuCounters:
 
     def _count_irqs(self, counts: list[str], elapsed_s: float, found: Disturbances) -> None:
         before, self._counts = self._counts, counts
+        self._affinities_age_s += elapsed_s
+        if self._affinities_age_s > _AFFINITY_FRESH_S:
+            self._affinities, self._affinities_age_s = {}, 0
         for irq, (now, then) in enumerate(zip(counts, before)):
             if now != then and (count := int(now) - int(then)) >= _NOTABLE_RATE * elapsed_s:
-                folder = f"{self._root}/proc/irq/{irq}"
-                listed = files.read_line(f"{folder}/effective_affinity_list").strip()
-                cpus = CpuSet.parse(listed or files.read_line(f"{folder}/smp_affinity_list"))
+                cpus = self._cpus_of(irq)
                 for cpu in cpus:
                     found.irqs.setdefault(cpu, {})[irq] = count / len(cpus)
+
+    def _cpus_of(self, irq: int) -> list[int]:
+        if irq not in self._affinities:
+            folder = f"{self._root}/proc/irq/{irq}"
+            listed = files.read_line(f"{folder}/effective_affinity_list").strip()
+            listed = listed or files.read_line(f"{folder}/smp_affinity_list")
+            self._affinities[irq] = list(CpuSet.parse(listed))
+        return self._affinities[irq]

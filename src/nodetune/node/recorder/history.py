@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from nodetune.attribution import Culprit
-from nodetune.attribution.episodes import SLICE_S, Episode, GpuUse
+from nodetune.attribution.episodes import SLICE_S, Episode, GpuUse, join
 from nodetune.errors import LaterFormat, NodetuneError
 from nodetune.model import paths
 
@@ -76,7 +76,7 @@ class History:
     def read(
         self, start_s: float, end_s: float, pod: str | None
     ) -> tuple[list[Episode], list[Span]]:
-        """Return a time's slices, by their starts, and when the pod or the node was recorded."""
+        """Return a time's episodes, and when the pod or the node was recorded."""
         if not os.path.exists(self._path):
             return [], []
         with self._opened() as database:
@@ -88,13 +88,13 @@ class History:
                 "AND pod = coalesce(?, pod) ORDER BY start_s",
                 (start_s - 2 * SLICE_S, end_s, start_s, pod),
             )
-            slices = [_slice(*row) for row in rows]
+            episodes = list(join(_slice(*row) for row in rows))
             rows = database.execute(
                 "SELECT pod, max(start_s, until_s, ?), min(end_s, ?) FROM covered, dropped "
                 "WHERE pod = ? ORDER BY start_s",
                 (start_s, end_s, pod or NODE),
             )
-            return slices, [Span(*row) for row in rows if row[1] < row[2]]
+            return episodes, [Span(*row) for row in rows if row[1] < row[2]]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nodetune.node import files
 from nodetune.node.recorder import perf
@@ -17,7 +17,7 @@ _TRACEPOINTS = ("irq_handler_entry", "softirq_entry", "irq_handler_exit", "softi
 _FIELDS = perf.SAMPLE_TID | perf.SAMPLE_TIME | perf.SAMPLE_ID
 # The record's size, the interrupted thread, the time, and the event.
 _SAMPLE = struct.Struct("=6xH4xiQQ")
-_MOST_CPUS, _RING, _MOST_BYTES = 8, 128 << 10, 128 << 10
+_MOST_CPUS, _RING, _MOST_BYTES = 8, 64 << 10, 64 << 10
 # Turning a tracepoint on or off interrupts every CPU, so it is not done for each burst.
 _LINGER_S = 300
 
@@ -28,18 +28,41 @@ class InterruptTimer:
     def __init__(self, root: str = "") -> None:
         folder = f"{root}/sys/kernel/tracing/events/irq"
         ids = [files.read_line(f"{folder}/{name}/id").strip() for name in _TRACEPOINTS]
-        self._events = [perf.Event(perf.TRACEPOINT, int(i), _FIELDS, period=1) for i in ids if i]
+        known = map(int, ids) if all(ids) else ()
+        self._events = [
+            perf.Event(perf.TRACEPOINT, known_id, _FIELDS, period=1) for known_id in known
+        ]
         self._rings: dict[int, perf.Ring] = {}
         self._wanted_at: dict[int, float] = {}
+        self._span = 0.0, 0.0
+        self._taken: dict[int, dict[int, float]] = {}
 
-    def follow(self, cpus: Sequence[int], now_s: float) -> None:
+    def begin_reading(self, span: tuple[float, float]) -> None:
+        """Set the monotonic times that `taken` is about."""
+        self._span, self._taken = span, {}
+
+    def taken(self, cpus: Iterable[int]) -> dict[int, dict[int, float]]:
+        """Return the seconds that handlers took from each thread, on the CPUs that are timed."""
+        timed = [cpu for cpu in cpus if cpu in self._rings]
+        for cpu in timed:
+            if cpu not in self._taken:
+                self._taken[cpu] = _taken(self._rings[cpu], _MOST_BYTES // len(timed), *self._span)
+        return {cpu: self._taken[cpu] for cpu in timed}
+
+    def will_time(self, cpus: Iterable[int]) -> set[int]:
+        """Return those of the CPUs that are not timed yet, and that there is room for."""
+        has_room = self._events and len(self._rings) < _MOST_CPUS
+        return {cpu for cpu in cpus if has_room and cpu not in self._rings}
+
+    def follow(self, cpus: Sequence[int]) -> None:
         """Time these CPUs from now on, as many as there is room for, starting with the first."""
+        now_s = self._span[1]
         for cpu in cpus[:_MOST_CPUS]:
             self._wanted_at[cpu] = now_s
         recent = sorted(self._wanted_at, key=self._wanted_at.__getitem__)[-_MOST_CPUS:]
-        kept = {cpu for cpu in recent if now_s - self._wanted_at[cpu] < _LINGER_S}
+        kept = {cpu for cpu in recent if self._events and now_s - self._wanted_at[cpu] < _LINGER_S}
         try:
-            for cpu in kept - self._rings.keys() if len(self._events) == len(_TRACEPOINTS) else ():
+            for cpu in kept - self._rings.keys():
                 self._rings[cpu] = perf.Ring(cpu, _RING, *self._events)
         except OSError as error:
             log.warning("interrupts cannot be timed: %s", error.strerror)
@@ -50,14 +73,6 @@ class InterruptTimer:
     def close(self) -> None:
         while self._rings:
             self._rings.popitem()[1].close()
-
-    def taken(self, cpus: set[int], start_s: float, end_s: float) -> dict[int, dict[int, float]]:
-        """Return the seconds that handlers took from each thread, on the CPUs that are timed."""
-        timed = cpus & self._rings.keys()
-        return {
-            cpu: _taken(self._rings[cpu], _MOST_BYTES // len(timed), start_s, end_s)
-            for cpu in timed
-        }
 
 
 def _taken(ring: perf.Ring, most: int, start_s: float, end_s: float) -> dict[int, float]:

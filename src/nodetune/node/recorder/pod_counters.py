@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from nodetune.attribution.losses import Reading
@@ -54,10 +53,10 @@ class PodCounters:
         self._counted_early_s = 0.0
         self._limit_events = self._read_limit_events()
 
-    def read(self, now_s: float, disturbed: Collection[int] = ()) -> Reading:
+    def read(self, now_s: float, *, is_exposed: bool) -> Reading:
         """Return what has changed since the last call.
 
-        Its threads are read if they waited, or if they may have run on a `disturbed` CPU.
+        Its threads are read if they waited, or if they ran and it `is_exposed` to a disturbed CPU.
         """
         before, self._totals = self._totals, self._read_totals(now_s)
         grown = _Totals(*(max(0, now - then) for now, then in zip(self._totals, before)))
@@ -69,15 +68,12 @@ class PodCounters:
             self._list_cgroups(now_s, again=pressed)
         reading.throttled_s = self._read_throttling()
         stale = now_s - self._totals_at_threads.at >= _THREADS_EVERY_S
-        is_exposed = grown.used > _NOTABLE_PRESSURE * grown.at and self.may_use(disturbed)
+        is_exposed = is_exposed and grown.used > _NOTABLE_PRESSURE * grown.at
         if pressed or is_exposed or stale or not self.has_pressure:
             self._add_threads(reading, grown)
         else:
             self._counted_early_s = 0
         return reading
-
-    def may_use(self, cpus: Collection[int]) -> bool:
-        return any(cpu in self.cpus or not self.cpus for cpu in cpus)
 
     def locate(self, reading: Reading) -> dict[int, float]:
         """Return the seconds that its most active threads ran, by the CPU they were last on."""

@@ -28,7 +28,7 @@ def recall(
     window = (end_s or now_s) - seconds, min(end_s or now_s, now_s)
     if window[0] >= now_s:
         raise NodetuneError("that time has yet to come, by this node's clock")
-    slices, covered = History(root).read(*window, pod)
+    episodes, covered = History(root).read(*window, pod)
     if not (status or covered) and window[1] == now_s:
         return None
     notes = [*status.notes] if status else [_why_not_running(root)]
@@ -36,7 +36,7 @@ def recall(
         notes.append(f"the history is not being saved: {status.save_error}")
     if os.path.exists(f"{root}{paths.HISTORY}.damaged"):
         notes.append(f"an earlier history was damaged, and is in {paths.HISTORY}.damaged")
-    return {**answer(slices, covered, window, notes, read_plan(root)), "watched": False}
+    return {**answer(episodes, covered, window, notes, read_plan(root)), "watched": False}
 
 
 def _why_not_running(root: str) -> str:

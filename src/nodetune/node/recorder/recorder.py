@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nodetune.attribution import Culprit
 from nodetune.attribution.episodes import Episode, Slicer, main_cause
-from nodetune.attribution.losses import NOTABLE_PART, Reading
 from nodetune.model.profile import Tiers
 from nodetune.node.cgroups import ROOT, Cgroups
 from nodetune.node.recorder.cpu_counters import CpuCounters, Disturbances
 from nodetune.node.recorder.culprits import CulpritFinder, Victim
+from nodetune.node.recorder.exposure import Exposure
 from nodetune.node.recorder.interrupt_timer import InterruptTimer
 from nodetune.node.recorder.pod_counters import PodCounters
 from nodetune.node.recorder.pod_list import ListedPod, PodList
@@ -41,6 +40,7 @@ class Tick(NamedTuple):
 class _Followed:
     pod: ListedPod
     counters: PodCounters
+    exposure: Exposure
     slicer: Slicer = field(default_factory=Slicer)
 
 
@@ -118,44 +118,23 @@ class Recorder:
                 each.pod, self._followed[pod.cgroup] = pod, each
             elif self._cgroups.exists(pod.cgroup):
                 counters = PodCounters(self._cgroups, pod.cgroup, self._read_at)
-                self._followed[pod.cgroup] = _Followed(pod, counters)
+                self._followed[pod.cgroup] = _Followed(pod, counters, Exposure(self._timer))
         # Each context switch then costs a little, so that waits until there is a pod to follow.
         if self._followed:
             self._finder.log_switches()
 
     def _read_pods(self, disturbances: Disturbances, span: tuple[float, float]) -> list[Victim]:
         """Return the pods that lost time, and time the interrupts on the CPUs where pods ran."""
-        disturbed = disturbances.cpus
-        timed = self._timer.taken(disturbed, *span)
-        victims, interrupted = [], Counter[int]()
+        self._timer.begin_reading(span)
+        victims, interrupted, levels = [], set(), disturbances.levels
         for each in self._followed.values():
             counters = each.counters
-            reading = counters.read(span[1], disturbed)
-            ran = counters.locate(reading) if counters.may_use(disturbed) else {}
-            _add_disturbances(reading, ran, disturbances, timed)
-            for cpu in ran.keys() & {*disturbances.interrupts_s, *disturbances.irqs}:
-                if ran[cpu] >= NOTABLE_PART * reading.elapsed_s:
-                    interrupted[cpu] = round(sum(disturbances.irqs.get(cpu, {}).values()))
+            is_exposed = bool(each.exposure.suspects(levels, counters.cpus, span[1]))
+            reading = counters.read(span[1], is_exposed=is_exposed)
+            if is_exposed and reading.runs:
+                ran = counters.locate(reading)
+                interrupted.update(each.exposure.add_losses(reading, ran, disturbances))
             if reading.is_loss:
                 victims.append(Victim(each.pod, counters, reading))
-        if not self._finder.perf_error:
-            self._timer.follow([cpu for cpu, _ in interrupted.most_common()], span[1])
+        self._timer.follow(sorted(interrupted, key=levels.__getitem__, reverse=True))
         return victims
-
-
-def _add_disturbances(
-    reading: Reading,
-    ran: dict[int, float],
-    disturbances: Disturbances,
-    timed: dict[int, dict[int, float]],
-) -> None:
-    """Add the pod's part of what was taken from each CPU. `ran` is its seconds on each."""
-
-    def part(cpu: int, taken: dict[int, float]) -> float:
-        taken_s = taken.get(cpu, 0)
-        return taken_s * min(1, ran[cpu] / max(reading.elapsed_s - taken_s, 1e-3))
-
-    reading.steal_s = sum(part(cpu, disturbances.steal_s) for cpu in ran)
-    reading.interrupts = {cpu: part(cpu, disturbances.interrupts_s) for cpu in ran}
-    for cpu, by_thread in timed.items():
-        reading.interrupts[cpu] = sum(by_thread.get(tid, 0) for tid in reading.runs)

@@ -22,6 +22,7 @@ _HEADER, _ID = struct.Struct("=I2xH"), struct.Struct("=i")
 _RECORD_COMM, _RECORD_FORK = 3, 7
 _LONGEST_BIRTH = 32
 _ALL_RINGS, _LARGEST_RING, _SMALLEST_RING, _BIRTHS_RING = 4 << 20, 64 << 10, 8 << 10, 8 << 10
+_ALL_SEARCHED, _LEAST_READ = 128 << 10, 1 << 10
 
 
 class SwitchLog:
@@ -56,12 +57,15 @@ class SwitchLog:
         start_s, end_s = span
         # The kernel writes one record as a task leaves, and one as the next arrives.
         budget = 2 * most * _SWITCH.size
-        rings = {cpu: self._switches[cpu].newest(budget) for cpu in cpus if cpu in self._switches}
-        visited = {cpu: data for cpu, data in rings.items() if any(tid in data for tid in ids)}
+        rings = {cpu: self._switches[cpu] for cpu in cpus if cpu in self._switches}
+        searched = max(_ALL_SEARCHED // max(1, len(rings)), _LEAST_READ)
+        latest = {cpu: ring.newest(searched) for cpu, ring in rings.items()}
+        visited = [cpu for cpu, data in latest.items() if any(tid in data for tid in ids)]
         found = {}
-        for cpu, data in visited.items():
-            share = min(self._switches[cpu].size, max(budget // len(visited), 16 * _SWITCH.size))
-            switches = _parse(data[:share], span[0])
+        for cpu in visited:
+            share = min(rings[cpu].size, max(budget // len(visited), _LEAST_READ))
+            data = rings[cpu].newest(share)
+            switches = _parse(data, span[0])
             if switches and len(data) >= share:
                 start_s = max(start_s, switches[0].at_s)
             if switches:

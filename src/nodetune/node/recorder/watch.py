@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from nodetune.attribution.episodes import join
 from nodetune.errors import NodetuneError
 from nodetune.model.profile import Profile
 from nodetune.node.gpu.client import served_samples
@@ -45,6 +46,6 @@ def watch(pod: str | None, seconds: int, root: str = "") -> dict[str, Any]:
             served = served_samples(profile, math.ceil(seconds + GPU_BEFORE_S), root)
             backlog.add_gpu_use(served or sampled.result())
     covered = [span for span in backlog.spans if span.pod == (pod or NODE)]
-    slices = sorted(backlog.slices, key=lambda held: held.start_s)
+    episodes = list(join(sorted(backlog.slices, key=lambda held: held.start_s)))
     window = start_s, max([start_s, *(span.end_s for span in backlog.spans)])
-    return {**answer(slices, covered, window, recorder.limitations, plan), "watched": True}
+    return {**answer(episodes, covered, window, recorder.limitations, plan), "watched": True}
