@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
 
 from nodetune.errors import NodetuneError
@@ -15,20 +16,24 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.node import files
 from nodetune.node.bench.hierarchy import Hierarchy
 from nodetune.node.bench.layout import Group
+from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.workloads import Window
 from nodetune.node.cgroups import ROOT
 from nodetune.node.probes.jitter import held_by_tenants
 from nodetune.tiers import BATCH, CRITICAL, NORMAL
 
-_CPUS = 2
+_LEAST_CPUS = 2
 
 
 class Arena:
-    """A context manager that holds the benchmark's cgroups and two CPUs to run cases on."""
+    """A context manager that holds the benchmark's cgroups and the CPUs to run cases on."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpus: int | None = _LEAST_CPUS) -> None:
+        """With None, it takes every load-balanced CPU that no pod holds."""
         self._hierarchy = Hierarchy()
-        self.cpus = self._choose_cpus()
+        self.cpus = self._choose_cpus(cpus)
+        self._groups: dict[str, Group] = {}
+        self._neighbours: dict[int, str] = {}  # each process's load
 
     def __enter__(self) -> Arena:
         # The cleanup process acts when this pipe closes, which it does however this process ends.
@@ -45,53 +50,89 @@ class Arena:
     def __exit__(self, *exception: object) -> None:
         os.close(self._cleanup_pipe)
         os.waitpid(self._cleanup_pid, 0)
+        self._reap_neighbours()
+
+    def arrange(self, groups: list[Group], load: str | None = None) -> None:
+        """Create or change the cgroups, and let only the neighbours with that load run."""
+        for group in groups:
+            if (before := self._groups.get(group.path)) is None:
+                self._hierarchy.create(group)
+            elif before != group:
+                self._hierarchy.configure(group)
+                if before.cpus != group.cpus:
+                    self._hierarchy.move_threads(group)
+            self._groups[group.path] = group
+        for pid, own in self._neighbours.items():
+            os.kill(pid, signal.SIGCONT if own == load else signal.SIGSTOP)
+
+    def add_neighbours(self, load: str) -> None:
+        """Give each neighbour pod a stopped process for every two CPUs."""
+        for group in self._groups.values():
+            if group.role in (BATCH, NORMAL):
+                work = functools.partial(self._repeat, group, LOADS[load]())
+                for _ in range(len(self.cpus) // _LEAST_CPUS):
+                    self._neighbours[pid := self._fork(work)] = load
+                    if not os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
+                        del self._neighbours[pid]
+                        raise NodetuneError("a neighbour ended as it started")
+
+    def meter_neighbours(self) -> Callable[[], float]:
+        """Return a function that gives the CPUs that the neighbours have used since this call."""
+        started, before = time.monotonic(), _cpu_seconds(self._neighbours)
+        return lambda: (_cpu_seconds(self._neighbours) - before) / (time.monotonic() - started)
+
+    def join_workload(self) -> None:
+        self._hierarchy.join(self._critical)
+
+    def end_workload(self) -> None:
+        self._hierarchy.kill(f"{self._hierarchy.top}/{self._critical.path}")
 
     def run(
         self, groups: list[Group], workload: Callable[[Window], float], seconds: float
     ) -> dict[str, float]:
-        for group in groups:
-            self._hierarchy.create(group)
-        neighbours = [group for group in groups if group.role in (BATCH, NORMAL)]
-        pids = [self._fork(functools.partial(self._spin, group)) for group in neighbours]
-        critical = next(group for group in groups if group.role == CRITICAL)
+        """Run a workload once among spinning neighbours, in cgroups that last for that run."""
+        self.arrange(groups)
+        self.add_neighbours(SPIN)
+        self.arrange(groups, SPIN)
         reader, writer = Pipe(duplex=False)
-        measure = functools.partial(self._measure, critical, pids, workload, seconds, writer)
-        os.waitpid(self._fork(measure), 0)
+        os.waitpid(self._fork(functools.partial(self._measure, workload, seconds, writer)), 0)
         self._hierarchy.clear(keep_top=True)
-        for pid in pids:
-            # One that had yet to join its cgroup finds it gone, and ends.
-            os.waitpid(pid, 0)
+        self._reap_neighbours()
+        self._groups.clear()
         with reader, writer:
             if not reader.poll():
                 raise NodetuneError("the workload ended without a result")
             return dict(reader.recv())
 
+    @property
+    def _critical(self) -> Group:
+        return next(group for group in self._groups.values() if group.role == CRITICAL)
+
     def _measure(
-        self,
-        group: Group,
-        neighbours: list[int],
-        workload: Callable[[Window], float],
-        seconds: float,
-        writer: Connection,
+        self, workload: Callable[[Window], float], seconds: float, writer: Connection
     ) -> None:
-        self._hierarchy.join(group)
+        self.join_workload()
         result = {}
 
         @contextlib.contextmanager
         def measuring() -> Iterator[None]:
-            started, before = time.monotonic(), _cpu_seconds(neighbours)
+            batch_cpus = self.meter_neighbours()
             yield
-            used_s = _cpu_seconds(neighbours) - before
-            result["batch_cpus"] = used_s / (time.monotonic() - started)
+            result["batch_cpus"] = batch_cpus()
 
         result["figure"] = workload(Window(seconds, measuring))
         writer.send(result)
 
-    def _spin(self, group: Group) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._hierarchy.join(group)
-            while True:
-                pass
+    def _repeat(self, group: Group, work: Callable[[], object]) -> None:
+        self._hierarchy.join(group)
+        work()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        while True:
+            work()
+
+    def _reap_neighbours(self) -> None:
+        while self._neighbours:
+            os.waitpid(self._neighbours.popitem()[0], 0)
 
     def _clean_up_after(self, reader: int) -> None:
         os.setsid()  # out of reach of the terminal's Ctrl-C
@@ -110,16 +151,19 @@ class Arena:
         finally:
             os._exit(0)
 
-    def _choose_cpus(self) -> list[int]:
+    def _choose_cpus(self, count: int | None) -> list[int]:
         # A login on a tuned node is held on housekeeping CPUs, and a top-level cgroup is not.
         everywhere = CpuSet.parse(files.read(f"{ROOT}/cpuset.cpus.effective"))
         usable = everywhere or CpuSet.of(os.sched_getaffinity(0))
         unbalanced = CpuSet.parse(files.read("/sys/devices/system/cpu/isolated"))
         free = list(usable - unbalanced - held_by_tenants("/var/lib/kubelet/cpu_manager_state"))
-        if len(free) < _CPUS:
-            raise NodetuneError(f"bench needs {_CPUS} load-balanced CPUs that no pod holds")
-        return free[-_CPUS:]
+        count = count or max(len(free), _LEAST_CPUS)
+        if len(free) < count:
+            raise NodetuneError(
+                f"bench needs {count} load-balanced CPUs that no pod holds, and has {len(free)}"
+            )
+        return free[-count:]
 
 
-def _cpu_seconds(pids: list[int]) -> float:
+def _cpu_seconds(pids: Iterable[int]) -> float:
     return sum(int(files.read(f"/proc/{pid}/schedstat").split()[0]) for pid in pids) / 1e9

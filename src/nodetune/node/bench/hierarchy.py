@@ -41,19 +41,35 @@ class Hierarchy:
         os.mkdir(folder)
         if not group.role:
             self._delegate(folder)
+        self.configure(group)
+
+    def configure(self, group: Group) -> None:
+        folder = f"{self.top}/{group.path}"
         quota = int((group.limit or 0) * _PERIOD_US)
         if self.unified:
             Cgroups(self.top).write(group.path, group.setting)
             files.write_setting(f"{folder}/cpu.max", f"{quota or 'max'} {_PERIOD_US}")
             return
-        # The same conversion that the kernel makes of a v2 weight.
-        files.write_setting(f"{folder}/cpu.shares", str(round(group.setting.weight * 10.24)))
         files.write_setting(f"{folder}/cpu.idle", str(int(group.setting.idle)))
+        if not group.setting.idle:
+            # The same conversion that the kernel makes of a v2 weight.
+            files.write_setting(f"{folder}/cpu.shares", str(round(group.setting.weight * 10.24)))
         files.write_setting(f"{folder}/cpu.cfs_quota_us", str(quota or -1))
 
     def join(self, group: Group) -> None:
         files.write_setting(f"{self.top}/{group.path}/cgroup.procs", str(os.getpid()))
         os.sched_setaffinity(0, group.cpus)
+
+    def move_threads(self, group: Group) -> None:
+        listing = f"{self.top}/{group.path}/{'cgroup.threads' if self.unified else 'tasks'}"
+        for thread in files.read(listing).split():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), group.cpus)
+
+    def kill(self, folder: str) -> None:
+        for pid in files.read(f"{folder}/cgroup.procs").split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
 
     def clear(self, *, keep_top: bool) -> None:
         """End the processes in our cgroups, which are all ours, and remove the cgroups."""
@@ -65,8 +81,7 @@ class Hierarchy:
                 raise NodetuneError(f"cannot remove the cgroup {folders[0]}")
             for folder in folders:
                 with contextlib.suppress(OSError):
-                    for pid in files.read(f"{folder}/cgroup.procs").split():
-                        os.kill(int(pid), signal.SIGKILL)
+                    self.kill(folder)
                     os.rmdir(folder)
             time.sleep(0.005)
 

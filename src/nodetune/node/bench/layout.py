@@ -11,7 +11,8 @@ from nodetune.tiers import Setting, TieredPod
 from nodetune.tiers.kubelet import weight_of_request
 from nodetune.tiers.protection import PodState, rate
 
-_MOST_NEIGHBOURS = 16
+ALONE, CONTROL = "alone", "control"
+MOST_NEIGHBOURS = 16
 # The critical pod's part of the CPUs. Sixteen neighbours request the rest, so the node is full.
 _CRITICAL_REQUEST = {"Guaranteed": 0.8, "Burstable": 0.25, "BestEffort": 0.0}
 _CLASS_FOLDER = {"Guaranteed": "", "Burstable": "burstable/", "BestEffort": "besteffort/"}
@@ -20,6 +21,7 @@ _MODE_OF_ARM = {
     tiers.LOWER: tiers.LOWER,
     tiers.LOWER_NO_IDLE: tiers.LOWER_NO_IDLE,
 }
+ARMS = (CONTROL, "stock", "limits", "pinned", "tuned-partitioning", *_MODE_OF_ARM)
 
 
 class Case(NamedTuple):
@@ -29,6 +31,7 @@ class Case(NamedTuple):
     neighbours: int
     neighbour_tier: str = tiers.BATCH
     scale: int = 1  # the weights are those of a node with this many times the CPUs
+    request: float | None = None  # the critical pod's CPUs, if not the usual part
 
 
 class Group(NamedTuple):
@@ -50,14 +53,14 @@ def lay_out(case: Case, cpus: list[int]) -> list[Group]:
         Group("burstable", Setting(weight_of_request(case.scale * burstable))),
         Group("besteffort", Setting(1)),
     ]
-    half = len(cpus) // 2
+    # Where the CPUs are split, the neighbours have this many.
+    split = {"pinned": len(cpus) // 2, "tuned-partitioning": 1}.get(case.arm)
     for path, request in requests.items():
         role = tier_of[path]
         limited = _pod(path).qos == "Guaranteed" or (case.arm == "limits" and role == tiers.BATCH)
-        own = cpus[half:] if role == tiers.CRITICAL else cpus[:half]
+        own = cpus[split:] if role == tiers.CRITICAL else cpus[:split]
         setting = wanted.get(path, Setting(weights[path]))
-        allowed = tuple(own if case.arm == "pinned" else cpus)
-        groups.append(Group(path, setting, role, request if limited else None, allowed))
+        groups.append(Group(path, setting, role, request if limited else None, tuple(own)))
     return groups
 
 
@@ -74,8 +77,8 @@ def protection(case: Case, cpus: list[int]) -> str | None:
 
 def _requests(case: Case, cpus: int) -> dict[str, float]:
     critical, batch = case.pairing.split("/")
-    request = _CRITICAL_REQUEST[critical] * cpus
-    each = 0.0 if batch == "BestEffort" else (cpus - request) / _MOST_NEIGHBOURS
+    request = case.request or _CRITICAL_REQUEST[critical] * cpus
+    each = 0.0 if batch == "BestEffort" else (cpus - request) / MOST_NEIGHBOURS
     prefix = _CLASS_FOLDER[batch] + case.neighbour_tier
     neighbours = {f"{prefix}-{n}": each for n in range(case.neighbours)}
     return {f"{_CLASS_FOLDER[critical]}critical-0": request, **neighbours}

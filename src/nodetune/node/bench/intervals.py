@@ -1,0 +1,40 @@
+"""The ratio between two arms that were measured in the same rounds, with its 95% interval."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+SLOWER, FASTER, NO_DIFFERENCE = "slower", "faster", "no measurable difference"
+_STEPS = 20_000
+
+
+class Ratio(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    def verdict(self, *, lower_is_better: bool) -> str:
+        if self.low <= 1 <= self.high:
+            return NO_DIFFERENCE
+        return FASTER if (self.mean < 1) == lower_is_better else SLOWER
+
+
+def paired_ratio(figures: Sequence[float], reference: Sequence[float]) -> Ratio:
+    """Return the geometric mean of each round's ratio, and Student's interval around it."""
+    logs = [math.log(figure / other) for figure, other in zip(figures, reference)]
+    mean = statistics.fmean(logs)
+    margin = t_95(len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+
+
+def t_95(freedom: int) -> float:
+    """Return the two-sided 95% point of Student's t. Nodes have no SciPy."""
+    # With t = sqrt(freedom) * tan(angle), the density is proportional to a power of the cosine.
+    step = math.pi / 2 / _STEPS
+    areas = list(accumulate(math.cos((n + 0.5) * step) ** (freedom - 1) for n in range(_STEPS)))
+    return math.sqrt(freedom) * math.tan((bisect(areas, 0.95 * areas[-1]) + 0.5) * step)
