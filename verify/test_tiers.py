@@ -7,7 +7,9 @@ import pytest
 from nodetune import tiers
 from nodetune.checking.calls import Call
 from nodetune.model import paths
+from nodetune.node.pods import describe_placement
 from nodetune.tiers import kubelet
+from nodetune.tiers.placement import GPU_LOCAL
 
 REREADS, REREAD_WINDOW_S = 3, 2
 
@@ -68,17 +70,43 @@ def test_pods_have_their_tier_settings(tiered, expect_none, say):
 
     Fix: Restart nodetune-agent.service.
     """
+    observed = _once_settled(tiered, lambda each: _wrong_settings(tiered, each))
+    expect_none(_wrong_settings(tiered, observed))
+    say(f"{len(observed['tier_settings'])} pods, in the mode {_mode(tiered, observed)}")
+
+
+def test_pods_have_their_placement(tiered, expect_none, say):
+    """With `gpu-local`, GPU pods are kept near their GPUs and batch pods away, where they fit.
+
+    Fix: Restart nodetune-agent.service.
+    """
+    if tiered.plan.profile.tiers.placement != GPU_LOCAL:
+        pytest.skip("the profile places no pods")
+    observed = _once_settled(tiered, _misplaced)
+    expect_none(_misplaced(observed))
+    say(f"{sum(bool(pod['placement']) for pod in observed['pods'])} pods are kept on fewer CPUs")
+
+
+def _misplaced(observed):
+    if not observed["knows_shared_pool"]:
+        return ["cannot read the shared pool in the kubelet's cpu_manager_state"]
+    return [
+        f"{pod['namespace']}/{pod['name']} has "
+        + (describe_placement(pod) or f"only CPUs {pod['placement']}")
+        for pod in observed["pods"]
+        if pod["placement"] != pod["wanted_placement"]
+    ]
+
+
+def _once_settled(tiered, faults_in):
+    """Observe again while there are faults: a pod that starts or ends soon changes the others."""
     observed = tiered.audit
-    faults = _wrong_settings(tiered, observed)
-    # A pod that starts or ends changes the others' weights, a moment later.
     for _ in range(REREADS):
-        if faults and observed["pods_changed"]:
+        if faults_in(observed) and observed["pods_changed"]:
             window = {"seconds": REREAD_WINDOW_S}
             call = Call("nodetune.node.pods:observe_window", window, takes_s=REREAD_WINDOW_S)
             observed = tiered.call(call)
-            faults = _wrong_settings(tiered, observed)
-    expect_none(faults)
-    say(f"{len(observed['tier_settings'])} pods, in the mode {_mode(tiered, observed)}")
+    return observed
 
 
 def _mode(tiered, observed):

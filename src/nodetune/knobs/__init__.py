@@ -41,6 +41,7 @@ _MODULES = (
     "unconfined_units",
     "memlock",
     "containerd",
+    "placement",
     "agent",
     "kubelet",
     "gpu_sampler",

@@ -32,7 +32,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 def _stop(node: Platform, desired: DesiredState) -> list[Change]:
     found = units.stop(node, _UNIT)
-    has_set_pods = found or paths.AGENT_ORIGINALS in node.snapshot.files
+    has_set_pods = found or node.snapshot.files.keys() & {paths.AGENT_ORIGINALS, paths.AGENT_PLACED}
     if has_set_pods and (node.snapshot.facts["program_digest"] or toolkit.install(node, desired)):
         found.append(Run("restore the pods' cgroups", [paths.PROGRAM, "release"]))
     return found
@@ -43,6 +43,7 @@ _READS = Reads(
         paths.AGENT_DUE_AT_BOOT,
         paths.AGENT_STATUS,
         paths.AGENT_ORIGINALS,
+        paths.AGENT_PLACED,
         paths.FIRST_ATTACH,
         "/sys/kernel/sched_ext/state",
     ]

@@ -50,6 +50,8 @@ AGENT_FOLDER = "/run/nodetune-agent"
 AGENT_STATUS = f"{AGENT_FOLDER}/status.json"
 AGENT_ORIGINALS = f"{AGENT_FOLDER}/originals.json"
 AGENT_ATTACHED = f"{AGENT_FOLDER}/attached"
+# Present once the agent has set a pod's cpuset, until every pod has been widened again.
+AGENT_PLACED = f"{AGENT_FOLDER}/placed"
 RECORDER_STATUS = "/run/nodetune-recorder/status.json"
 NRI_SOCKET = "/run/nri/nri.sock"
 # Names NRI's socket for the agent, where the runtime has it somewhere else.

@@ -35,6 +35,11 @@ class Plan:
         return self.profile.cpus.partition and bool(self.fingerprint)
 
     @property
+    def reserved(self) -> CpuSet:
+        """The CPUs that the kubelet is told to give no pod to itself."""
+        return self.housekeeping if self.partitions else CpuSet()
+
+    @property
     def nohz_full(self) -> bool:
         return self.profile.cpus.nohz_full and NO_NOHZ_FULL not in self.lacks
 

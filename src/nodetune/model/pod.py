@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})(?:\.slice)?$")
 
@@ -17,6 +17,7 @@ class Pod:
     labels: dict[str, str]
     static: bool = False
     has_gpu: bool = False
+    gpus: list[str] = field(default_factory=list)  # their names, which an older agent did not list
 
     @property
     def qos(self) -> str:

@@ -40,6 +40,7 @@ class Tiers:
     batch_namespaces: tuple[str, ...] = ()
     system_namespaces: tuple[str, ...] = SYSTEM_NAMESPACES
     may_claim_critical: tuple[str, ...] = ("*",)
+    placement: Literal["none", "gpu-local"] = "none"
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 
+from nodetune.model.cpuset import CpuSet
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.node import files
 from nodetune.tiers import Setting
@@ -35,6 +36,13 @@ class Cgroups:
         files.write_setting(f"{self.root}/{cgroup}/cpu.idle", str(int(setting.idle)))
         if not setting.idle:
             files.write_setting(f"{self.root}/{cgroup}/cpu.weight", str(setting.weight))
+
+    def cpus(self, cgroup: str) -> CpuSet:
+        """Return its own cpuset, which is empty unless someone has set it."""
+        return CpuSet.parse(files.read(f"{self.root}/{cgroup}/cpuset.cpus"))
+
+    def write_cpus(self, cgroup: str, cpus: CpuSet) -> None:
+        files.write_setting(f"{self.root}/{cgroup}/cpuset.cpus", str(cpus))
 
     def stat(self, cgroup: str) -> dict[str, int]:
         rows = (line.split() for line in files.read(f"{self.root}/{cgroup}/cpu.stat").splitlines())

@@ -21,6 +21,7 @@ class PodUsage:
         self._runnable: set[int] = set()
         self._measured_ns = 0
         self._cpu_s = 0.0
+        self.ran: dict[int, int] = {}  # ns, by each thread that ran between the last two calls
         self._throttled_periods = self._throttled_us = 0
 
     def measure(self) -> dict[str, Any]:
@@ -29,6 +30,8 @@ class PodUsage:
         threads = {thread: read[1:] for thread, read in readings.items() if read}
         pairs = [(now, self._threads.get(thread, (0, 0, 0))) for thread, now in threads.items()]
         growth = [sum(max(0, now[i] - before[i]) for now, before in pairs) for i in range(3)]
+        grown = zip(threads, (now[0] - before[0] for now, before in pairs))
+        self.ran = {thread: ns for thread, ns in grown if ns > 0}
         # The kernel counts a wait when it ends, so a thread that never got a CPU shows none.
         runnable = {thread for thread, read in readings.items() if read and read[0]}
         starved = [t for t in runnable & self._runnable if threads[t] == self._threads[t]]

@@ -18,14 +18,17 @@ from nodetune.node import files, runtime
 from nodetune.node.agent.originals import Originals
 from nodetune.node.agent.status_file import AgentStatus
 from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.node.locality import Locality
 from nodetune.node.pod_usage import PodUsage
 from nodetune.node.tier_mode import ModeDetector
-from nodetune.tiers import CRITICAL, RAISE, Setting, TieredPod, tier_of
+from nodetune.tiers import BATCH, CRITICAL, RAISE, Setting, TieredPod, tier_of
+from nodetune.tiers.placement import GPU_LOCAL, Placement
 from nodetune.tiers.protection import UNPROTECTED, PodState, Rating, rate
 from nodetune.tiers.starvation import PodLoad, starvation_warning
 
 # A pod that waits this share of the time in which it wants a CPU is named as starved.
 _WAITING_PERCENT = 10
+_BUSY_CPUS = 0.05
 
 
 def observe_window(seconds: float = 2.0) -> dict[str, Any]:
@@ -49,9 +52,22 @@ def notes(observed: dict[str, Any]) -> list[str]:
             found.append(
                 f"the GPU pod {name} waits for CPU {pod['cpu_wait_percent']:.0f}% of the time"
             )
+        if pod.get("far_from_gpus"):
+            found.append(f"the GPU pod {name} {pod['far_from_gpus']}")
         if pod["fix"]:
             found.append(f"{name} is {pod['protection']}: {pod['reason']}; {pod['fix']}")
     return found
+
+
+def describe_placement(pod: dict[str, Any]) -> str:
+    """Return where a pod is kept and why, or nothing if the policy has no say in that."""
+    if not (reason := pod.get("placement_reason")):
+        return ""
+    has, wanted = (
+        f"CPUs {pod[key]}" if pod[key] else "every shared CPU"
+        for key in ("placement", "wanted_placement")
+    )
+    return f"{has}: {reason}" if has == wanted else f"{has}, and should have {wanted}: {reason}"
 
 
 class Observer:
@@ -83,13 +99,23 @@ class Observer:
         inputs = (present, {pod.cgroup: tier for pod, tier in pods}, weights)
         pods_changed, self._policy_inputs = inputs != self._policy_inputs, inputs
         warnings += [*(status.warnings if status else []), *originals.warnings]
+        rows = self._rows(running, status, plan.housekeeping if plan else CpuSet())
+        locality = Locality(plan.reserved if plan else CpuSet(), self._root)
+        placed = {}
+        if plan and plan.has_tiers and rules.placement == GPU_LOCAL:
+            known = ((pod, tier, weights[pod.cgroup]) for pod, tier in pods if live[pod.cgroup])
+            placed = locality.placements(known)
+        by_cgroup = {pod.cgroup: pod for pod, _ in pods}
+        for row in rows:
+            row |= self._place_of(by_cgroup[row["cgroup"]], row, locality, placed)
         return {
             "agent": ("attached" if status.attached else "degraded") if status else "not running",
             "tier_mode": status and status.mode.name,
             "tier_mode_reason": status and status.mode.reason,
             "warnings": list(dict.fromkeys(warnings)),
             "runnable": int(runnable[1]) if runnable else 0,
-            "pods": self._rows(running, status, plan.housekeeping if plan else CpuSet()),
+            "pods": rows,
+            "knows_shared_pool": locality.pool is not None,
             "pods_changed": pods_changed,
             "unidentified_pods": sorted(filter(self._cgroups.threads, present - live.keys())),
             # Pods with no thread yet are here too, since they count towards the others' weights.
@@ -105,6 +131,24 @@ class Observer:
                 for pod, tier in pods
                 if self._cgroups.exists(pod.cgroup)
             },
+        }
+
+    def _place_of(
+        self, pod: Pod, row: dict[str, Any], locality: Locality, placed: dict[str, Placement]
+    ) -> dict[str, str | None]:
+        """Return where a pod is kept and why, and what of it is far from its GPUs."""
+        has, due = self._cgroups.cpus(pod.cgroup), placed.get(pod.cgroup)
+        shared = locality.pool.cpus if locality.pool else locality.online
+        kept = None if shared <= has or not has else has
+        wanted = due.cpus if due and due.cpus and not shared <= due.cpus else None
+        # Reading a batch thread's CPU can wait for as long as it is starved.
+        is_busy = row["tier"] != BATCH and row["used_cpus"] >= _BUSY_CPUS
+        ran = self._usage[pod.cgroup].ran if is_busy else {}
+        return {
+            "placement": str(kept) if kept else None,
+            "wanted_placement": str(wanted) if wanted else None,
+            "placement_reason": due.reason if due else None,
+            "far_from_gpus": locality.distance_warning(pod, ran),
         }
 
     def _plan(self) -> tuple[Plan | None, list[str]]:

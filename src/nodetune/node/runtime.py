@@ -34,23 +34,22 @@ class PodFinder:
         """Return the running pods, except those whose UID is in `known`."""
         found = [c for c in containers(self._tree) if c.pod_uid not in known]
         allocations = GpuAllocations(self._tree)
-        with_gpu = {
-            c.pod_cgroup
-            for c in found
-            if allocations.gpus_of(c.pod_uid) or allocations.gpus_of(c.pod_uid, c.gpu_request)
-        }
+        gpus: dict[str, set[str]] = {}
+        for each in found:
+            names = gpus.setdefault(each.pod_cgroup, allocations.gpus_of(each.pod_uid))
+            names |= allocations.gpus_of(each.pod_uid, each.gpu_request)
         sandboxes = [c for c in found if c.is_sandbox]
         self._labels = {
             sandbox.id: self._labels.get(sandbox.id) or _labels_of(sandbox) for sandbox in sandboxes
         }
-        return [_pod_of(s, self._labels[s.id], s.pod_cgroup in with_gpu) for s in sandboxes]
+        return [_pod_of(s, self._labels[s.id], gpus[s.pod_cgroup]) for s in sandboxes]
 
 
-def _pod_of(sandbox: Container, labels: dict[str, str], has_gpu: bool) -> Pod:
+def _pod_of(sandbox: Container, labels: dict[str, str], gpus: set[str]) -> Pod:
     uid = sandbox.pod_uid
     namespace, name = sandbox.annotation("sandbox-namespace"), sandbox.annotation("sandbox-name")
     static = "-" not in uid  # the kubelet makes a static pod's UID from a hash, without dashes
-    return Pod(uid, namespace, name, sandbox.pod_cgroup, labels, static, has_gpu)
+    return Pod(uid, namespace, name, sandbox.pod_cgroup, labels, static, bool(gpus), sorted(gpus))
 
 
 def _labels_of(sandbox: Container) -> dict[str, str]:

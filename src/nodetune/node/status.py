@@ -32,6 +32,8 @@ def print_status() -> None:
     for note in (*pods.notes(observed), *observed["warnings"]):
         print(note)
     for pod in observed["pods"]:
+        if placement := pods.describe_placement(pod):
+            print(f"{pod['namespace']}/{pod['name']} has {placement}")
         if pod["warning"]:
             print(f"{pod['namespace']}/{pod['name']} {pod['warning']}")
 

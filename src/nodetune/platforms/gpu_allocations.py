@@ -19,6 +19,7 @@ GPU_RESOURCE = re.compile(r"^nvidia\.com/|gpu")
 # This folder is a constant of the device plugin API, so --root-dir does not move it.
 DEVICE_CHECKPOINT = f"{DEFAULT_KUBELET_ROOT}/device-plugins/kubelet_internal_checkpoint"
 _GPU_NODE = re.compile(r"/dev/(nvidia\d+|kfd)")
+_NO_NUMA_NODE = "-1"
 # Images set these values themselves.
 _NOT_A_DEVICE = ("", "all", "none", "void")
 
@@ -37,11 +38,12 @@ class GpuAllocations:
 
     def __init__(self, tree: Tree) -> None:
         self.problem: str | None = None  # why the checkpoints cannot tell
+        self.numa_nodes: dict[str, set[str]] = {}  # by GPU, where its device plugin says
         self._devices: dict[str, dict[str, set[str]]] = {}  # by pod, then by container
         self._claims: dict[str, set[str]] = {}  # by pod
         has_plugin = self._load(tree, DEVICE_CHECKPOINT, self._add_devices)
         has_dra_driver = False
-        for root in _kubelet_roots(tree):
+        for root in kubelet_roots(tree):
             self._load(tree, f"{root}/dra_manager_state", self._add_claims)
             # The kubelet writes that checkpoint whether or not a driver is installed.
             has_dra_driver |= bool(tree.glob(f"{root}/plugins_registry/*gpu*"))
@@ -84,6 +86,9 @@ class GpuAllocations:
                 containers.setdefault(entry["ContainerName"], set()).update(
                     _gpu_name(name) for names in entry["DeviceIDs"].values() for name in names
                 )
+                for node, names in entry["DeviceIDs"].items():
+                    for name in names if node != _NO_NUMA_NODE else ():
+                        self.numa_nodes.setdefault(_gpu_name(name), set()).add(node)
 
     def _add_claims(self, data: Any) -> None:
         for claim in json.loads(data)["ClaimInfoStateList"] or []:
@@ -110,7 +115,7 @@ def kubelet_command(tree: Tree) -> list[str]:
     return []
 
 
-def _kubelet_roots(tree: Tree) -> set[str]:
+def kubelet_roots(tree: Tree) -> set[str]:
     """Return every kubelet root that is configured anywhere. An unused one does no harm."""
     # The agent asks at each container's start, and a root moves only when its unit restarts.
     run = tuple(tree.link(paths.invocation_link(unit)) for unit in kubelet.UNITS)

@@ -100,7 +100,7 @@ _SysfsPath = _matching(r"/sys(/[\w*][\w.,:@+*-]*)+", "a file under /sys", site.s
 _KubeletKey = _matching(r"[a-z][A-Za-z0-9]*", "a key such as maxPods", site.kubelet_key)
 _Service = _matching(r"\w[\w.:-]{0,200}(@[\w.:-]+)?", "the name of one service", site.service)
 
-CHOICES = ("first_boot", "isolation", "gate", "gpu_pods", "topology_policy")
+CHOICES = ("first_boot", "isolation", "gate", "gpu_pods", "placement", "topology_policy")
 # By key. Any other key has the type of its field in `Profile`.
 TYPES: dict[str, Any] = {
     "housekeeping": Annotated[StrictStr, _INT_AS_TEXT, _NOT_CPUS, AfterValidator(_cpu_list)],

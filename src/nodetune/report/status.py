@@ -165,10 +165,13 @@ def _pod_counts(statuses: list[Status]) -> str:
 def _pod_table(rows: list[dict[str, Any]]) -> Table:
     table = Table("Pod", "QoS", "Tier", "Protection", "CPU wait", "Throttled", box=None)
     table.columns[0].overflow = "fold"
+    if is_placed := any(map(pods.describe_placement, rows)):
+        table.add_column("Placement")
     for pod in rows:
         table.add_row(
             plain(f"{pod['namespace']}/{pod['name']}"),
             *(plain(pod[key] or "-") for key in ("qos", "tier", "protection")),
             *(f"{pod[key]:.0f}%" for key in ("cpu_wait_percent", "throttled_percent")),
+            *([plain(pods.describe_placement(pod) or "-")] if is_placed else []),
         )
     return table

@@ -45,6 +45,9 @@ class Enforcer:
             self._lower_unknown_pods()
             self.reconcile()
 
+    def kubelet_weight(self, cgroup: str) -> int:
+        return self._originals.of(cgroup, self._live[cgroup]).weight
+
     def pod_changed(self, pod: Pod) -> None:
         """Set this pod alone, since the runtime waits. `settle` updates the others."""
         if self._learn(pod):
@@ -116,7 +119,7 @@ class Enforcer:
             return False
         known = self.pods.get(pod.cgroup)
         if known and known.has_gpu:  # its other containers, which have none, change nothing
-            pod = replace(pod, has_gpu=True)
+            pod = replace(pod, has_gpu=True, gpus=sorted({*known.gpus, *pod.gpus}))
         label = self._rules.label
         pod = replace(pod, labels={label: pod.labels[label]} if label in pod.labels else {})
         if pod != known:

@@ -10,6 +10,7 @@ from nodetune.model.pod import Pod, cgroup_of_parent, uid_of_cgroup
 from nodetune.model.tree import Folder
 from nodetune.node.agent import wire
 from nodetune.node.agent.enforcer import Enforcer
+from nodetune.node.agent.placer import Placer
 from nodetune.node.agent.wire import Frame, Message, WireError
 from nodetune.platforms.gpu_allocations import GpuAllocations, GpuRequest
 
@@ -29,9 +30,11 @@ log = logging.getLogger(__name__)
 
 
 class Connection:
-    def __init__(self, path: str, enforcer: Enforcer, root: str = "") -> None:
+    def __init__(
+        self, path: str, enforcer: Enforcer, root: str = "", placer: Placer | None = None
+    ) -> None:
         self._tree = Folder(root or "/")
-        self._enforcer = enforcer
+        self._enforcer, self._placer = enforcer, placer
         self._reader = wire.FrameReader()
         self._syncing: dict[str, Pod] = {}
         self._syncing_requests: dict[str, list[GpuRequest]] = {}
@@ -91,6 +94,8 @@ class Connection:
             self._enforcer.pod_changed(_with_gpu(pod, requests, GpuAllocations(self._tree)))
         elif pod:
             self._enforcer.pod_changed(pod)
+        if pod and self._placer:
+            self._placer.pod_changed(pod.cgroup)
         return b""
 
     def _synchronize(self, request: Message) -> bytes:
@@ -127,5 +132,5 @@ def _gpu_request(container: Message) -> GpuRequest:
 
 
 def _with_gpu(pod: Pod, requests: list[GpuRequest], allocations: GpuAllocations) -> Pod:
-    has_gpu = any(allocations.gpus_of(pod.uid, request) for request in [None, *requests])
-    return replace(pod, has_gpu=has_gpu)
+    gpus = {name for each in [None, *requests] for name in allocations.gpus_of(pod.uid, each)}
+    return replace(pod, has_gpu=bool(gpus), gpus=sorted(gpus))

@@ -12,11 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model import paths
+from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Profile
 from nodetune.node import files, runtime
-from nodetune.node.agent import metrics, nri, systemd
+from nodetune.node.agent import metrics, nri, placer, systemd
 from nodetune.node.agent.enforcer import Enforcer
 from nodetune.node.agent.originals import Originals
 from nodetune.node.agent.reporter import Reporter
@@ -24,6 +25,7 @@ from nodetune.node.agent.status_file import AgentStatus
 from nodetune.node.agent.wire import WireError
 from nodetune.node.cgroups import ROOT, Cgroups
 from nodetune.node.tier_mode import ModeDetector
+from nodetune.tiers.placement import GPU_LOCAL
 
 # The plan that the agent last started with, for a start that finds the node's own damaged.
 _PLAN_COPY = f"{paths.AGENT_FOLDER}/plan.json"
@@ -41,8 +43,8 @@ log = logging.getLogger(__name__)
 
 def serve(root: str = "") -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stderr)
-    profile, warnings = _load_profile(root)
-    Agent(profile, root, warnings).run()
+    plan, warnings = _load_plan(root)
+    Agent(plan.profile, root, warnings, plan.reserved).run()
 
 
 def release(root: str = "") -> None:
@@ -60,6 +62,10 @@ def release(root: str = "") -> None:
             except OSError as error:
                 if cgroups.exists(cgroup):
                     errors.append(f"cannot restore {cgroup}: {error.strerror}")
+    try:
+        placer.release(root)
+    except NodetuneError as error:
+        errors.append(str(error))
     for path in (paths.AGENT_STATUS, _PLAN_COPY):
         files.remove(root + path)
     if not units.finish(_SYSTEMD_TIMEOUT_S):
@@ -69,23 +75,29 @@ def release(root: str = "") -> None:
     files.remove(root + paths.AGENT_ORIGINALS)
 
 
-def _load_profile(root: str) -> tuple[Profile, list[str]]:
-    """Return the profile and warnings. Fail with no plan: defaults could promote wrong pods."""
+def _load_plan(root: str) -> tuple[Plan, list[str]]:
+    """Return the plan and warnings. Fail without one: defaults could promote wrong pods."""
     text = files.read(root + paths.PLAN)
     try:
-        profile = Plan.load(text).profile
+        plan = Plan.load(text)
     except InputError as error:
         if not (copy := files.read(root + _PLAN_COPY)):
             raise
-        return Plan.load(copy).profile, [f"the agent uses the plan of its last start: {error}"]
+        return Plan.load(copy), [f"the agent uses the plan of its last start: {error}"]
     with contextlib.suppress(OSError):
         files.remove(root + _PLAN_COPY)
         files.write(root + _PLAN_COPY, text.encode())
-    return profile, []
+    return plan, []
 
 
 class Agent:
-    def __init__(self, profile: Profile, root: str = "", warnings: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        root: str = "",
+        warnings: Sequence[str] = (),
+        reserved: CpuSet | None = None,
+    ) -> None:
         self._root = root
         self._metrics = profile.metrics
         self._warnings = warnings
@@ -97,6 +109,9 @@ class Agent:
         self._enforcer = Enforcer(
             profile.tiers, self._cgroups, self._originals, self._units, self._mode.name
         )
+        self._placer: placer.Placer | None = None
+        if profile.tiers.placement == GPU_LOCAL:
+            self._placer = placer.Placer(self._enforcer, reserved or CpuSet(), root)
         self._finder = runtime.PodFinder(root)
         self._searches = ThreadPoolExecutor(max_workers=1)
         self._search: Future[list[Pod]] | None = None
@@ -112,6 +127,8 @@ class Agent:
 
     def run(self) -> None:
         metrics.serve(self._metrics, self._root)
+        if not self._placer:
+            self._searches.submit(self._widen_placed_pods)
         while True:
             self._connect()
             self._answer_until(time.monotonic() + _TICK_S)
@@ -121,7 +138,19 @@ class Agent:
             self._enforcer.allow_resizes(time.monotonic())
             self._report()
             self._reconcile()
+            self._place()
             systemd.notify("WATCHDOG=1")
+
+    def _widen_placed_pods(self) -> None:
+        """Undo what an earlier profile asked for."""
+        try:
+            placer.release(self._root)
+        except NodetuneError as error:
+            self._warnings = [*self._warnings, str(error)]
+
+    def _place(self) -> None:
+        if self._placer:
+            self._placer.settle()
 
     def _connect(self) -> None:
         if self._connection and not self.attached and time.monotonic() > self._attach_by:
@@ -129,7 +158,9 @@ class Agent:
         if self._connection is None:
             socket = files.read(self._root + paths.NRI_SOCKET_FILE).strip() or paths.NRI_SOCKET
             try:
-                self._connection = nri.Connection(self._root + socket, self._enforcer, self._root)
+                self._connection = nri.Connection(
+                    self._root + socket, self._enforcer, self._root, self._placer
+                )
             except OSError:
                 return
             self._attach_by = time.monotonic() + _ATTACH_TIMEOUT_S
@@ -152,6 +183,7 @@ class Agent:
                 except (OSError, WireError) as error:
                     self._disconnect(error)
                 self._enforcer.settle()
+                self._place()
 
     def _reconcile(self) -> None:
         if self._search and self._search.done():
@@ -166,6 +198,8 @@ class Agent:
             _RECONCILE_S if self.attached else _RECONCILE_DETACHED_S
         )
         self._enforcer.reconcile()
+        if self._placer:
+            self._placer.reconcile()
         self._reporter.repair()
         known = set(self._enforcer.pods) if self.attached else set()
         if self._search is None and self._cgroups.of_pods() - known:
@@ -175,6 +209,7 @@ class Agent:
     def _report(self) -> None:
         enforcer = self._enforcer
         warnings = [*self._warnings, *self._originals.warnings, *self._units.warnings]
+        warnings += self._placer.warnings if self._placer else []
         state = (self.attached, enforcer.revision, self._mode, warnings)
         if state != self._reported:
             self._reported = state

@@ -1,4 +1,4 @@
-"""Sends the agent's readiness and the pods' weights to systemd."""
+"""Sends the agent's readiness and the pods' weights and CPUs to systemd."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import os
 import socket
 import threading
 import time
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jeepney import DBusAddress, DBusErrorResponse, new_method_call
 from jeepney.io.blocking import DBusConnection, open_dbus_connection
 from jeepney.wrappers import unwrap_msg
 
+from nodetune.model.cpuset import CpuSet
 from nodetune.node.cgroups import Cgroups
 from nodetune.tiers import Setting
 
@@ -28,6 +30,8 @@ _ATTEMPTS = 4
 _RETRY_S = 5.0
 _DISCONNECT_AFTER_S = 60.0
 
+Value = TypeVar("Value")
+
 log = logging.getLogger(__name__)
 
 
@@ -41,16 +45,18 @@ def notify(state: str) -> None:
 
 
 class _Update(NamedTuple):
-    setting: Setting
+    setting: Any
     attempt: int = 1
     not_before: float = 0.0
 
 
-class UnitWeights:
+class _UnitProperty(ABC, Generic[Value]):
     """Repeats cgroup writes as unit properties, which a daemon-reload would otherwise undo.
 
     systemd can be slow to answer, so this happens on a thread of its own, after the reply.
     """
+
+    NAME: str  # in messages
 
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
@@ -59,7 +65,7 @@ class UnitWeights:
         self._changed = threading.Condition()
         threading.Thread(target=self._work, daemon=True).start()
 
-    def set(self, cgroup: str, setting: Setting) -> None:
+    def set(self, cgroup: str, setting: Value) -> None:
         if cgroup.endswith(".slice"):  # under the cgroupfs driver systemd has no part in it
             with self._changed:
                 self._due[cgroup] = _Update(setting)
@@ -76,13 +82,19 @@ class UnitWeights:
         with self._changed:
             self._refused = {k: why for k, why in self._refused.items() if self._cgroups.exists(k)}
             reasons = sorted({*self._refused.values()})
-            summary = f"systemd refused the weight of {len(self._refused)} pods"
+            summary = f"systemd refused the {self.NAME} of {len(self._refused)} pods"
         return [f"{summary}, so a daemon-reload undoes it: {reasons[0]}"] if reasons else []
 
     def finish(self, timeout_s: float) -> bool:
         """Wait for the updates, and return whether systemd took them all."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._due, timeout_s) and not self._refused
+
+    @abstractmethod
+    def _property(self, setting: Value) -> tuple[str, tuple[str, object]]: ...
+
+    def _may_be_invalid(self, setting: Value) -> bool:
+        return False
 
     def _work(self) -> None:
         while True:
@@ -105,18 +117,19 @@ class UnitWeights:
                 self._changed.wait(wait_s)
         return None
 
-    def _send(self, bus: DBusConnection, cgroup: str, setting: Setting) -> str | None:
+    def _send(self, bus: DBusConnection, cgroup: str, setting: Value) -> str | None:
         """Return systemd's reason for refusing, unless the refusal is an expected one."""
         # For a slice that has gone, systemd would keep the property until the next boot.
         if not self._cgroups.exists(cgroup):
             return None
-        weight = ("CPUWeight", ("t", _IDLE_WEIGHT if setting.idle else setting.weight))
-        body = (os.path.basename(cgroup), True, [weight])
+        body = (os.path.basename(cgroup), True, [self._property(setting)])
         call = new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", body)
         try:
             unwrap_msg(bus.send_and_get_reply(call, timeout=30))
         except DBusErrorResponse as error:
-            expected = error.name == _NO_SUCH_UNIT or (setting.idle and error.name == _INVALID_ARGS)
+            expected = error.name == _NO_SUCH_UNIT or (
+                error.name == _INVALID_ARGS and self._may_be_invalid(setting)
+            )
             return None if expected else " ".join(map(str, (error.name, *error.data)))
         return None
 
@@ -133,3 +146,20 @@ class UnitWeights:
             elif refusal:
                 self._refused[cgroup] = refusal
             self._changed.notify_all()
+
+
+class UnitWeights(_UnitProperty[Setting]):
+    NAME = "weight"
+
+    def _property(self, setting: Setting) -> tuple[str, tuple[str, object]]:
+        return "CPUWeight", ("t", _IDLE_WEIGHT if setting.idle else setting.weight)
+
+    def _may_be_invalid(self, setting: Setting) -> bool:
+        return setting.idle
+
+
+class UnitCpus(_UnitProperty[CpuSet]):
+    NAME = "CPUs"
+
+    def _property(self, setting: CpuSet) -> tuple[str, tuple[str, object]]:
+        return "AllowedCPUs", ("ay", setting.bits.to_bytes(setting.last // 8 + 1, "little"))

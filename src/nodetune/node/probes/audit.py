@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import re
 import time
 from typing import Any
 
@@ -18,6 +16,7 @@ from nodetune.node.probes import placement
 from nodetune.node.probes.threads import Thread, affinity, all_threads
 from nodetune.platforms.container import Container, containers
 from nodetune.platforms.gpu_allocations import GpuAllocations
+from nodetune.platforms.gpu_locality import pci_addresses
 
 _WINDOW_S = 2.0
 # After a restart, a kubelet takes a while to listen.
@@ -123,9 +122,4 @@ def _describe(placed: placement.Placement) -> dict[str, Any]:
 
 def _gpu_addresses(container: Container) -> list[str]:
     names = GpuAllocations(Folder("/")).gpus_of(container.pod_uid, container.gpu_request)
-    addresses = []
-    for path in glob.glob("/proc/driver/nvidia/gpus/*/information"):
-        about = dict(re.findall(r"(?m)^(GPU UUID|Device Minor):\s*(\S+)", files.read(path)))
-        if names & {about.get("GPU UUID"), f"/dev/nvidia{about.get('Device Minor')}"}:
-            addresses.append(path.split("/")[-2].lower())
-    return addresses
+    return sorted({at for name, at in pci_addresses(Folder("/")).items() if name in names})
