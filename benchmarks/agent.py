@@ -10,13 +10,13 @@ import statistics
 import tempfile
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from tests.stand_ins import checkpoints
 from tests.stand_ins.runtime import StandInRuntime
 
-PODS, REST_S = 250, 45
+PODS, REST_S, GPU_SHARE = 250, 45, 0.1
 KINDS = [{"tier": "critical"}, {"tier": "batch"}, {"namespace": "kube-system"}, {}]
 
 
@@ -25,7 +25,7 @@ def add_kubelet_files(runtime: StandInRuntime) -> None:
     shared = {str(uuid.uuid4()): [f"GPU-{n // 8}::{n % 8}"] for n in range(64)}
     claimed = {str(uuid.uuid4()): [f"gpu-{n}"] for n in range(8)}
     write = runtime.kubelet.write
-    write(checkpoints.DEVICES, checkpoints.devices(shared))
+    write(checkpoints.DEVICES, checkpoints.devices(shared, numa_node=1))
     write("/var/lib/kubelet/dra_manager_state", checkpoints.claims(claimed))
     write("/usr/lib/systemd/system/kubelet.service", "[Service]\nExecStart=/usr/bin/kubelet\n")
     write(
@@ -41,6 +41,8 @@ def add_kubelet_files(runtime: StandInRuntime) -> None:
 def start_pod(runtime: StandInRuntime, seeded: random.Random, replies: dict) -> dict:
     pod = runtime.make_pod(seeded.randint(1, 300), **seeded.choice(KINDS))
     container = {"env": [f"VARIABLE_{n}=value" for n in range(40)]}
+    if runtime.reserved and seeded.random() < GPU_SHARE:
+        container["env"].append(f"NVIDIA_VISIBLE_DEVICES=GPU-{seeded.randrange(8)}")
     for method, kind, fields in (
         ("StateChange", "StateChange", {"event": 1}),
         ("CreateContainer", "PodCall", {"container": container}),
@@ -67,8 +69,10 @@ def cpu_seconds(pid: int) -> float:
     )
 
 
-def measure(runtime: StandInRuntime, starts: int) -> None:
+def measure(runtime: StandInRuntime, starts: int, placement: bool) -> None:
     seeded, replies = random.Random(1), defaultdict(list)
+    if placement:
+        runtime.place_pods(["0-511", "512-1023"], reserved="0,512")
     add_kubelet_files(runtime)
     runtime.start_agent()
     runtime.accept()
@@ -86,6 +90,7 @@ def measure(runtime: StandInRuntime, starts: int) -> None:
             f"max {1000 * max(times):.1f} ms"
         )
     print(f"mode: {runtime.status()['mode'][0]}")
+    print("pods by cpuset:", dict(Counter(map(runtime.cpus, pods))))
     before = cpu_seconds(pid)
     time.sleep(REST_S)
     print(f"at rest: {100 * (cpu_seconds(pid) - before) / REST_S:.2f}% of a core")
@@ -95,10 +100,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--starts", type=int, default=10_000, help="of pods, after the first 250")
     parser.add_argument("--kubelet", default="v1.34.3", help="the version that decides the mode")
+    parser.add_argument("--placement", action="store_true", help="with gpu-local, and GPU pods")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
         stand_in = StandInRuntime(Path(root), arguments.kubelet)
         try:
-            measure(stand_in, arguments.starts)
+            measure(stand_in, arguments.starts, arguments.placement)
         finally:
             stand_in.close()

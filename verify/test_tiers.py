@@ -9,7 +9,6 @@ from nodetune.checking.calls import Call
 from nodetune.model import paths
 from nodetune.node.pods import describe_placement
 from nodetune.tiers import kubelet
-from nodetune.tiers.placement import GPU_LOCAL
 
 REREADS, REREAD_WINDOW_S = 3, 2
 
@@ -80,7 +79,7 @@ def test_pods_have_their_placement(tiered, expect_none, say):
 
     Fix: Restart nodetune-agent.service.
     """
-    if tiered.plan.profile.tiers.placement != GPU_LOCAL:
+    if not tiered.plan.profile.tiers.places_pods:
         pytest.skip("the profile places no pods")
     observed = _once_settled(tiered, _misplaced)
     expect_none(_misplaced(observed))

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import yaml
@@ -76,3 +77,27 @@ def test_gke_gets_its_node_system_configuration(nodetune, tmp_path):
         },
     }
     assert "# Left out of this plan: kernel arguments." in done.stdout
+
+
+def test_each_gpu_is_drawn_with_its_cpus_and_the_nic_on_its_switch(nodetune, tmp_path):
+    snapshot = example_snapshot(2, 4, 4)
+    for name, value in {"class": "0x020700", "vendor": "0x15b3", "numa_node": "0"}.items():
+        snapshot.files[f"/sys/bus/pci/devices/0000:40:00.0/{name}"] = value
+    for path, text in snapshot.files.items():
+        (tmp_path / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path[1:]).write_text(text)
+    for bus, switch in {"10": "01", "20": "02", "30": "02", "40": "01"}.items():
+        link = tmp_path / f"sys/bus/pci/devices/0000:{bus}:00.0"
+        target = f"devices/pci0000:00/0000:00:{switch}.0/0000:{switch}:00.0/{link.name}"
+        os.renames(link, tmp_path / "sys" / target)
+        link.symlink_to(f"../../../{target}")
+    (tmp_path / "a.tar.gz").write_bytes(archive.pack(archive.load_machine(tmp_path)))
+    planned = json.loads(nodetune("plan", "--machine", tmp_path / "a.tar.gz", "--json").stdout)
+    assert planned["hosts"]["a"]["nics_near_gpus"] == {
+        "0000:10:00.0": ["0000:40:00.0"],
+        "0000:20:00.0": ["0000:30:00.0"],
+        "0001:10:00.0": ["0001:30:00.0"],
+        "0001:20:00.0": ["0001:30:00.0"],
+    }
+    shown = nodetune("plan", "--machine", tmp_path).stdout
+    assert "GPU 0000:10:00.0, near CPUs 0-3,8-11 and NIC 0000:40:00.0" in shown

@@ -133,10 +133,10 @@ class LabNode(Lab):
     def wait_for_kubelet(self):
         self.wait_for("busybox wget -q -O- http://127.0.0.1:10248/healthz")
 
-    def start_device_plugin(self):
-        """Gives the kubelet two GPUs to allocate, until the next boot."""
+    def start_device_plugin(self, numa_nodes=""):
+        """Gives the kubelet two GPUs, or one on each of these nodes, until the next boot."""
         self.run(
-            "base64 -d > /run/device-plugin; systemd-run python3 /run/device-plugin",
+            f"base64 -d > /run/device-plugin; systemd-run python3 /run/device-plugin {numa_nodes}",
             base64.b64encode(device_plugin.zipapp()).decode(),
         )
         self.wait_for(f"grep GPU-1 {checkpoints.DEVICES}")

@@ -9,7 +9,7 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Core, Device, Irq, Machine
 from nodetune.model.plan import Plan
-from nodetune.model.profile import Cpus, Profile
+from nodetune.model.profile import Cpus, Profile, Tiers
 from nodetune.planning import advice, make_plan
 from tests.planning.invariants import assert_valid_default
 
@@ -145,3 +145,14 @@ def test_a_plan_stands_through_new_irqs_but_not_new_hardware():
     assert make_plan(with_irqs(machine, 4000), Profile(), standing) == standing
     smaller = Machine.read(example_snapshot(1, 8, 0))
     assert make_plan(smaller, Profile(), standing) == plan(smaller)
+
+
+def test_placement_reserves_a_core_near_each_gpu_and_warns_where_there_is_none():
+    machine = Machine.read(example_snapshot(2, 8, 2))
+    machine = replace(machine, devices=tuple(machine.gpus))
+    profile = Profile(tiers=Tiers(placement="gpu-local"))
+    assert str(plan(machine).housekeeping) == "0,16"
+    placing = make_plan(machine, profile)
+    assert (str(placing.housekeeping), advice.warnings(machine, placing)) == ("0,8,16,24", [])
+    (warning,) = advice.warnings(machine, make_plan(machine, profile, stored=plan(machine)))
+    assert "GPU 0001:10:00.0 has no housekeeping CPU near it" in warning

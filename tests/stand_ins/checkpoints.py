@@ -3,16 +3,17 @@
 import json
 import zlib
 
+CPUS = "/var/lib/kubelet/cpu_manager_state"
 DEVICES = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
 
-def devices(by_pod, resource="nvidia.com/gpu", container="main"):
+def devices(by_pod, resource="nvidia.com/gpu", container="main", numa_node=-1):
     entries = [
         {
             "PodUID": uid,
             "ContainerName": container,
             "ResourceName": resource,
-            "DeviceIDs": {"-1": names},
+            "DeviceIDs": {str(numa_node): names},
             "AllocResp": "",
         }
         for uid, names in by_pod.items()
@@ -39,3 +40,10 @@ def claims(by_pod, driver="gpu.nvidia.com"):
     kind = {"kind": "DRACheckpoint", "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1"}
     data = json.dumps({**kind, "ClaimInfoStateList": states or None})
     return json.dumps({"Data": data, "Checksum": zlib.crc32(data.encode())})
+
+
+def cpus(shared, exclusive=None, policy="static"):
+    """After cm/cpumanager/state/checkpoint.go. `exclusive` has each pod's own CPUs, by UID."""
+    entries = {uid: {"main": own} for uid, own in (exclusive or {}).items()}
+    state = {"policyName": policy, "defaultCpuSet": shared}
+    return json.dumps({**state, **({"entries": entries} if entries else {}), "checksum": 0})

@@ -2,6 +2,7 @@
 
 It speaks k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1 over gRPC. Like the real one with CDI, it
 puts nothing in a container's environment. Its messages are all shorter than 128 bytes.
+Its arguments are the NUMA nodes of its GPUs. Without any, it has two GPUs and reports no topology.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import os
 import select
 import socket
 import struct
+import sys
 import time
 import zipfile
 from pathlib import Path
@@ -20,7 +22,6 @@ import h2.events
 
 FOLDER = "/var/lib/kubelet/device-plugins"
 ENDPOINT = "stand-in.sock"
-GPUS = (b"GPU-0", b"GPU-1")
 
 
 def zipapp():
@@ -37,6 +38,11 @@ def zipapp():
 
 def field(number, content):
     return bytes([number << 3 | 2, len(content)]) + content
+
+
+def device(index, node):
+    topology = field(3, field(1, bytes([1 << 3, int(node)]))) if node else b""
+    return field(1, b"GPU-%d" % index) + field(2, b"Healthy") + topology
 
 
 def framed(message):
@@ -67,8 +73,8 @@ def register():
 def answer(http, stream, method):
     http.send_headers(stream, [(":status", "200"), ("content-type", "application/grpc")])
     if method == "ListAndWatch":
-        listed = b"".join(field(1, field(1, gpu) + field(2, b"Healthy")) for gpu in GPUS)
-        http.send_data(stream, framed(listed))
+        nodes = sys.argv[1:] or [None, None]
+        http.send_data(stream, framed(b"".join(field(1, device(*gpu)) for gpu in enumerate(nodes))))
         return
     http.send_data(stream, framed(field(1, b"") if method == "Allocate" else b""))
     http.send_headers(stream, [("grpc-status", "0")], end_stream=True)

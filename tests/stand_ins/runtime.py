@@ -18,6 +18,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from nodetune import bundle
 from nodetune.model import paths
+from tests.stand_ins import checkpoints
 from tests.stand_ins.kubelet import StandInKubelet
 
 # Field numbers and types; `*` repeats. A map travels as its repeated entries.
@@ -43,11 +44,14 @@ _SCHEMA = {
 _AGENT = """
 import sys
 sys.path.insert(0, sys.argv[1] + "/nodetune-node")
-from nodetune.model.profile import Metrics, Profile
+from nodetune.model.cpuset import CpuSet
+from nodetune.model.profile import Metrics, Profile, Tiers
 from nodetune.node.agent import service
-if sys.argv[3:]:
-    service._ATTACH_TIMEOUT_S = float(sys.argv[3])
-service.Agent(Profile(metrics=Metrics(port=int(sys.argv[2]))), sys.argv[1]).run()
+if sys.argv[4:]:
+    service._ATTACH_TIMEOUT_S = float(sys.argv[4])
+tiers = Tiers(placement="gpu-local" if sys.argv[3] else "none")
+profile = Profile(tiers=tiers, metrics=Metrics(port=int(sys.argv[2])))
+service.Agent(profile, sys.argv[1], reserved=CpuSet.parse(sys.argv[3])).run()
 """
 
 
@@ -81,6 +85,7 @@ class StandInRuntime:
             self.kubelet.install(kubelet)
             self.kubelet.start()
         self.root, self.agent, self.connection, self._stream = root, None, None, 1
+        self.reserved = ""  # with any such CPUs, the agent places pods
         for folder in ("/run/nri", paths.AGENT_FOLDER):
             os.makedirs(f"{root}{folder}")
         (root / "nodetune-node").write_bytes(bundle.zipapp())
@@ -92,9 +97,19 @@ class StandInRuntime:
             probe.bind(("127.0.0.1", 0))
             self.metrics_port = probe.getsockname()[1]
 
+    def place_pods(self, nodes, reserved):
+        """Gives the node these NUMA nodes' CPUs, a static CPU manager and placement."""
+        self.reserved, every = reserved, ",".join(nodes)
+        for name in ("online", "possible"):
+            self.kubelet.write(f"/sys/devices/system/cpu/{name}", every)
+        for number, cpus in enumerate(nodes):
+            self.kubelet.write(f"/sys/devices/system/node/node{number}/cpulist", cpus)
+        self.kubelet.write(checkpoints.CPUS, checkpoints.cpus(every))
+
     def start_agent(self, attach_timeout_s=None):
         self.kill_agent()
         command = [sys.executable, "-IS", "-c", _AGENT, self.root, str(self.metrics_port)]
+        command.append(self.reserved)
         if attach_timeout_s:
             command.append(str(attach_timeout_s))
         # These keep the agent from asking the containerd and systemd of the machine.
@@ -161,7 +176,7 @@ class StandInRuntime:
             "linux": {"cgroup_parent": f"/kubepods/{qos}/pod{uid}".replace("/guaranteed", "")},
         }  # fmt: skip
         self.cgroup(pod).mkdir(parents=True)
-        for name, value in {"cpu.weight": weight, "cpu.idle": 0}.items():
+        for name, value in {"cpu.weight": weight, "cpu.idle": 0, "cpuset.cpus": ""}.items():
             (self.cgroup(pod) / name).write_text(f"{value}\n")
         return pod
 
@@ -181,6 +196,9 @@ class StandInRuntime:
         if (self.cgroup(pod) / "cpu.idle").read_text() == "1\n":
             return "idle"
         return int((self.cgroup(pod) / "cpu.weight").read_text())
+
+    def cpus(self, pod):
+        return (self.cgroup(pod) / "cpuset.cpus").read_text().strip()
 
     def settle(self):
         """The agent brings the other pods into line between one call and the next."""

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nodetune.model import paths
+from tests.verify.stand_in_host import StandInHost
 from verify import test_throttling as throttling
 
 CHECK = "pods_have_their_tier_settings"
@@ -100,3 +101,21 @@ def test_the_probes_critical_pod_is_held_to_what_its_mode_can_give(mode, enough,
     judge(enough)
     with pytest.raises(AssertionError, match=f"it got {too_little}%"):
         judge(too_little)
+
+
+@pytest.mark.parametrize(
+    ("has", "knows_pool", "fault"),
+    [
+        ("4-7", True, None),
+        (None, True, "a/trainer has every shared CPU, and should have CPUs 4-7: near its GPUs"),
+        ("0-3", True, "a/trainer has CPUs 0-3, and should have CPUs 4-7"),
+        ("4-7", False, "cannot read the shared pool"),
+    ],
+)
+def test_a_pod_that_is_not_where_the_policy_wants_it_fails(node, has, knows_pool, fault):
+    host = StandInHost.tuned(node, tiers={"placement": "gpu-local"})
+    trainer = {"namespace": "a", "name": "trainer", "placement": has, "wanted_placement": "4-7"}
+    trainer["placement_reason"] = "near its GPUs"
+    host.audit |= {"pods": [trainer], "knows_shared_pool": knows_pool, "pods_changed": False}
+    found = host.failures("-k", "their_placement").get("pods_have_their_placement")
+    assert fault in found if fault else found is None

@@ -10,14 +10,13 @@ from nodetune.model.changes import Change, Run
 from nodetune.platforms.kubelet.flavour import DEFAULT_KUBELET_ROOT
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
-from nodetune.tiers.placement import GPU_LOCAL
 
 _WATCH, _SERVICE = "nodetune-follow-pool.path", "nodetune-follow-pool.service"
 
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     claims = Claims(node, KNOB.name)
-    wanted = bool(desired.tiers and desired.tiers.profile.tiers.placement == GPU_LOCAL)
+    wanted = bool(desired.tiers and desired.tiers.profile.tiers.places_pods)
     if wanted:
         usual = f"{DEFAULT_KUBELET_ROOT}/cpu_manager_state"
         checkpoint = node.kubelet.checkpoint_path if node.kubelet else usual

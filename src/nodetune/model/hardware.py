@@ -28,8 +28,10 @@ _HARDWARE = (
 )
 # Display, network, NVMe and accelerator classes.
 _PCI_CLASSES = ("0x03", "0x02", "0x0108", "0x12")
+# A capture holds no links, so this file has the target of a device's, which names its bridges.
+PCI_PATH = "nodetune-path"
 _PCI_DETAILS = (
-    *("vendor", "numa_node", "local_cpulist", "local_cpus"),
+    *(PCI_PATH, "vendor", "numa_node", "local_cpulist", "local_cpus"),
     *("net/*/speed", "virtio*/net/*/speed"),
 )
 
@@ -41,6 +43,8 @@ def collect_hardware(tree: Tree) -> Snapshot:
         device = f"/sys/bus/pci/devices/{address}"
         if snapshot.value(f"{device}/class").startswith(_PCI_CLASSES):
             snapshot.add(tree, *(f"{device}/{name}" for name in _PCI_DETAILS))
+            if target := tree.link(device):
+                snapshot.files[f"{device}/{PCI_PATH}"] = target
     if "/proc/interrupts" in snapshot.files:
         # The counts run to megabytes on a large node, and only the names matter here.
         rows = re.findall(r"(?m)^ *(\d+):[ \d]*(.*)$", snapshot.files["/proc/interrupts"])

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from nodetune.errors import InputError, failing_as
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu import is_gpu
+from nodetune.model.hardware import PCI_PATH
 from nodetune.model.snapshot import Snapshot, digest
 
 _CPU = "/sys/devices/system/cpu"
 _NODE = "/sys/devices/system/node"
 _PCI = "/sys/bus/pci/devices"
+_BRIDGE = r"(?<=/)(?:pci)?[0-9a-f]{4,}:[0-9a-f:.]+(?=/)"
 # Mellanox and Amazon: their cards are fast even where the link reports no speed.
 _FAST_NIC_VENDORS = ("0x15b3", "0x1d0f")
 _FAST_NIC_MBITS = 25_000
@@ -37,6 +39,7 @@ class Device:
     kind: str  # "gpu", "nvme", "fast-nic" or "nic"
     numa_node: int | None
     cpus: CpuSet
+    upstream: tuple[str, ...] = ()  # its host bridge and the bridges below that, where known
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,17 @@ class Machine:
             tuple(replace(device, cpus=device.cpus & cpus) for device in self.devices),
             self.irqs,
         )
+
+    def nics_near(self, gpu: Device) -> list[Device]:
+        """Return the fast NICs on the GPU's NUMA node that share the most PCI bridges with it."""
+        shared = {
+            nic: len(set(nic.upstream) & set(gpu.upstream))
+            for nic in self.devices
+            if nic.kind == "fast-nic" and nic.numa_node == gpu.numa_node
+        }
+        most = max(shared.values(), default=0)
+        is_known = most or gpu.numa_node is not None
+        return [nic for nic, bridges in shared.items() if is_known and bridges == most]
 
     def whole_cores(self, cpus: CpuSet) -> CpuSet:
         return CpuSet.union(core.cpus for core in self.cores if core.cpus & cpus)
@@ -198,7 +212,8 @@ def _read_devices(
             holders = [node for node, cpus in with_cpus.items() if (local or online) <= cpus]
             node = holders[0] if holders else None
         cpus = (local or online) if node is None else with_cpus[node]
-        devices.append(Device(address, kind, node, cpus))
+        upstream = re.findall(_BRIDGE, snapshot.value(f"{folder}/{PCI_PATH}"))
+        devices.append(Device(address, kind, node, cpus, tuple(upstream)))
     return tuple(devices)
 
 

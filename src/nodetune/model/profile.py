@@ -42,6 +42,10 @@ class Tiers:
     may_claim_critical: tuple[str, ...] = ("*",)
     placement: Literal["none", "gpu-local"] = "none"
 
+    @property
+    def places_pods(self) -> bool:
+        return self.placement == "gpu-local"
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -22,7 +22,7 @@ from nodetune.node.locality import Locality
 from nodetune.node.pod_usage import PodUsage
 from nodetune.node.tier_mode import ModeDetector
 from nodetune.tiers import BATCH, CRITICAL, RAISE, Setting, TieredPod, tier_of
-from nodetune.tiers.placement import GPU_LOCAL, Placement
+from nodetune.tiers.placement import Placement
 from nodetune.tiers.protection import UNPROTECTED, PodState, Rating, rate
 from nodetune.tiers.starvation import PodLoad, starvation_warning
 
@@ -102,7 +102,7 @@ class Observer:
         rows = self._rows(running, status, plan.housekeeping if plan else CpuSet())
         locality = Locality(plan.reserved if plan else CpuSet(), self._root)
         placed = {}
-        if plan and plan.has_tiers and rules.placement == GPU_LOCAL:
+        if plan and plan.has_tiers and rules.places_pods:
             known = ((pod, tier, weights[pod.cgroup]) for pod, tier in pods if live[pod.cgroup])
             placed = locality.placements(known)
         by_cgroup = {pod.cgroup: pod for pod, _ in pods}

@@ -39,7 +39,9 @@ def make_plan(machine: Machine, profile: Profile, stored: Plan | None = None) ->
         housekeeping = _named(machine, cpus.housekeeping, going_offline)
         reasons = ["the profile names the housekeeping CPUs"]
     else:
-        housekeeping, reasons = choose(machine, cpus.housekeeping_cores)
+        housekeeping, reasons = choose(
+            machine, cpus.housekeeping_cores, places_pods=profile.tiers.places_pods
+        )
     if going_offline:
         reasons.insert(0, f"nosmt takes CPUs {going_offline} offline")
     isolated = machine.online - housekeeping

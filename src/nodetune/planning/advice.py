@@ -44,4 +44,9 @@ def warnings(machine: Machine, plan: Plan) -> list[str]:
             found.append(f"the NUMA node of GPU {gpu.pci} is unknown")
         if not gpu.cpus & plan.isolated:
             found.append(f"GPU {gpu.pci} has no isolated CPU near it")
+        elif plan.profile.tiers.places_pods and not gpu.cpus & plan.housekeeping:
+            found.append(
+                f"GPU {gpu.pci} has no housekeeping CPU near it, so its pods also get the far CPU "
+                f"{plan.housekeeping.last}: add a core of {gpu.cpus} with cpus.housekeeping"
+            )
     return found

@@ -12,7 +12,9 @@ _DEFAULT_SHARE = 0.04
 _LARGE_MACHINE_CPUS = 32
 
 
-def choose(machine: Machine, asked_cores: int | None) -> tuple[CpuSet, list[str]]:
+def choose(
+    machine: Machine, asked_cores: int | None, *, places_pods: bool = False
+) -> tuple[CpuSet, list[str]]:
     total = len(machine.cores)
     if asked_cores is not None and asked_cores >= total:
         raise InputError(
@@ -31,6 +33,10 @@ def choose(machine: Machine, asked_cores: int | None) -> tuple[CpuSet, list[str]
     for node in _nodes_with_fast_io(machine):
         if picker.grow_to(1, on_node=node):
             reasons.append(f"NUMA node {node} has a fast NIC or NVMe drive, whose IRQs stay local")
+
+    for node in _nodes_for_gpu_pods(machine) if places_pods else ():
+        if picker.grow_to(1, on_node=node):
+            reasons.append(f"pods kept on NUMA node {node} need a CPU there that no pod can take")
 
     for_vectors = machine.cpus_for_irqs(len(machine.irqs))
     if asked_cores is None and for_vectors > len(picker.cpus):
@@ -58,6 +64,13 @@ def _nodes_with_fast_io(machine: Machine) -> list[int]:
         if device.kind == kind and device.numa_node is not None
     ]
     return list(dict.fromkeys(nodes))
+
+
+def _nodes_for_gpu_pods(machine: Machine) -> list[int]:
+    """Return the NUMA nodes with a GPU, or all of them where no GPU's node is known."""
+    every = [node for node, cpus in machine.numa_nodes.items() if cpus]
+    with_gpus = [node for node in every if any(gpu.numa_node == node for gpu in machine.gpus)]
+    return (with_gpus or every) if len(every) > 1 else []
 
 
 class _Picker:

@@ -96,6 +96,14 @@ def merge(layers: Iterable[Layer]) -> Profile:
         )
     if profile.kubelet != KubeletPolicy() and not profile.cpus.partition:
         raise InputError("the keys of [kubelet] need cpus.partition, which sets its CPU manager")
+    if profile.tiers.places_pods and not profile.tiers.enabled:
+        raise InputError("tiers.placement needs tiers.enabled, since the agent places the pods")
+    if profile.tiers.places_pods and "strict-cpu-reservation" in profile.kubelet.policy_options:
+        raise InputError(
+            "tiers.placement needs reserved CPUs in the shared pool, and strict-cpu-reservation "
+            "takes them out",
+            hint="leave out one of the two",
+        )
     return profile
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.machine import Core, Machine
+from nodetune.model.machine import Core, Device, Machine
 from nodetune.model.plan import Plan
 from nodetune.planning import advice, kernel_args, slurm
 from nodetune.platforms.kubelet.config import reserved_millicpus
@@ -55,6 +55,7 @@ class PlanReport:
                 {"pci": gpu.pci, "numa_node": gpu.numa_node, "cpus": str(gpu.cpus & isolated)}
                 for gpu in self.machine.gpus
             ],
+            "nics_near_gpus": {gpu.pci: self._nics(gpu) for gpu in self.machine.gpus},
             "reasons": list(self.plan.reasons),
             "cpu_spec_list": self.cpu_spec_list,
             "allocatable_cpus": {
@@ -112,10 +113,20 @@ class PlanReport:
 
     def _list_devices(self, out: Console, node: int | None, indent: str) -> None:
         for kind, name in _DEVICE_NAMES.items():
-            here = [d.pci for d in self.machine.devices if (d.kind, d.numa_node) == (kind, node)]
-            if here:
-                style = "cyan" if kind == "gpu" else "dim"
-                out.print(plain(f"{indent}{name} {' '.join(here)}", style))
+            here = [d for d in self.machine.devices if (d.kind, d.numa_node) == (kind, node)]
+            if kind == "gpu":
+                for gpu in here:
+                    out.print(plain(f"{indent}{name} {gpu.pci}{self._near(gpu)}", "cyan"))
+            elif here:
+                out.print(plain(f"{indent}{name} {' '.join(d.pci for d in here)}", "dim"))
+
+    def _near(self, gpu: Device) -> str:
+        near = [] if gpu.numa_node is None else [f"CPUs {gpu.cpus}"]
+        near += [f"NIC {' '.join(nics)}"] if (nics := self._nics(gpu)) else []
+        return f", near {' and '.join(near)}" if near else ""
+
+    def _nics(self, gpu: Device) -> list[str]:
+        return [nic.pci for nic in self.machine.nics_near(gpu)]
 
 
 def _dropped_arguments(node: Platform, plan: Plan) -> list[str]:

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from nodetune.model.cpuset import CpuSet
 from nodetune.tiers import BATCH, CRITICAL
 
-GPU_LOCAL = "gpu-local"
-
 
 class Pool(NamedTuple):
     """The CPUs that the kubelet lets every pod share."""

@@ -25,7 +25,6 @@ from nodetune.node.agent.status_file import AgentStatus
 from nodetune.node.agent.wire import WireError
 from nodetune.node.cgroups import ROOT, Cgroups
 from nodetune.node.tier_mode import ModeDetector
-from nodetune.tiers.placement import GPU_LOCAL
 
 # The plan that the agent last started with, for a start that finds the node's own damaged.
 _PLAN_COPY = f"{paths.AGENT_FOLDER}/plan.json"
@@ -110,7 +109,7 @@ class Agent:
             profile.tiers, self._cgroups, self._originals, self._units, self._mode.name
         )
         self._placer: placer.Placer | None = None
-        if profile.tiers.placement == GPU_LOCAL:
+        if profile.tiers.places_pods:
             self._placer = placer.Placer(self._enforcer, reserved or CpuSet(), root)
         self._finder = runtime.PodFinder(root)
         self._searches = ThreadPoolExecutor(max_workers=1)
