@@ -6,12 +6,16 @@ imports the rest of nodetune only then.
 
 from __future__ import annotations
 
+import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, cast
+from urllib.parse import quote
 
 import pytest
 
+from nodetune.connectors import PREFIX
 from nodetune.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
@@ -64,6 +68,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: Any) -> None:
     config.addinivalue_line("markers", "workload: a nodetune check of tenants' pods, not the node")
     config.nodetune_contexts, config.nodetune_profile = {}, None
+    _accept_kubernetes_hosts(config)
     if path := config.option.nodetune_profile:
         from nodetune import profiles
 
@@ -71,6 +76,16 @@ def pytest_configure(config: Any) -> None:
             config.nodetune_profile = profiles.load(path)
         except InputError as error:
             raise pytest.UsageError(str(error)) from None
+
+
+def _accept_kubernetes_hosts(config: Any) -> None:
+    """Let testinfra take `@kubernetes/NODE`, as the URL `kubernetes://NODE`."""
+    if backends := sys.modules.get("testinfra.backend"):
+        backends.BACKENDS["kubernetes"] = "nodetune.connectors.testinfra_backend.Backend"
+    if hosts := getattr(config.option, "hosts", None):
+        config.option.hosts = re.sub(
+            f"{PREFIX}([^,]*)", lambda found: f"kubernetes://{quote(found[1], safe='')}", hosts
+        )
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

@@ -10,20 +10,23 @@ import threading
 import time
 import urllib.request
 
+import yaml
+
 from nodetune.lab import tools
 
 _FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
+_DIRECT = "10.0.2.100"
 # Pods use the host's network, but a Node is not Ready until it has some other.
 _NETWORK = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "loopback"}]}
 
 
-def eventually(condition, seconds=240):
+def eventually(condition, seconds=240, every_s=1):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             if found := condition():
                 return found
-        time.sleep(1)
+        time.sleep(every_s)
     found = condition()
     assert found, f"not so after {seconds} s"
     return found
@@ -94,6 +97,59 @@ class ControlPlane(contextlib.ExitStack):
         flags = f"--kubeconfig=/etc/kubernetes/kubelet.conf --hostname-override={name}"
         lab.run(f"echo 'KUBELET_KUBEADM_ARGS={flags}' > {_FLAGS}; systemctl restart kubelet")
         eventually(lambda: self.call("GET", f"/api/v1/nodes/{name}"))
+
+    def direct_forwards(self):
+        """QEMU's options for a node that `join_directly` joins."""
+        [self._kubelet_port] = free_ports(1)
+        script = self._folder / "to-api"
+        script.write_text(
+            f"exec 3<> /dev/tcp/127.0.0.1/{self.api_port} 4<&0\n"
+            "cat <&3 & cat <&4 >&3 & wait -n; kill $(jobs -p) 2> /dev/null\n"
+        )
+        return (
+            f"hostfwd=tcp:127.0.0.1:{self._kubelet_port}-:{self._kubelet_port}",
+            f"guestfwd=tcp:{_DIRECT}:6443-cmd:bash {script}",
+        )
+
+    def join_directly(self, lab, flags=""):
+        """Joins with no SSH tunnel, as `localhost`, by which the API server reaches its kubelet."""
+        flags += (
+            " --kubeconfig=/etc/kubernetes/kubelet.conf --hostname-override=localhost"
+            f" --address=0.0.0.0 --port={self._kubelet_port} --anonymous-auth=true"
+        )
+        lab.write(
+            {
+                "/etc/kubernetes/kubelet.conf": self.direct_kubeconfig(self.token),
+                "/etc/cni/net.d/lab.conflist": json.dumps(_NETWORK),
+                _FLAGS: f"KUBELET_KUBEADM_ARGS={flags.strip()}\n",
+            }
+        )
+        lab.run("systemctl restart kubelet")
+        eventually(lambda: self.is_ready("localhost"))
+
+    def direct_kubeconfig(self, token):
+        return self._kubeconfig(6443).replace("127.0.0.1", _DIRECT).replace(self.token, token)
+
+    def is_ready(self, name):
+        conditions = self.call("GET", f"/api/v1/nodes/{name}")["status"]["conditions"]
+        return ("Ready", "True") in [(c["type"], c["status"]) for c in conditions]
+
+    def kubelet_answers(self, name):
+        with contextlib.suppress(OSError):
+            return bool(self.call("GET", f"/api/v1/nodes/{name}/proxy/configz"))
+        return False
+
+    def create(self, text):
+        """Creates the objects of a YAML stream."""
+        for found in yaml.safe_load_all(text):
+            group = "api/v1" if found["apiVersion"] == "v1" else f"apis/{found['apiVersion']}"
+            namespace = found["metadata"].get("namespace")
+            inside = f"namespaces/{namespace}/" if namespace else ""
+            self.call("POST", f"/{group}/{inside}{found['kind'].lower()}s", found)
+
+    def token_of(self, namespace, account):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
+        return self.call("POST", path, {"spec": {"expirationSeconds": 7200}})["status"]["token"]
 
     def join_by_kubeadm(self, lab, name, kubelet_settings):
         """The real kubeadm, which fetches the kubelet's configuration and a certificate."""

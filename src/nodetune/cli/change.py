@@ -1,5 +1,6 @@
 """`nodetune apply` and `nodetune rollback`."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import click
 
 from nodetune.cli import shared
 from nodetune.cli.shared import choice_option, number_option
+from nodetune.connectors import CONTEXT_VARIABLE
 from nodetune.deploy import interrupt
 from nodetune.deploy.host_config import HostConfig
 from nodetune.errors import InputError, NodetuneError
@@ -29,9 +31,9 @@ if TYPE_CHECKING:
 
 # pytest's options for each gate. A node may be tuned before it has a GPU driver, and no apply fixes
 # a narrow link.
-_QUICK_CHECKS = ["--quick", "-m", "not workload and not gpu"]
+QUICK_CHECKS = ["--quick", "-m", "not workload and not gpu"]
 _SITE_CHECKS = ["--nodetune-quick", "-m", "not workload"]
-_KUBELET_CHECK = ["--quick", "-k", "kubelet_is_healthy"]
+KUBELET_CHECK = ["--quick", "-k", "kubelet_is_healthy"]
 
 _OPTIONS = [
     click.argument("inventory"),
@@ -65,14 +67,14 @@ def _with_options(command: Callable[..., int]) -> Callable[..., int]:
 @_with_options
 def apply(**options: Any) -> int:
     """Tune nodes to their plan, then run the quick checks on those that changed."""
-    return _change(HostConfig.tuning, _QUICK_CHECKS, **options)
+    return _change(HostConfig.tuning, QUICK_CHECKS, **options)
 
 
 @click.command()
 @_with_options
 def rollback(**options: Any) -> int:
     """Undo everything that apply did."""
-    return _change(HostConfig.rollback, _KUBELET_CHECK, profile=None, **options)
+    return _change(HostConfig.rollback, KUBELET_CHECK, profile=None, **options)
 
 
 def _change(
@@ -90,6 +92,11 @@ def _change(
     site_folder: Path | None = None,
     **allowed: Any,
 ) -> int:
+    # The cluster that is drained must be the one whose nodes are reached.
+    if allowed["kubeconfig"]:
+        os.environ["KUBECONFIG"] = str(allowed["kubeconfig"])
+    if allowed["context"]:
+        os.environ[CONTEXT_VARIABLE] = allowed["context"]
     remotes = shared.connect(inventory, limit, timeout_s)
     from nodetune.checking import runner
     from nodetune.rollout import Rollout

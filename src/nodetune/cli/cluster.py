@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from nodetune import kube, profiles
 from nodetune.cli import shared
@@ -191,9 +192,21 @@ def replay(
 @file_option("--hpa-ca", help="Serve the HPA's metrics API, with a certificate from this CA.")
 @file_option("--node-ca", help="Reach the nodes over TLS only, and trust this CA.")
 @click.argument("serve_args", nargs=-1, metavar="[-- SERVE OPTIONS]")
-def manifests(**asked: Any) -> None:
-    """Print the objects that run `serve`, with the least permissions that it needs."""
-    click.echo(objects.render(objects.Installation(**asked)), nl=False)
+@click.option("--tuner", is_flag=True, help="Print a DaemonSet that tunes labelled nodes instead.")
+@file_option("--profile", "profile_files", multiple=True, help="One for the tuner's ConfigMap.")
+def manifests(tuner: bool, profile_files: Sequence[Path], **options: Any) -> None:
+    """Print the objects that run `serve` or the tuner, with the least permissions they need."""
+    asked = objects.Installation(**options)
+    if not tuner:
+        if profile_files:
+            raise click.UsageError("--profile needs --tuner")
+        click.echo(objects.render(asked), nl=False)
+        return
+    if asked.evict or asked.hpa_ca or asked.node_ca or asked.serve_args:
+        raise click.UsageError("--tuner takes only --image, --namespace and --profile")
+    source = click.get_current_context().get_parameter_source("namespace")
+    namespace = objects.TUNER_NAMESPACE if source is ParameterSource.DEFAULT else asked.namespace
+    click.echo(objects.tuner(asked.image, namespace, profile_files), nl=False)
 
 
 @cluster.command("tier-policy")

@@ -1,11 +1,15 @@
 """`nodetune inventory`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from nodetune import ansible_inventory
 from nodetune.cli import shared
 from nodetune.errors import InputError
+from nodetune.report.groups import first
 
 
 @click.command()
@@ -14,10 +18,24 @@ from nodetune.errors import InputError
 @click.option("--selector", "-l", metavar="LABELS", default="", help="Only Nodes with the labels.")
 @shared.choice_option("--address", ["InternalIP", "ExternalIP", "Hostname"], "Which to connect to.")
 @click.option("--user", metavar="NAME", help="The SSH user.")
-def inventory(
+@shared.file_option("--ansible", help="Convert this Ansible inventory instead.")
+def inventory(ansible: Path | None, **options: Any) -> None:
+    """Print a pyinfra inventory, of a cluster's Linux nodes or from Ansible's."""
+    if ansible is None:
+        _from_cluster(**options)
+        return
+    source_of = click.get_current_context().get_parameter_source
+    if given := [name for name in options if source_of(name) is ParameterSource.COMMANDLINE]:
+        raise click.UsageError(f"--{given[0]} is for a cluster, not for --ansible")
+    converted = ansible_inventory.read(ansible)
+    for warning, hosts in converted.warnings.items():
+        shared.progress(f"Warning: {first(hosts, most=3)}: {warning}")
+    click.echo(converted.as_python())
+
+
+def _from_cluster(
     kubeconfig: Path | None, context: str | None, selector: str, address: str, user: str | None
 ) -> None:
-    """Print a pyinfra inventory of a cluster's Linux nodes."""
     from nodetune.deploy import fleet  # noqa: F401  (it must patch the process before TLS loads)
     from nodetune.rollout.cluster import Cluster
 

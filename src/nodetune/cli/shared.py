@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nodetune.connectors import CONTEXT_VARIABLE
 from nodetune.errors import failing_as
 from nodetune.model import documents
 from nodetune.report.text import console, plain
@@ -29,7 +30,9 @@ limit_option = click.option(
 profile_option = file_option("--profile", help="A TOML profile, or the name of a shipped one.")
 checks_option = folder_option("--checks", "site_folder", help="Also run a site's own checks.")
 kubeconfig_option = file_option("--kubeconfig", help="In place of $KUBECONFIG or ~/.kube/config.")
-context_option = click.option("--context", metavar="NAME", help="The kubeconfig's context.")
+context_option = click.option(
+    "--context", metavar="NAME", envvar=CONTEXT_VARIABLE, help="The kubeconfig's context."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 _TIMEOUT_S = 120
 _with_default: Callable[..., Decorator] = partial(click.option, show_default=True)

@@ -1,21 +1,26 @@
-"""The objects that install the cluster process, and the policy that turns classes into tiers."""
+"""The objects that install the cluster process or the tuner, and the policy that sets tiers."""
 
 import base64
 import json
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from nodetune import rendering
+from nodetune import profiles, rendering
 from nodetune.cluster.fetching import read_authority
 from nodetune.cluster.record import LEASE
 from nodetune.errors import InputError
+from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL
+from nodetune.model.pod import TUNER_POD
 from nodetune.text_files import read_text
 
 NAMESPACE, PORT = "nodetune", 9479
+# Apart, since this one allows privileged pods.
+TUNER_NAMESPACE = "nodetune-tuner"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,42 @@ def render(asked: Installation) -> str:
     bundle = base64.b64encode(read_text(asked.hpa_ca).encode()).decode() if asked.hpa_ca else ""
     values = {**vars(asked), "node_ca": asked.node_ca and read_authority(asked.node_ca)}
     return _render("install", **values, ca_bundle=bundle, lease=LEASE, port=PORT)
+
+
+def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
+    """Render the DaemonSet, with a ConfigMap of these profiles."""
+    _require_name(namespace, "namespace")
+    texts: dict[str, str] = {}
+    for file in files:
+        if not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?\.toml", file.name, re.ASCII):
+            raise InputError(
+                f"{file} cannot be named by a label",
+                hint="call it NAME.toml, in letters and digits",
+            )
+        if file.name in texts:
+            raise InputError(f"two profiles are called {file.name}")
+        profiles.load(file)
+        texts[file.name] = read_text(file)
+    _require_whole(texts)
+    labels, name = (PROFILE_LABEL, MANAGED_LABEL), TUNER_POD.rstrip("-")
+    return _render(
+        "tuner", name=name, namespace=namespace, image=image, labels=labels, profiles=texts
+    )
+
+
+def _require_whole(texts: Mapping[str, str]) -> None:
+    """Refuse a profile that extends a file which the ConfigMap lacks."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in texts.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        for name in texts:
+            try:
+                profiles.load(Path(folder, name))
+            except InputError:
+                raise InputError(
+                    f"{name} extends a file that the ConfigMap would lack",
+                    hint="keep that file beside it, and give it as another --profile",
+                ) from None
 
 
 def tier_policy(tiers: Mapping[str, str], label: str, api_version: str) -> str:

@@ -4,13 +4,16 @@
 from pyinfra_cli.inventory import make_inventory  # first, so that it patches before SSH loads
 
 # isort: on
+import contextlib
 import logging
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
-from pyinfra.api import Config, State
+from pyinfra.api import Config, Inventory, State
+from pyinfra.api.exceptions import InventoryError
 from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 from pyinfra_cli.util import exec_file
 
@@ -29,7 +32,7 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
         _run(path, lambda: exec_file(path))
     if source.endswith(".py") and not os.path.isfile(source):
         raise InputError(f"there is no inventory file {source}")
-    inventory = _run(f"the inventory {source}", lambda: make_inventory(source, cwd=os.getcwd()))
+    inventory = _read(source)
     ctx_inventory.set(inventory)
     state.init(inventory, config)
     hosts = list(inventory)
@@ -44,8 +47,27 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
     return [Remote(host, timeout_s) for host in hosts if not limits or host.name in chosen]
 
 
+def _read(source: str) -> Inventory:
+    def read() -> Any:
+        return _run(f"the inventory {source}", lambda: make_inventory(source, cwd=os.getcwd()))
+
+    if source.endswith(".py") or not os.path.exists(source):
+        return cast(Inventory, read())
+    # Python's own error would quote the line, which can hold a password.
+    with contextlib.suppress(InputError):
+        if len(inventory := read()):
+            return cast(Inventory, inventory)
+    raise InputError(
+        f"{source} is not a pyinfra inventory, which is a Python file",
+        hint=f"if it is Ansible's, run `nodetune inventory --ansible {shlex.quote(source)} "
+        "> hosts.py`",
+    )
+
+
 def _run(what: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
+    except InventoryError as error:
+        raise InputError(f"cannot load {what}: {error}") from None
     except Exception as error:  # the user's files are programs, and can raise anything
         raise InputError(f"cannot load {what}: {getattr(error, 'exception', error)!r}") from None

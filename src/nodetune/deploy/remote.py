@@ -13,6 +13,7 @@ from pyinfra.connectors.ssh import SSHConnector
 from pyinfra.connectors.util import clear_askpass_cache
 
 from nodetune import bundle
+from nodetune.connectors import kubernetes
 from nodetune.deploy import ssh
 from nodetune.errors import NodetuneError, Unreachable
 from nodetune.knobs.reads import snapshot_arguments
@@ -45,6 +46,7 @@ class Remote:
         self._ssh: ssh.Connector | None = None
         if type(host.connector) is SSHConnector:
             self._ssh = host.connector = ssh.Connector(host, timeout_s)
+        self._pod = host.connector if isinstance(host.connector, kubernetes.Connector) else None
         # Until `close`, later steps fail at once, so that a frozen host costs one timeout.
         self._no_answer: str | None = None
 
@@ -57,8 +59,9 @@ class Remote:
             try:
                 return self._run(command, stdin, takes_s)
             except ssh.NoAnswer as error:
+                obstacle = self._pod and self._pod.session and self._pod.session.obstacle
                 self._drop_connection()
-                self._no_answer = str(error)
+                self._no_answer = f"{error} ({obstacle})" if obstacle else str(error)
         raise Unreachable(self._no_answer, hint="look at the host, or raise --timeout")
 
     def call(self, target: str, *, takes_s: float = 0, **arguments: Any) -> Any:
@@ -104,7 +107,10 @@ class Remote:
         )
 
     def close(self) -> None:
-        if self.host.connected:
+        if self._pod:  # also where connecting was cut short, so that no pod is left
+            with contextlib.suppress(ssh.NoAnswer), ssh.deadline(self.timeout_s, "closing"):
+                self._pod.disconnect()
+        elif self.host.connected:
             # This removes pyinfra's sudo helper from the host, which may have frozen since.
             failures = (ssh.NoAnswer, PyinfraError, SSHException, OSError, EOFError)
             with contextlib.suppress(*failures), ssh.deadline(_CLOSE_S, "closing"):
@@ -156,6 +162,8 @@ class Remote:
         """Close the connection without contacting the host, which may be gone."""
         if self._ssh:
             self._ssh.drop()
+        if self._pod and self._pod.session:
+            self._pod.session.drop()
         self.host.connected = False
         self._no_answer = None
         # pyinfra keeps its sudo helper in /tmp, which a reboot may empty.

@@ -101,7 +101,9 @@ class Transport(httpx2.BaseTransport):
             context = tls.context(self._authority, certificate_and_key, verify)
         except OSError as error:
             raise NodetuneError(f"cannot use the kubeconfig's certificates: {error}") from None
-        return httpx2.HTTPTransport(verify=context, proxy=self._proxy)
+        # Each node that is reached through a pod holds a connection of its own.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+        return httpx2.HTTPTransport(verify=context, proxy=self._proxy, limits=limits)
 
     def _pause(self, scope: str, seconds: float) -> None:
         with self._lock:

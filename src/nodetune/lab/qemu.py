@@ -127,10 +127,11 @@ def topology(board: Board, sockets: int) -> list[str]:
     return options
 
 
-def devices(ssh_port: int) -> list[str]:
+def devices(ssh_port: int, forwards: tuple[str, ...] = ()) -> list[str]:
     """Return the options for an isolated network, and an NVMe drive with kernel-managed IRQs."""
+    network = ["user,id=net,restrict=on", f"hostfwd=tcp:127.0.0.1:{ssh_port}-:22", *forwards]
     return [
-        *("-netdev", f"user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{ssh_port}-:22"),
+        *("-netdev", ",".join(network)),
         *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-blockdev", "null-co,node-name=scratch,size=67108864,read-zeroes=on"),
         *("-device", "nvme,drive=scratch,serial=lab"),

@@ -37,6 +37,7 @@ class Spec:
     user_data: Path | None = None  # for that disk's cloud-init
     sockets: int = 2
     syncs: bool = False  # the disk keeps what the guest has synced through a power cut
+    forwards: tuple[str, ...] = ()  # QEMU's hostfwd and guestfwd options, beside that for SSH
 
 
 class Lab:
@@ -83,7 +84,8 @@ class Lab:
             tools.run(
                 *(*qemu.machine(board, self.console), *qemu.virtio_disk(self.disk, "qcow2", cache)),
                 *(qemu.flash(board.uefi.code, self._uefi_variables) if board.uefi else []),
-                *(*qemu.topology(board, spec.sockets), *qemu.devices(port), *key_options),
+                *(*qemu.topology(board, spec.sockets), *qemu.devices(port, spec.forwards)),
+                *key_options,
                 *("-daemonize", "-pidfile", self._pid_file),
             )
             ready = self._variant.ready if self._variant else KUBELET_ANSWERS

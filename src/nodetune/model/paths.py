@@ -38,6 +38,8 @@ GPU_PERSISTENCE = "/nvidia-smi/*/persistence_mode"
 LOCK = "/run/nodetune/lock"
 # Names the process of the run that is changing this node.
 HOLDER = "/run/nodetune/holder.json"
+# The folder of each run that reaches the node through Kubernetes.
+SESSIONS = "/run/nodetune-session-*"
 # For verify's pods, where the kubelet had no folder of static pods.
 PROBE_MANIFESTS = "/run/nodetune/manifests"
 # One file per unit whose running process has not read its present configuration.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nodetune.errors import NodetuneError
 from nodetune.knobs import kubelet_backup, trial_boot
 from nodetune.model import paths
-from nodetune.model.changes import Change, Remove, Restart, Write
+from nodetune.model.changes import Change, Remove, Restart, Run, Write
 from nodetune.node import commands, health, lock
 from nodetune.node.executor import Executor
 from nodetune.node.local import read_this_node
@@ -25,9 +25,46 @@ _STEADY_S = 10
 def confirm() -> None:
     with lock.exclusive(f"{paths.LOCK}.confirm"):
         node = read_this_node()
-        if trial_boot.passed(node):
-            Executor("/").execute(trial_boot.uninstall(node))
-        confirm_or_undo_kubelet(node, _wait_until_healthy, Executor("/").execute)
+        execute, on_trial = Executor("/").execute, trial_boot.passed(node)
+        # A node of a cluster may have no other way in than its kubelet.
+        needs_kubelet = on_trial and _is_in_a_cluster(node)
+        if on_trial and not needs_kubelet:
+            execute(trial_boot.uninstall(node))
+        try:
+            confirm_or_undo_kubelet(node, _wait_until_healthy, execute)
+        finally:
+            if needs_kubelet:
+                end_trial_or_fall_back(read_this_node, _wait_until_healthy, execute)
+
+
+def end_trial_or_fall_back(
+    read_node: Callable[[], Platform],
+    failure_of: Callable[[Kubelet], str | None],
+    execute: Callable[[list[Change]], object],
+) -> None:
+    """Keep the new kernel arguments if the kubelet runs under them, and else boot the old ones."""
+    kubelet = read_node().kubelet
+    failure = failure_of(kubelet) if kubelet else None
+    node = read_node()
+    # A kubelet that has started pods can run under these arguments.
+    if failure is None or node.pods.uids:
+        execute(trial_boot.uninstall(node))
+        return
+    execute([Run("reboot, to fall back", ["systemctl", "--no-block", "reboot"], "pods")])
+    raise NodetuneError(f"the kubelet is not healthy under the new kernel arguments ({failure})")
+
+
+def _is_in_a_cluster(node: Platform) -> bool:
+    """Return whether its kubelet has joined one, has run here before, and has been started."""
+    try:
+        kubelet = node.kubelet
+        if not (kubelet and kubelet.joined):
+            return False
+        if not node.snapshot.files.keys() & {kubelet.checkpoint_path, paths.KUBELET_BACKUP}:
+            return False
+        return commands.unit_property(kubelet.flavour.unit, "ActiveState") != "inactive"
+    except NodetuneError:
+        return False
 
 
 def confirm_or_undo_kubelet(

@@ -1,13 +1,15 @@
 """Keeps two runs from changing one node at once.
 
 A run is many commands over one connection. The process that serves that connection holds the lock,
-so the lock is released however the run ends.
+so the lock is released however the run ends. Through Kubernetes, that process is the session's
+unit, which outlasts each stream.
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import glob
 import os
 import time
 from collections.abc import Iterator
@@ -45,6 +47,12 @@ def wait_until_free(path: str, seconds: float) -> None:
 
 def acquire(root: str = "") -> None:
     """Take the lock for this connection, after waiting for any command that is still running."""
+    ours = _connection()
+    # A session whose controller is silent soon ends, or else hears from it again.
+    while (holder := _live_holder(root)) not in (None, ours) and glob.glob(
+        f"{root}{paths.SESSIONS}/silent-{holder}"
+    ):
+        time.sleep(1)
     with exclusive(root + paths.LOCK):
         ours, holder = _connection(), _live_holder(root)
         if holder not in (None, ours):

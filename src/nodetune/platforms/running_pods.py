@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from nodetune.model.gpu import is_gpu
-from nodetune.model.pod import uid_of_cgroup
+from nodetune.model.pod import OWN_PODS, uid_of_cgroup
 from nodetune.model.snapshot import to_text
 from nodetune.model.tree import Tree
 from nodetune.platforms.container import containers
@@ -34,12 +34,12 @@ class RunningPods:
                     with_gpu.add(uid)
                 elif b"populated 0" not in (tree.read(f"{cgroup}/cgroup.events") or b""):
                     running.add(uid)
+        found = list(containers(tree))
         with_gpu |= running & {
-            container.pod_uid
-            for container in containers(tree)
-            if allocations.gpus_of(container.pod_uid, container.gpu_request)
+            c.pod_uid for c in found if allocations.gpus_of(c.pod_uid, c.gpu_request)
         }
-        uids = sorted(running | with_gpu)
+        own = {c.pod_uid for c in found if c.annotation("sandbox-name").startswith(OWN_PODS)}
+        uids = sorted((running - own) | with_gpu)
         if uids and allocations.problem and _has_gpus(tree):
             return cls(uids, uids, allocations.problem)
         return cls(uids, sorted(with_gpu))

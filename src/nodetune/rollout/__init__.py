@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from more_itertools import map_reduce
 
+from nodetune.connectors import PREFIX
 from nodetune.deploy import interrupt
 from nodetune.deploy.interrupt import Interrupted
 from nodetune.deploy.parallel import as_failure, each
@@ -161,7 +162,8 @@ class Rollout:
             except Exception as error:
                 self._progress(f"Cannot look for cordons: {as_failure(error)}")
         for node in self._nodes or []:
-            aliases = [name for name in (node.name, *node.addresses.values()) if name in unread]
+            known_as = (node.name, PREFIX + node.name, *node.addresses.values())
+            aliases = [name for name in known_as if name in unread]
             if aliases and node.in_rollout and node.name not in self._host_of_node:
                 host = self._host_of_node[node.name] = unread.pop(aliases[0])
                 host.cordoned = True

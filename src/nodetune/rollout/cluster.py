@@ -1,4 +1,4 @@
-"""Reads, cordons and uncordons Nodes, and evicts their pods, through the API server."""
+"""Reads, cordons and labels Nodes, and evicts their pods, through the API server."""
 
 import json
 import re
@@ -16,6 +16,7 @@ from lightkube.types import PatchType
 from nodetune import kube
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model import documents
+from nodetune.model.pod import CONNECTOR_POD
 from nodetune.platforms.gpu_allocations import GPU_RESOURCE
 from nodetune.platforms.kubelet.config import quantity
 from nodetune.platforms.platform import Platform
@@ -55,6 +56,21 @@ class ClusterNode:
         allocatable = self._status.get("allocatable", {})
         counts = {k: int(quantity(v)) for k, v in allocatable.items() if GPU_RESOURCE.search(k)}
         return {name: count for name, count in counts.items() if count}
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return dict(self.raw["metadata"].get("labels", {}))
+
+    @property
+    def unschedulable(self) -> bool:
+        return bool(self.raw.get("spec", {}).get("unschedulable"))
+
+    @property
+    def taints(self) -> list[dict[str, str]]:
+        return list(self.raw.get("spec", {}).get("taints", []))
+
+    def has_taint(self, key: str) -> bool:
+        return any(taint["key"] == key for taint in self.taints)
 
     @property
     def in_rollout(self) -> bool:
@@ -107,18 +123,19 @@ class Cluster:
             return ClusterNode(self._client.get(Node, name).to_dict())
 
     def list_pods(self, name: str) -> list[PodInfo]:
+        """Return a Node's pods, without those that have ended and those that we reach it by."""
         with self._listing_pods, kube.asking(f"list the pods of {name}"):
             listed = self._client.list(Pod, namespace="*", fields={"spec.nodeName": name})
             pods = [pod.to_dict() for pod in listed]
         ended = ("Succeeded", "Failed")
-        return [PodInfo.read(p) for p in pods if p.get("status", {}).get("phase") not in ended]
+        running = (PodInfo.read(p) for p in pods if p.get("status", {}).get("phase") not in ended)
+        return [pod for pod in running if pod.has_gpu or not pod.name.startswith(CONNECTOR_POD)]
 
     def cordon(self, name: str) -> None:
         with kube.asking(f"cordon {name}"):
             for attempts_left in reversed(range(_CORDON_ATTEMPTS)):
                 node = self.node(name)
-                was_cordoned = node.raw.get("spec", {}).get("unschedulable", False)
-                record = node.rollout or {"uncordon": not was_cordoned, "gpus": node.gpus}
+                record = node.rollout or {"uncordon": not node.unschedulable, "gpus": node.gpus}
                 note = json.dumps({"version": documents.VERSION, **record})
                 # Unless the Node is as we read it, we could take someone's cordon for our own.
                 version = {"resourceVersion": node.raw["metadata"]["resourceVersion"]}
@@ -134,6 +151,22 @@ class Cluster:
         if record := self.node(name).rollout:
             with kube.asking(f"uncordon {name}"):
                 self._patch(name, {}, None, {"unschedulable": None} if record["uncordon"] else {})
+
+    def label(self, name: str, key: str, value: str | None) -> None:
+        """Set a Node's label, or with None remove it."""
+        with kube.asking(f"label {name}"):
+            patch = {"metadata": {"labels": {key: value}}}
+            self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
+
+    def remove_taint(self, name: str, key: str) -> None:
+        node = self.node(name)
+        # The list is replaced whole, so the patch must fail if another taint has come since.
+        patch = {
+            "metadata": {"resourceVersion": node.raw["metadata"]["resourceVersion"]},
+            "spec": {"taints": [taint for taint in node.taints if taint["key"] != key]},
+        }
+        with kube.asking(f"remove the taint {key} from {name}"):
+            self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
 
     def evict(self, pod: PodInfo) -> str | None:
         """Evict a pod. Return why that was refused, where a later try may succeed."""

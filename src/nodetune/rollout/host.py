@@ -178,6 +178,7 @@ class Host:
         """Make the changes that may be made now. Return whether the node held any back."""
         evicts = drained and self.options.gpu_pods == "evict"
         consent = self.config.allow_restarts or evicts
+        drained |= self.config.drained
         steps = self.steps_for(replace(self.config, drained=drained, allow_restarts=consent), node)
         outcome = self.outcome
         planned = Outcome.from_steps(node, steps, diffs=self.options.diff)

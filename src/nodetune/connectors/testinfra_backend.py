@@ -1,0 +1,28 @@
+"""testinfra's backend for `--hosts=@kubernetes/NODE` and `--hosts=@kubernetes/LABEL=VALUE`."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from testinfra.backend.base import BaseBackend, CommandResult
+
+from nodetune.connectors.node_pod import NodePod, node_names
+from nodetune.connectors.session import Session
+
+
+class Backend(BaseBackend):  # type: ignore[misc]
+    NAME = "kubernetes"
+
+    def __init__(self, name: str, namespace: str | None = None, **options: Any) -> None:
+        # Commands run as root already.
+        super().__init__(name, **{**options, "sudo": bool(options.get("sudo_user"))})
+        self._session = Session(NodePod(name, namespace=namespace))
+
+    @classmethod
+    def get_hosts(cls, host: str | None, **options: Any) -> list[str]:
+        return node_names(unquote(host or ""))
+
+    def run(self, command: str, *args: str, **options: Any) -> CommandResult:
+        line = self.get_command(command, *args)
+        self._session.open()
+        done = self._session.run(line)
+        return self.result(done.status, line.encode(), done.stdout, done.stderr)
