@@ -48,7 +48,9 @@ def pytest_configure(config):
     # Left alone, testinfra would test this machine.
     if not (config.option.hosts or config.option.image_root or config.option.help):
         raise pytest.UsageError("name the nodes to verify, as in --hosts=ssh://root@node")
-    config.addinivalue_line("markers", "gpu: judges the GPUs themselves, which no apply fixes")
+    config.addinivalue_line(
+        "markers", "gpu: judges the GPUs or their data path, which no apply fixes"
+    )
     config.stash[_HOSTS_WITHOUT_PLAN] = set()
 
 

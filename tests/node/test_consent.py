@@ -91,3 +91,18 @@ def test_the_node_itself_refuses_a_reboot_under_a_gpu_pod(node, monkeypatch, gpu
     node.run_pod(gpu=gpu)
     assert lock.reboot(evict, str(node.root)) == reboots
     assert len(ran) == reboots
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "held"),
+    [
+        ("nodetune-connector-0a1b", False, []),
+        ("nodetune-tuner-x7k2p", False, []),
+        ("nodetune-7d9f-x7k2p", False, [KUBELET, CONFIRM]),
+        ("nodetune-connector-0a1b", True, [CONTAINERD, KUBELET, CONFIRM]),
+    ],
+)
+def test_our_own_pods_need_no_consent_unless_they_hold_a_gpu(node, name, gpu, held):
+    steps = schedule(node.platform(), node.desired())
+    node.run_pod(gpu=gpu, name=name)
+    assert held_of(node, steps) == held

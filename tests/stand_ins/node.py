@@ -101,8 +101,16 @@ class StandInNode:
         state = {"policyName": policy, "defaultCpuSet": shared, "entries": entries}
         self.write(CHECKPOINT, json.dumps(state))
 
-    def run_pod(self, gpu=False):
+    def run_pod(self, gpu=False, name=None):
         uid = str(uuid.uuid4())
+        if name:
+            parent = self.pod_cgroup(uid).rpartition("/")[2]
+            spec = {
+                "linux": {"cgroupsPath": f"{parent}:cri-containerd:{uid}"},
+                "annotations": {"io.kubernetes.cri.sandbox-name": name},
+            }
+            bundle = f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{uid}"
+            self.write(f"{bundle}/config.json", json.dumps(spec))
         self.write(f"{self.pod_cgroup(uid)}/cgroup.events", "populated 1\n")
         if gpu:
             self.write(checkpoints.DEVICES, checkpoints.devices({uid: ["GPU-0"]}))

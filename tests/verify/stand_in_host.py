@@ -6,6 +6,8 @@ from dataclasses import asdict
 from nodetune.checking import runner
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
+from nodetune.model.details import collect_details
+from nodetune.model.tree import Folder
 from nodetune.node.probes import placement
 from tests.stand_ins.node import CHECKPOINT
 
@@ -63,6 +65,9 @@ class StandInHost:
 
     def _snapshot(self, reads):
         return asdict(self.node.platform().snapshot)
+
+    def _details(self):
+        return asdict(collect_details(Folder(str(self.node.root))))
 
     def _audit(self, isolated, healthz, checkpoint):
         if self.node.path(paths.PLAN).exists() and not self.node.read(paths.PLAN).endswith("}\n"):

@@ -68,9 +68,7 @@ def verify(
 
     def connection(call: Call) -> Any:
         on_activity(call.activity)
-        if call.wrapper:
-            return call.through_shell(lambda command: remote.run(command, takes_s=call.takes_s)[1:])
-        return remote.call(call.target, takes_s=call.takes_s, **call.arguments)
+        return connection_to(remote)(call)
 
     def answer(call: Call) -> dict[str, Any]:
         reply = replies.get(call.target) or _reply(connection, call)
@@ -97,6 +95,15 @@ def verify(
             except NodetuneError as error:
                 keep({**_SITE_FAILED, "detail": str(error)})
     return {"checks": checks, "measurements": measurements}
+
+
+def connection_to(remote: "Remote") -> Connection:
+    def connection(call: Call) -> Any:
+        if call.wrapper:
+            return call.through_shell(lambda command: remote.run(command, takes_s=call.takes_s)[1:])
+        return remote.call(call.target, takes_s=call.takes_s, **call.arguments)
+
+    return connection
 
 
 def verify_image(root: Path, profile: Profile | None) -> dict[str, Any]:

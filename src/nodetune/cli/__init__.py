@@ -12,7 +12,8 @@ from nodetune.report.text import console, plain
 
 # Each is imported when it is run: some patch the process with gevent, and all are slow to load.
 _NODE_COMMANDS = ("plan", "capture", "inventory", "apply", "rollback", "status", "verify", "bake")
-_COMMANDS = (*_NODE_COMMANDS, "why", "bench", "gpu", "cluster", "tuner", "lab")
+_ANALYSIS_COMMANDS = ("why", "compare", "monitoring", "bench", "gpu")
+_COMMANDS = (*_NODE_COMMANDS, *_ANALYSIS_COMMANDS, "cluster", "tuner", "lab")
 # Any other command's module has its name.
 _MODULES = {"capture": "plan", "apply": "change", "rollback": "change"}
 

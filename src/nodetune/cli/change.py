@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # pytest's options for each gate. A node may be tuned before it has a GPU driver, and no apply fixes
 # a narrow link.
 QUICK_CHECKS = ["--quick", "-m", "not workload and not gpu"]
+_WITH_HARDWARE = ["--quick", "-m", "not workload"]
 _SITE_CHECKS = ["--nodetune-quick", "-m", "not workload"]
 KUBELET_CHECK = ["--quick", "-k", "kubelet_is_healthy"]
 
@@ -64,10 +65,11 @@ def _with_options(command: Callable[..., int]) -> Callable[..., int]:
 @click.command()
 @shared.profile_option
 @shared.checks_option
+@click.option("--gate-hardware", is_flag=True, help="Also stop for a faulty GPU or data path.")
 @_with_options
-def apply(**options: Any) -> int:
+def apply(gate_hardware: bool, **options: Any) -> int:
     """Tune nodes to their plan, then run the quick checks on those that changed."""
-    return _change(HostConfig.tuning, QUICK_CHECKS, **options)
+    return _change(HostConfig.tuning, _WITH_HARDWARE if gate_hardware else QUICK_CHECKS, **options)
 
 
 @click.command()

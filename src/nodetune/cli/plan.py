@@ -8,6 +8,7 @@ import click
 
 from nodetune import profiles
 from nodetune.cli import shared
+from nodetune.comparison import sources
 from nodetune.deploy.host_config import HostConfig
 from nodetune.diagnosis import health
 from nodetune.errors import InputError, NodetuneError
@@ -84,13 +85,19 @@ def plan(
 @shared.folder_option("--out", required=True, help="Where to save them.")
 @shared.timeout_option
 def capture(inventory: str, limit: Sequence[str], out: Path, timeout_s: int) -> int:
-    """Save each node's hardware, for `plan --machine`."""
+    """Save each node's hardware, for `plan --machine` and `compare`."""
     remotes = shared.connect(inventory, limit, timeout_s)
     from nodetune.deploy.parallel import each
 
     def save(remote: "Remote") -> None:
         path = out / f"{shared.file_name(remote.name)}.tar.gz"
-        shared.save(path, archive.pack(Snapshot(**remote.call("nodetune.node.live:hardware"))))
+        hardware = Snapshot(**remote.call("nodetune.node.live:hardware"))
+        try:
+            traits = sources.read_host(remote.call, remote.snapshot())
+        except NodetuneError as error:
+            shared.progress(f"Warning: {remote.name}: only its layout is saved: {error}")
+            traits = None
+        shared.save(path, archive.pack(hardware, traits))
         console().print(plain(path))
 
     return _report({name: error for name, error in each(remotes, save).items() if error})

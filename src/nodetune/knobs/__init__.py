@@ -46,6 +46,7 @@ _MODULES = (
     "kubelet",
     "gpu_sampler",
     "recorder",
+    "node_state",
     "features",
 )
 _SUBSYSTEMS: list[Knob] = [pkgutil.resolve_name(f"{__name__}.{name}:KNOB") for name in _MODULES]

@@ -6,7 +6,7 @@ from nodetune.claims import Claims
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change, Run
+from nodetune.model.changes import Change
 from nodetune.platforms.kubelet.flavour import DEFAULT_KUBELET_ROOT
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
@@ -22,15 +22,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         checkpoint = node.kubelet.checkpoint_path if node.kubelet else usual
         for unit in (_WATCH, _SERVICE):
             claims.file(f"{paths.UNIT_FOLDER}/{unit}", render(unit, checkpoint=checkpoint))
-    link = units.enabled(node, _WATCH, wanted)
-    found = [*claims.changes(), *link]
-    # A snapshot does not show whether a path unit is active, so that goes with its link.
-    if not link:
-        return found
-    if wanted:
-        return [*found, Run(f"start {_WATCH}", ["systemctl", "start", "--no-block", _WATCH])]
-    # With a pattern, a unit that is not loaded is no error.
-    return [Run(f"stop {_WATCH}", ["systemctl", "stop", f"{_WATCH}*"]), *found]
+    return units.with_trigger(node, _WATCH, wanted, claims.changes())
 
 
 KNOB = Knob("placement", "Placement", changes)

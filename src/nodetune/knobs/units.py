@@ -19,6 +19,17 @@ def enabled(
     return [] if present == wanted else [Enable(unit, wanted, wanted_by)]
 
 
+def with_trigger(node: Platform, unit: str, wanted: bool, changes: list[Change]) -> list[Change]:
+    """Return the changes, with those that enable and start a path or timer unit, or undo that."""
+    # A snapshot does not show whether such a unit is active, so that goes with its link.
+    if not (link := enabled(node, unit, wanted)):
+        return changes
+    if wanted:
+        return [*changes, *link, Run(f"start {unit}", ["systemctl", "start", "--no-block", unit])]
+    # With a pattern, a unit that is not loaded is no error.
+    return [Run(f"stop {unit}", ["systemctl", "stop", f"{unit}*"]), *changes, *link]
+
+
 def alters_files(changes: list[Change]) -> bool:
     return any(not isinstance(change, Forget) for change in changes)
 

@@ -38,6 +38,7 @@ class Spec:
     sockets: int = 2
     syncs: bool = False  # the disk keeps what the guest has synced through a power cut
     forwards: tuple[str, ...] = ()  # QEMU's hostfwd and guestfwd options, beside that for SSH
+    devices: tuple[str, ...] = ()  # QEMU's further options
 
 
 class Lab:
@@ -85,7 +86,7 @@ class Lab:
                 *(*qemu.machine(board, self.console), *qemu.virtio_disk(self.disk, "qcow2", cache)),
                 *(qemu.flash(board.uefi.code, self._uefi_variables) if board.uefi else []),
                 *(*qemu.topology(board, spec.sockets), *qemu.devices(port, spec.forwards)),
-                *key_options,
+                *(*key_options, *spec.devices),
                 *("-daemonize", "-pidfile", self._pid_file),
             )
             ready = self._variant.ready if self._variant else KUBELET_ANSWERS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bz2
+import contextlib
 import gzip
 import io
 import json
@@ -11,7 +12,7 @@ import posixpath
 import re
 import tarfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,19 +45,44 @@ def load_machine(path: Path) -> Snapshot:
     """Read a folder or a tar archive. `example`, where no file has that name, is generated."""
     if _is_example(path):
         return example_snapshot()
-    try:
+    return collect_hardware(open_machine(path))
+
+
+def open_machine(path: Path) -> Tree:
+    with _reading(path):
         tree = Folder(str(path)) if path.is_dir() else _Archive(path)
+    if (text := tree.read(_MANIFEST)) is not None:
+        documents.load(text, str(path))
+    return tree
+
+
+def manifest(path: Path) -> dict[str, Any]:
+    """Return a capture's manifest, without parsing the rest. It is empty if that is not first."""
+    with _reading(path):
+        if path.is_dir():
+            text = Folder(str(path)).read(_MANIFEST)
+        else:
+            with tarfile.open(fileobj=_unpacked(path), mode="r:") as tar:
+                first = tar.next()
+                is_manifest = first and first.isreg() and _absolute(first.name) == _MANIFEST
+                file = tar.extractfile(first) if first and is_manifest else None
+                text = file.read(MAX_UNPACKED_BYTES) if file else None
+    return {} if text is None else documents.load(text, str(path))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
         raise InputError(f"{path} is neither a folder nor a whole tar archive") from None
-    if (manifest := tree.read(_MANIFEST)) is not None:
-        documents.load(manifest, str(path))
-    return collect_hardware(tree)
 
 
-def pack(snapshot: Snapshot) -> bytes:
-    files = {_MANIFEST: json.dumps({"version": documents.VERSION}), **snapshot.files}
+def pack(snapshot: Snapshot, traits: dict[str, Any] | None = None) -> bytes:
+    stored = {"version": documents.VERSION, **({"traits": traits} if traits else {})}
+    files = {_MANIFEST: json.dumps(stored), **snapshot.files}
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         for path, text in sorted(files.items()):
@@ -118,6 +144,9 @@ class _Archive(Tree):
         while name != "/":
             name, child = posixpath.split(name)
             self._folders.setdefault(name, set()).add(child)
+
+    def resolve(self, path: str) -> str:
+        return super().resolve(path) if self._links else _absolute(path)
 
     def _read(self, resolved: str) -> bytes | None:
         return self._files.get(self._prefix + resolved)

@@ -40,6 +40,8 @@ LOCK = "/run/nodetune/lock"
 HOLDER = "/run/nodetune/holder.json"
 # The folder of each run that reaches the node through Kubernetes.
 SESSIONS = "/run/nodetune-session-*"
+# The last look for drift, for the metrics.
+NODE_STATE = "/run/nodetune/state.json"
 # For verify's pods, where the kubelet had no folder of static pods.
 PROBE_MANIFESTS = "/run/nodetune/manifests"
 # One file per unit whose running process has not read its present configuration.

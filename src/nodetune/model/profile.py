@@ -96,6 +96,7 @@ class Metrics:
     address: str = "127.0.0.1"
     port: int = 9477
     token_file: Optional[str] = None
+    node_state: bool = False
 
 
 @dataclass(frozen=True)

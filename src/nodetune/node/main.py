@@ -25,6 +25,7 @@ _COMMANDS = {
     "agent": ("agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
     "record": ("recorder.service:serve", "what nodetune-recorder.service runs"),
+    "state": ("state:save", "what nodetune-state.service runs"),
     "follow-pool": ("agent.placer:follow_pool", "what nodetune-follow-pool.service runs"),
     "release": ("agent.service:release", "restore the pod cgroups that a stopped agent had set"),
 }

@@ -28,6 +28,7 @@ _STATE = Reads(
         "/proc/sys/kernel/osrelease",
         "/proc/sys/kernel/random/boot_id",
         "/sys/class/dmi/id/product_uuid",
+        "/sys/class/infiniband/*/node_type",
         f"{paths.UNIT_FOLDER}/nodetune-*",
         f"{paths.UNIT_FOLDER}/*.d/*nodetune*",
         f"{paths.STALE_UNITS}/*",

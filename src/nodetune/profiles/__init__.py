@@ -94,6 +94,8 @@ def merge(layers: Iterable[Layer]) -> Profile:
         raise InputError(
             f"metrics.address {metrics.address} is not loopback", hint="also set metrics.token_file"
         )
+    if metrics.node_state and not (profile.gpu.sampler and profile.gpu.port):
+        raise InputError("metrics.node_state needs gpu.sampler and its port, which serve it")
     if profile.kubelet != KubeletPolicy() and not profile.cpus.partition:
         raise InputError("the keys of [kubelet] need cpus.partition, which sets its CPU manager")
     if profile.tiers.places_pods and not profile.tiers.enabled:

@@ -11,13 +11,9 @@ from rich.table import Table
 
 from nodetune import bundle
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Step, boot_args, first_boot, schedule
-from nodetune.knobs.knob import DesiredState
+from nodetune.knobs import drift
 from nodetune.model import paths
-from nodetune.model.changes import Forget
 from nodetune.node import pods
-from nodetune.planning import make_plan
-from nodetune.planning.kernel_args import after_boot
 from nodetune.platforms.platform import Platform
 from nodetune.report.changes import change_lines, cpus_of, show_messages
 from nodetune.report.groups import count, grouped, names, totals
@@ -105,17 +101,8 @@ def show_statuses(out: Console, statuses: Mapping[str, Status]) -> None:
 
 
 def _drift(node: Platform) -> Outcome:
-    plan = node.readable_plan
-    if plan and plan.fingerprint == after_boot(node.machine, plan.profile).fingerprint:
-        plan = make_plan(node.machine, plan.profile, plan)
-    desired = DesiredState(plan, switched_off=node.switched_off)
-    steps, why_missing = schedule(node, desired), first_boot.why_arguments_missing(node, desired)
-    if why_missing:
-        due = (boot_args.KNOB, first_boot.KNOB)
-        steps = [Step(s.knob, [], s.now + s.later, s.error) if s.knob in due else s for s in steps]
+    steps, why_missing = drift.steps(node)
     outcome = Outcome.from_steps(node, steps, diffs=False)
-    # A file that has gone, such as an old kernel's entry, is no drift.
-    outcome.changes = [change for change in outcome.changes if not isinstance(change, Forget)]
     outcome.notes += filter(None, [why_missing, node.snapshot.value(paths.KUBELET_UNDONE)])
     outcome.compact()
     return outcome

@@ -13,7 +13,7 @@ from nodetune.model import paths
 from nodetune.model.gpu import CLOCK_REASONS, Gpu
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.node import files, serving
+from nodetune.node import files, serving, state_file
 from nodetune.node.exposition import family
 from nodetune.node.gpu.sampler import HISTORY, Sampler
 
@@ -54,8 +54,13 @@ def serve() -> None:
 
 def run(profile: Profile, root: str = "") -> None:
     sampler, said = Sampler(profile.tiers if profile.tiers.enabled else None, root), ""
+
+    def metrics(query: dict[str, str]) -> str:
+        of_the_node = state_file.metrics(root) if profile.metrics.node_state else ""
+        return render(sampler.gpus(_VERDICT_WINDOW_S), sampler.problem) + of_the_node
+
     routes: dict[str, serving.Route] = {
-        "/metrics": lambda query: render(sampler.gpus(_VERDICT_WINDOW_S), sampler.problem),
+        "/metrics": metrics,
         "/samples": lambda query: json.dumps(sampler.report(_seconds(query))),
     }
     serving.serve(profile.metrics, profile.gpu.port, routes, root)
@@ -69,6 +74,7 @@ def render(gpus: list[Gpu], problem: str | None) -> str:
     """Render the GPUs' metrics. An unknown value has no series."""
     series = [(labels, gpu) for gpu in gpus for labels in _label_sets(gpu)]
     text = family("gpu_sampling", "1 while NVML is open and answers.", [({}, int(not problem))])
+    text += family("gpu_devices", "GPUs that NVML reports.", [({}, 0 if problem else len(gpus))])
     for column, (name, factor, summary) in _METRICS.items():
         latest = ((labels, _latest(gpu, column)) for labels, gpu in series)
         known = [

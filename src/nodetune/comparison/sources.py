@@ -1,0 +1,114 @@
+"""Gets nodes' traits from captures, from live hosts' answers, and from a saved verify."""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nodetune.comparison.traits import JITTER, MEMORY, Traits, of_kubelet, traits_of
+from nodetune.errors import InputError, NodetuneError, failing_as
+from nodetune.model import archive
+from nodetune.model.details import KUBELET_CONFIG, collect_details
+from nodetune.model.snapshot import Snapshot
+from nodetune.node.details import DETAILS
+from nodetune.platforms.platform import Platform
+
+_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_MOST_IN_ONE_PROCESS = 32
+
+
+def is_capture(path: Path) -> bool:
+    return path.is_dir() or path.name.lower().endswith(_ARCHIVES)
+
+
+def find_captures(given: Sequence[Path]) -> dict[str, Path]:
+    """Return the captures by name. A folder that is not itself a machine stands for those in it."""
+    found: dict[str, Path] = {}
+    for path in given:
+        inside = [path]
+        if not path.exists():
+            raise InputError(f"there is no capture {path}")
+        if path.is_dir() and not (path / "sys").is_dir():
+            with failing_as(f"cannot read {path}"):
+                visible = (p for p in sorted(path.iterdir()) if not p.name.startswith("."))
+                inside = [p for p in visible if is_capture(p)]
+            if not inside:
+                raise InputError(f"{path} holds no capture", hint="see `nodetune capture`")
+        for capture in inside:
+            other = found.setdefault(archive.machine_name(capture), capture)
+            if other.resolve() != capture.resolve():
+                raise InputError(f"{other} and {capture} have the same name", hint="rename one")
+    return found
+
+
+def read_captures(captures: dict[str, Path]) -> dict[str, Traits | InputError]:
+    found = {name: _attempt(path, stored_only=True) for name, path in captures.items()}
+    slow = {name: captures[name] for name, traits in found.items() if not traits}
+    if len(slow) <= _MOST_IN_ONE_PROCESS:
+        return found | {name: _attempt(path) for name, path in slow.items()}
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        return found | dict(zip(slow, pool.map(_attempt, slow.values(), chunksize=8), strict=True))
+
+
+def read_host(call: Callable[[str], Any], node: Platform) -> Traits:
+    """Return a live host's traits. `call` runs one of our functions there."""
+    traits = traits_of(Snapshot(**call(DETAILS)))
+    with contextlib.suppress(NodetuneError):  # `verify` says what is wrong with its files
+        if node.kubelet and node.snapshot.facts["root"]:
+            version = node.snapshot.facts.get("kubelet_version", "")
+            traits |= of_kubelet(version, node.kubelet.settings())
+    return traits
+
+
+def _attempt(path: Path, stored_only: bool = False) -> Traits | InputError:
+    try:
+        return _stored(path) if stored_only else _from_files(path)
+    except InputError as error:
+        return error
+
+
+def _stored(path: Path) -> Traits:
+    """Return the traits that a capture holds. An old one holds none."""
+    traits = archive.manifest(path).get("traits")
+    if traits is None:
+        return {}
+    if not (isinstance(traits, dict) and _is_sound(traits)):
+        raise InputError(f"the traits in {path} are damaged", hint="capture the node again")
+    return traits
+
+
+def _is_sound(traits: dict[str, Any]) -> bool:
+    counts = [traits.get(key, -1) for key in ("cpus.online", "gpus.count")]
+    numbers = [*counts, traits.get(MEMORY, 0), traits.get(JITTER, 0)]
+    tables = ("kernel.args", "kubelet.settings")
+    values = [
+        v
+        for k, t in traits.items()
+        for v in (t.values() if k in tables and type(t) is dict else [t])
+    ]
+    return (
+        all(type(number) in (int, float) and 0 <= number < 1e12 for number in numbers)
+        and bool(counts[0])
+        and all(type(value) in (str, int, float) for value in values)
+    )
+
+
+def _from_files(path: Path) -> Traits:
+    tree = archive.open_machine(path)
+    with failing_as(path):
+        traits = traits_of(collect_details(tree))
+    with contextlib.suppress(yaml.YAMLError, RecursionError):
+        settings = yaml.load(tree.read(KUBELET_CONFIG) or b"", _NoAliases)
+        traits |= of_kubelet("", settings) if isinstance(settings, dict) else {}
+    return traits
+
+
+class _NoAliases(yaml.SafeLoader):
+    """A few lines of aliases can stand for gigabytes."""
+
+    def fetch_alias(self) -> None:
+        raise yaml.YAMLError("an alias")

@@ -1,0 +1,40 @@
+"""The last look for drift, which the sampler serves as metrics."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from nodetune.errors import InputError
+from nodetune.model import documents, paths
+from nodetune.node import files
+from nodetune.node.exposition import family
+
+# By field: the metric's name, and its help.
+_METRICS = {
+    "checked_s": ("state_timestamp_seconds", "When the node last looked for drift."),
+    "drift": ("drift_changes", "Changes that an apply would make at once."),
+    "pending": ("pending_changes", "Changes that wait for a drain or a reboot."),
+    "reboot": ("reboot_pending", "1 if the running kernel lacks the plan's arguments."),
+    "gpus": ("pci_gpus", "GPUs on the PCI bus."),
+    "nvidia_gpus": ("pci_nvidia_gpus", "Those of them that NVML should see."),
+}
+
+
+@dataclass(frozen=True)
+class NodeState:
+    checked_s: float
+    drift: int
+    pending: int
+    reboot: bool
+    gpus: int
+    nvidia_gpus: int
+
+
+def metrics(root: str = "") -> str:
+    """Render the saved state. Where there is none, there are no series."""
+    try:
+        stored = documents.load(files.read(root + paths.NODE_STATE), paths.NODE_STATE)
+        values = {field.name: float(stored[field.name]) for field in fields(NodeState)}
+    except (InputError, KeyError, TypeError, ValueError):
+        return ""
+    return "".join(family(*_METRICS[name], [({}, value)]) for name, value in values.items())

@@ -1,0 +1,171 @@
+"""`compare`, on captures of stand-in servers."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from nodetune import bundle
+from nodetune.comparison import compare
+from nodetune.comparison.traits import traits_of
+from nodetune.model import archive
+from nodetune.model.hardware import collect_hardware
+from tests.stand_ins.gpu_server import CPU, MI300X, PCI, RDMA, StandInServer
+
+SHAPES = [{"cores": 8, "gpus": 8}, {"cores": 8, "gpus": 4}, {"cores": 4, "gpus": 2, "gpu": MI300X}]
+# By a node's number, whose remainder by three is its shape: the key, its value, and the fault.
+PLANTED = {
+    3: ("gpus.count", 7, lambda s: s.remove(f"*/{s.gpus[5]}*")),
+    22: ("cpus.online", 14, lambda s: s.set(f"{CPU}/online", "0-6,8-14\n")),
+    41: ("memory_gib", 976.0, lambda s: s.set("/proc/meminfo", f"MemTotal: {976 << 20} kB\n")),
+    60: ("gpus.link_width", "16, 8", lambda s: s.set(f"{PCI}/{s.gpus[1]}/current_link_width", "8")),
+    79: ("firmware.bios", "2.1", lambda s: s.set("/sys/class/dmi/id/bios_version", "2.1\n")),
+    98: ("microcode", "0x2b000461", lambda s: s.replace("/proc/cpuinfo", "5c0", "461")),
+    117: ("kernel.args.iommu", None, lambda s: s.replace("/proc/cmdline", " iommu=pt", "")),
+    136: (
+        "gpus.driver",
+        "570.26.15",
+        lambda s: s.replace("/proc/driver/nvidia/version", "86", "26"),
+    ),
+    155: (
+        "governor",
+        "performance, powersave",
+        lambda s: s.set(f"{CPU}/cpufreq/policy3/scaling_governor", "powersave\n"),
+    ),
+    174: (
+        "kubelet.settings.cpuManagerPolicy",
+        "none",
+        lambda s: s.replace("/var/lib/kubelet/config.yaml", "static", "none"),
+    ),
+}
+
+
+def traits(**counts):
+    return {
+        "cpus.online": 96,
+        "gpus.count": 8,
+        **{k.replace("_", ".", 1): v for k, v in counts.items()},
+    }
+
+
+def fleet(*groups):
+    return {f"{at}-{n}": own for at, (size, own) in enumerate(groups) for n in range(size)}
+
+
+def found_in(nodes):
+    return {(d.key, host): v for d in compare(nodes).differences for host, v in d.hosts.items()}
+
+
+def test_each_planted_difference_among_200_nodes_is_named_and_nothing_else(nodetune, tmp_path):
+    for number in range(200):
+        server = StandInServer(**SHAPES[number % 3], serial=number)
+        if number in PLANTED:
+            PLANTED[number][2](server)
+        (tmp_path / f"gpu-{number}.tar.gz").write_bytes(server.as_tar())
+    done = nodetune("compare", tmp_path, "--json", "--html", tmp_path / "fleet.html")
+    assert done.returncode == 3, done.stderr
+    document = json.loads(done.stdout)
+    found = [(d["key"], *pair) for d in document["differences"] for pair in d["hosts"].items()]
+    assert set(found) == {(key, f"gpu-{n}", value) for n, (key, value, _) in PLANTED.items()}
+    assert sorted(len(shape["hosts"]) for shape in document["shapes"]) == [66, 67, 67]
+    page = (tmp_path / "fleet.html").read_text()
+    assert page.index("10 nodes to look at") < page.index("gpu-3<") < page.index("gpu-79<")
+
+
+@pytest.mark.parametrize(
+    ("groups", "shapes"),
+    [
+        ([(1, traits()), (1, traits(gpus_count=7))], 1),
+        ([(9, traits()), (8, traits(gpus_count=7))], 1),
+        ([(9, traits()), (1, traits(gpus_count=7, cpus_online=94))], 1),
+        ([(9, traits()), (1, traits(cpus_online=48))], 1),
+        ([(9, traits(gpus_count=1)), (1, traits(gpus_count=0))], 1),
+        ([(9, traits()), (8, traits(gpus_count=4))], 2),
+        ([(9, traits(cpus_online=128)), (8, traits(cpus_online=112))], 2),
+        ([(9, traits()), (1, traits(gpus_count=4, cpus_online=48))], 2),
+        ([(9, traits(gpus_model="a")), (8, traits(gpus_model="b"))], 2),
+    ],
+)
+def test_a_node_that_lost_something_is_an_outlier_and_another_design_is_a_shape(groups, shapes):
+    comparison = compare(fleet(*groups))
+    assert len(comparison.shapes) == shapes
+    odd = {host for difference in comparison.differences for host in difference.hosts}
+    assert odd == ({f"1-{n}" for n in range(groups[1][0])} if shapes == 1 else set())
+
+
+def test_a_degraded_node_joins_the_nearest_shape():
+    nodes = fleet((20, traits()), (10, traits(gpus_count=4)), (1, traits(gpus_count=3)))
+    assert [d.usual for d in compare(nodes).differences] == [4]
+
+
+def test_only_jitter_well_above_the_usual_is_a_difference():
+    nodes = {str(us): {**traits(), "jitter.timer_p99_us": us} for us in (4, 20, 22, 25, 50, 400)}
+    assert found_in(nodes) == {("jitter.timer_p99_us", "400"): 400}
+
+
+def test_a_down_port_and_redirected_traffic_are_differences():
+    down = StandInServer().take_down("mlx5_1")
+    translated = StandInServer().set(f"{PCI}/0000:13:00.0/iommu_group/type", "DMA\n")
+    slow = StandInServer().set(f"{RDMA}/mlx5_0/ports/1/rate", "100 Gb/sec (1X NDR)\n")
+    servers = {"a": StandInServer(), "down": down, "translated": translated, "slow": slow}
+    assert set(found_in({name: traits_of(s.details()) for name, s in servers.items()})) == {
+        ("rdma.active_ports", "down"),
+        ("gpus.iommu", "translated"),
+        ("rdma.rate", "slow"),
+    }
+
+
+def test_old_captures_are_compared_with_new_ones_on_what_both_know(nodetune, tmp_path):
+    servers = [StandInServer(serial=number) for number in range(5)]
+    servers[4].remove(f"*/{servers[4].gpus[0]}*")
+    for number, server in enumerate(servers):
+        stored = traits_of(server.details()) if number < 3 else None
+        (tmp_path / f"n{number}.tar.gz").write_bytes(archive.pack(collect_hardware(server), stored))
+    done = nodetune("compare", *sorted(tmp_path.iterdir()))
+    assert done.stdout.splitlines()[:4] == [
+        "1 node to look at, among 5 nodes of 1 shape",
+        "",
+        "n4",
+        "  gpus.count is 3, and usually 4",
+    ]
+
+
+def test_traits_hold_no_identity_and_no_secret():
+    text = json.dumps(traits_of(StandInServer(serial=77).details()))
+    assert [word for word in ("S77", "s3cret", "10.0.0", "0000004d") if word in text] == []
+
+
+def test_a_damaged_capture_is_named_and_the_rest_are_compared(nodetune, tmp_path):
+    hardware = collect_hardware(StandInServer())
+    whole = archive.pack(hardware, traits())
+    contents = {
+        "a": whole,
+        "b": whole,
+        "cut": whole[:-40],
+        "odd": archive.pack(hardware, {"x": [1]}),
+    }
+    for name, content in contents.items():
+        (tmp_path / f"{name}.tar.gz").write_bytes(content)
+    done = nodetune("compare", tmp_path, "--json")
+    document = json.loads(done.stdout)
+    assert (done.returncode, list(document["errors"])) == (2, ["cut", "odd"])
+    assert document["shapes"][0]["hosts"] == ["a", "b"]
+
+
+def test_failed_checks_come_first_in_the_report_as_text(nodetune, tmp_path):
+    for name in ("@kubernetes%2Fa", "b"):
+        (tmp_path / f"{name}.tgz").write_bytes(StandInServer().as_tar())
+    check = {"id": "rdma_ports_are_active", "status": "fail", "detail": "<b>down"}
+    saved = {"version": 1, "hosts": {"@kubernetes/a": {"checks": [check], "measurements": {}}}}
+    (tmp_path / "verify.json").write_text(json.dumps(saved))
+    done = nodetune("compare", ".", "--verify=verify.json", "--html=page.html", cwd=tmp_path)
+    assert "rdma_ports_are_active failed: <b>down" in done.stdout
+    assert "failed: &lt;b&gt;down" in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.skipif(not Path(bundle.NODE_PYTHON).exists(), reason="there is no Python for nodes")
+def test_this_machine_is_read_live_and_from_its_capture(nodetune, tmp_path):
+    live = json.loads(nodetune("compare", "@local", "--json").stdout)
+    assert nodetune("capture", "@local", "--out", tmp_path).returncode == 0
+    assert json.loads(nodetune("compare", tmp_path, "--json").stdout) == live
+    assert archive.manifest(tmp_path / "@local.tar.gz")["traits"]["kernel.release"]
