@@ -24,7 +24,7 @@ IMAGE, NODE = "localhost/nodetune:lab", "/api/v1/nodes/localhost"
 # Runs on the node, whose own Python, shell and libraries make the image's first layer.
 BASE_LAYER = """
 cd /; programs="usr/bin/python3* usr/bin/dash usr/bin/sh usr/sbin/chroot"
-libraries=$(ldd $programs usr/lib/python3*/lib-dynload/* 2> /dev/null | grep -o '/[^ :]*\\.so[^ :]*')
+libraries=$(ldd $programs usr/lib/python3*/lib-dynload/* 2>&1 | grep -o '/[^ :]*\\.so[^ :]*')
 tar -cf /var/tmp/base.tar --exclude=dist-packages bin lib lib64 $programs usr/lib/python3* \
     usr/lib64 $(for file in $libraries; do echo $(realpath $(dirname $file))/$(basename $file); \
     realpath $file; done | sort -u) 2> /dev/null

@@ -79,7 +79,8 @@ class NodePod:
             self._require_usable_node()
         status = self._status()
         if status is None or status.get("phase") in _ENDED:
-            if status and not self._has_run:
+            ended = _container_state(status or {}).get("terminated", {})
+            if status and (not self._has_run or ended.get("exitCode") == _NO_PYTHON_STATUS):
                 raise self._why_it_ended(status)
             self._replace(session)
             raise ConnectionError("its pod is starting")
