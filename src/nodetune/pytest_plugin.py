@@ -15,7 +15,6 @@ from urllib.parse import quote
 
 import pytest
 
-from nodetune.connectors import PREFIX
 from nodetune.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ def _accept_kubernetes_hosts(config: Any) -> None:
         backends.BACKENDS["kubernetes"] = "nodetune.connectors.testinfra_backend.Backend"
     if hosts := getattr(config.option, "hosts", None):
         config.option.hosts = re.sub(
-            f"{PREFIX}([^,]*)", lambda found: f"kubernetes://{quote(found[1], safe='')}", hosts
+            "@kubernetes/([^,]*)", lambda found: f"kubernetes://{quote(found[1], safe='')}", hosts
         )
 
 

@@ -13,7 +13,7 @@ import pytest
 from nodetune.cluster.fetching import Fetcher
 from nodetune.model.profile import Gpus, Metrics, Profile
 from nodetune.node import serving
-from nodetune.node.gpu import on_demand
+from nodetune.node.gpu import client
 
 # Shorter than the time for which the server waits for an idle connection.
 PATIENCE_S = 8
@@ -104,7 +104,7 @@ def test_with_a_certificate_it_answers_only_over_tls(tmp_path, folder, caplog):
     with pytest.raises((OSError, http.client.HTTPException)):
         scrape(port)
     profile = Profile(metrics=Metrics(token_file=str(token)), gpu=Gpus(port=port))
-    assert on_demand._from_the_service(profile, 5, str(tmp_path)) == {}
+    assert client.served_samples(profile, 5, str(tmp_path)) == {}
     assert "Traceback" not in caplog.text
 
 

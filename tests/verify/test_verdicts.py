@@ -117,7 +117,7 @@ def test_lost_time_fails_a_loop_that_gave_no_reading(subject, control):
 )
 def test_no_ticks_counts_only_where_ticks_could_be_seen(subject, control, reason):
     context = SimpleNamespace(
-        plan=SimpleNamespace(profile=Profile()), node=Platform(example_snapshot())
+        plan=SimpleNamespace(profile=Profile(), nohz_full=True), node=Platform(example_snapshot())
     )
     with pytest.raises(AssertionError, match=reason):
         jitter.test_busy_isolated_cpus_take_no_ticks(
