@@ -70,7 +70,8 @@ def isolated_cpus(lab):
 
 
 def arguments(lab):
-    return lab.run("cat /proc/cmdline").split()
+    # GRUB puts the kernel's path there, with its device if the entry names one.
+    return re.sub(r"^BOOT_IMAGE=\(.*?\)", "BOOT_IMAGE=", lab.run("cat /proc/cmdline")).split()
 
 
 def test_the_node_is_what_its_variant_says(lab):
