@@ -12,13 +12,18 @@ from nodetune.model import archive
 from nodetune.model.hardware import collect_hardware
 from tests.stand_ins.gpu_server import CPU, MI300X, PCI, RDMA, StandInServer
 
+MACHINES = Path(__file__).parents[3] / "shared/machines"
 SHAPES = [{"cores": 8, "gpus": 8}, {"cores": 8, "gpus": 4}, {"cores": 4, "gpus": 2, "gpu": MI300X}]
 # By a node's number, whose remainder by three is its shape: the key, its value, and the fault.
 PLANTED = {
     3: ("gpus.count", 7, lambda s: s.remove(f"*/{s.gpus[5]}*")),
     22: ("cpus.online", 14, lambda s: s.set(f"{CPU}/online", "0-6,8-14\n")),
     41: ("memory_gib", 976.0, lambda s: s.set("/proc/meminfo", f"MemTotal: {976 << 20} kB\n")),
-    60: ("gpus.link_width", "16, 8", lambda s: s.set(f"{PCI}/{s.gpus[1]}/current_link_width", "8")),
+    60: (
+        "gpus.link_width",
+        "16 and 8",
+        lambda s: s.set(f"{PCI}/{s.gpus[1]}/current_link_width", "8"),
+    ),
     79: ("firmware.bios", "2.1", lambda s: s.set("/sys/class/dmi/id/bios_version", "2.1\n")),
     98: ("microcode", "0x2b000461", lambda s: s.replace("/proc/cpuinfo", "5c0", "461")),
     117: ("kernel.args.iommu", None, lambda s: s.replace("/proc/cmdline", " iommu=pt", "")),
@@ -29,7 +34,7 @@ PLANTED = {
     ),
     155: (
         "governor",
-        "performance, powersave",
+        "performance and powersave",
         lambda s: s.set(f"{CPU}/cpufreq/policy3/scaling_governor", "powersave\n"),
     ),
     174: (
@@ -126,8 +131,15 @@ def test_old_captures_are_compared_with_new_ones_on_what_both_know(nodetune, tmp
         "1 node to look at, among 5 nodes of 1 shape",
         "",
         "n4",
-        "  gpus.count is 3, and usually 4",
+        "  gpus.count is 3 (usually 4)",
     ]
+
+
+@pytest.mark.skipif(not MACHINES.is_dir(), reason="../shared/machines is absent")
+def test_captured_machines_of_different_designs_are_not_taken_for_one_shape(nodetune):
+    done = nodetune("compare", MACHINES, "--json")
+    assert done.returncode == 0, done.stdout
+    assert {len(shape["hosts"]) for shape in json.loads(done.stdout)["shapes"]} == {1}
 
 
 def test_traits_hold_no_identity_and_no_secret():

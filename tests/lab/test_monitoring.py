@@ -11,6 +11,7 @@ import yaml
 
 from nodetune.lab import tools
 from nodetune.lab.access import HOST
+from tests.lab import debian
 from tests.lab.control_plane import ControlPlane, eventually, free_ports
 from tests.lab.node import manifest
 
@@ -60,9 +61,8 @@ def prometheus(programs, folder):
             server.kill()
 
 
-def test_promtool_accepts_the_files_and_each_alert_fires_only_when_due(
-    nodetune, programs, tmp_path
-):
+def test_promtool_accepts_the_files_and_each_alert_fires_only_when_due(nodetune, tmp_path):
+    promtool = debian.unpacked("trixie", "promtool") / "usr/bin/promtool"
     nodetune("monitoring", "--out", tmp_path, "--selector=pool=gpu")
     tests = [
         {
@@ -84,7 +84,7 @@ def test_promtool_accepts_the_files_and_each_alert_fires_only_when_due(
     ]
     (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "tests": tests}))
     for arguments in (["check", "config", "prometheus.yml"], ["test", "rules", "tests.yml"]):
-        assert "SUCCESS" in tools.run(programs / "promtool", *arguments, cwd=tmp_path)
+        assert "SUCCESS" in tools.run(promtool, *arguments, cwd=tmp_path)
 
 
 def test_discovery_finds_each_chosen_node_of_a_real_cluster(nodetune, programs, tmp_path):

@@ -65,7 +65,10 @@ def _of_processor(details: Snapshot, machine: Machine) -> Traits:
     kib = sum(map(int, whole or re.findall(r"MemTotal: +(\d+)", " ".join(by_node))))
     return {
         "product": details.value(f"{DMI}/product_name"),
-        "cpus.model": _distinct(cpuinfo.get("model name", [])),
+        # As x86-64, Arm and POWER name it.
+        "cpus.model": _distinct(
+            m for k in ("model name", "CPU part", "cpu") for m in cpuinfo.get(k, [])
+        ),
         "cpus.online": len(machine.online),
         "cpus.threads_per_core": max(len(core.cpus) for core in machine.cores),
         "numa_nodes": len(machine.numa_nodes),
@@ -182,4 +185,4 @@ def _values(details: Snapshot, pattern: str) -> list[str]:
 
 
 def _distinct(values: Iterable[str]) -> str:
-    return ", ".join(sorted(set(values) - {""}))
+    return " and ".join(sorted(set(values) - {""}))

@@ -41,7 +41,7 @@ _FILES = (
 _LINK = [f"{when}_link_{what}" for when in ("current", "max") for what in ("width", "speed")]
 _OF_A_DEVICE = (*_LINK, "device", "iommu_group/type", "vbios_version", "ras/*_err_count")
 NVSWITCH_CLASS = "0x0680"
-_CPUINFO = r"(?m)^(model name|microcode|flags)[ \t]*: ?(.*)$"
+_CPUINFO = r"(?m)^(model name|CPU part|cpu|microcode|flags)[ \t]*: ?(.*)$"
 _ACS = 0x000D
 _EXTENDED_CAPABILITIES = 0x100
 

@@ -42,7 +42,7 @@ class FleetReport:
             ranks = (n for n, start in enumerate(_GRAVEST_FIRST) if key.startswith(start))
             rank = next(ranks, len(_GRAVEST_FIRST))
             for host, value in difference.hosts.items():
-                found.append((rank, host, f"{key} is {_shown(value)}, and usually {usual}"))
+                found.append((rank, host, f"{key} is {_shown(value)} (usually {usual})"))
         reasons: dict[str, list[str]] = {}
         for _, host, reason in sorted(found, key=lambda entry: entry[:2]):
             reasons.setdefault(host, []).append(reason)
