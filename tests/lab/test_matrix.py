@@ -19,7 +19,7 @@ find /etc /boot -type f ! -name random-seed | sort | xargs md5sum
 find /var/lib -maxdepth 2 -path /var/lib/kubelet/config.yaml -exec md5sum {} +
 """
 SECURE_BOOT = "od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*"
-LOADER = "tail -c +5 /sys/firmware/efi/efivars/LoaderInfo-* | tr -d '\\0'"
+LOADER = "cat /sys/firmware/efi/efivars/LoaderInfo-* | tr -d '\\0'"
 # What each command must print, for the variant to be what it is said to be.
 IDENTITY = {
     "uefi": {
