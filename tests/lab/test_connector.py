@@ -39,7 +39,9 @@ def lab(boot, plane):
     plane.join_directly(
         node, "--node-labels=example.com/pool=gpu --register-with-taints=a:NoExecute"
     )
-    node.run("systemctl mask ssh.service ssh.socket; systemctl --no-block stop ssh.service")
+    # On a timer, since it ends this connection too.
+    timer = "systemd-run --on-active=2 --timer-property=AccuracySec=100ms"
+    node.run(f"{timer} systemctl mask --now ssh.service ssh.socket")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECONFIG", str(plane.kubeconfig))
         patch.setenv("NODETUNE_KUBERNETES_IMAGE", "localhost/busybox:lab")
