@@ -1,13 +1,15 @@
 """Real pods lose time to each cause in turn, and `why` is asked afterwards. The tests are steps."""
 
 import json
+import os
 import time
+from pathlib import Path
 
 import pytest
 
 from nodetune.attribution.text import seconds
 from nodetune.model import paths
-from tests.lab.node import FINGERPRINT, SPIN, manifest
+from tests.lab.node import FINGERPRINT, SPIN, LabNode, manifest
 
 CPU, SECONDS, QUIET_S = 3, 12, 1200
 # Run by the host's Python. It spins whenever it is told to, and notes what its own clocks say.
@@ -83,8 +85,10 @@ def order(pod, duration_s=SECONDS, workers=1, reads=None):
 
 def on_the_host(unit, duration_s, *prefix):
     options = f"--quiet --collect --unit={unit} --slice=unconfined.slice"
-    command = f"timeout {duration_s} {' '.join(prefix)} taskset -c {CPU} /run/{unit} -c '{SPIN}'"
-    return f"cp /bin/dash /run/{unit}; systemd-run {options} {command}"
+    command = (
+        f"timeout {duration_s} {' '.join(prefix)} taskset -c {CPU} /dev/shm/{unit} -c '{SPIN}'"
+    )
+    return f"cp /bin/dash /dev/shm/{unit}; systemd-run {options} {command}"
 
 
 def why(lab, *options):
@@ -93,7 +97,8 @@ def why(lab, *options):
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    return boot(sockets=1)
+    folder = os.environ.get("NODETUNE_LAB_DIR")
+    return LabNode(Path(folder)) if folder else boot(sockets=1)
 
 
 def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(lab):
@@ -126,15 +131,15 @@ def noted(lab, tmp_path_factory):
     )
     lab.write({"/run/pings.py": PINGS.format(SECONDS)})
     lab.run("truncate -s 1G /var/tmp/holes; systemctl stop irqbalance")
-    move_nic = f"echo {{}} > /proc/irq/$({NIC_IRQ})/smp_affinity_list"
+    nic_cpus = f"/proc/irq/$({NIC_IRQ})/smp_affinity_list"
     longer = order("trainer", SECONDS + 8)
     scripts = {
         "neighbour": f"({order('rival')}) > /dev/null & {order('trainer')}; wait",
         "host process": f"(sleep 2; {on_the_host('backup', SECONDS)}) & {longer}",
         "real-time": f"(sleep 2; {on_the_host('audio', SECONDS, 'chrt -f 10')}) & {longer}",
         "brief": f"(sleep 2; {on_the_host('logrotate', 2)}) & {order('trainer', 10)}",
-        "interrupts": f"{move_nic.format(CPU)}; python3 /run/pings.py & {order('trainer')}; wait; "
-        + move_nic.format(0),
+        "interrupts": f"echo {CPU} > {nic_cpus}; python3 /run/pings.py & {order('trainer')}; "
+        f"wait; echo 0 > {nic_cpus}",
         "limit": order("limited"),
         "threads": order("trainer", workers=4),
         "memory": order("small", reads="/var/tmp/holes"),
