@@ -44,13 +44,14 @@ while True:
 """
 # The emulator's own gateway answers each ping, and the answers interrupt the guest.
 PINGS = """
-import socket, time
+import contextlib, socket, time
 ping = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)
 until = time.monotonic() + {}
 while time.monotonic() < until:
-    ping.sendto(bytes([8, 0, 247, 255, 0, 0, 0, 0]), ("10.0.2.2", 0))
+    with contextlib.suppress(OSError):  # the queue is full
+        ping.sendto(bytes([8, 0, 247, 255, 0, 0, 0, 0]), ("10.0.2.2", 0))
 """
-NIC_IRQ = "awk -F: '/virtio.-input/ {print $1+0}' /proc/interrupts"
+NIC_IRQ = "awk -F: '/virtio.-input.0/ {print $1+0}' /proc/interrupts"
 LIMITED = {"requests": {"cpu": "100m"}, "limits": {"cpu": "400m"}}
 SMALL = {"requests": {"cpu": "100m"}, "limits": {"memory": "64Mi"}}
 WORKS_AND_SLEEPS = f"""
