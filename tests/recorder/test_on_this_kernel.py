@@ -116,6 +116,20 @@ def test_processes_that_have_ended_are_named_and_their_arguments_are_not(node, w
     assert "secret" not in str(episode)
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["upwards", "downwards"])
+def test_an_ended_process_has_its_last_name_whichever_cpu_it_took_it_on(with_perf, order):
+    cpus = sorted(os.sched_getaffinity(0))
+    first, last = (cpus[0], cpus[-1])[::order]
+    with contextlib.closing(SwitchLog(cpus)) as log:
+        command = ["taskset", "-c", first, "nice", "taskset", "-c", last, "true"]
+        with subprocess.Popen(list(map(str, command))) as process:
+            pass
+        assert (log.births().name(process.pid), log.births().parent(process.pid)) == (
+            "true",
+            os.getpid(),
+        )
+
+
 def test_too_many_threads_of_its_own(node):
     spin_in(node, node.add_pod("victim", "critical"), 8)
     assert episode_of(node)["cause"] == "own-threads"

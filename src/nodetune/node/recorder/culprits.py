@@ -21,6 +21,8 @@ from nodetune.node.recorder.usage import Usage
 
 # These bound the cost of one reading. Victims share the switches.
 _MOST_SWITCHES, _LEAST_SWITCHES, _MOST_WAITERS = 512, 128, 8
+# For this long, a process's id is taken not to have been used again.
+_PIDS_LAST_S = 2
 
 Seconds = dict[Culprit, float]
 
@@ -65,7 +67,9 @@ class CulpritFinder:
         self, victims: Sequence[Victim], disturbances: Disturbances, span: tuple[float, float]
     ) -> list[Culprits]:
         """Return the culprits of each victim, for the reading that spans these monotonic times."""
-        self._owners, self._span = Owners(self._pods, self._switches), span
+        is_adjacent = span[0] - self._span[1] < _PIDS_LAST_S
+        self._owners = self._owners.for_next_reading(self._switches, is_adjacent=is_adjacent)
+        self._span = span
         found = []
         for victim in victims:
             traced = self._of_wait(victim, max(_LEAST_SWITCHES, _MOST_SWITCHES // len(victims)))

@@ -29,6 +29,14 @@ class Owners:
     def __init__(self, pods: PodList, switches: SwitchLog | None) -> None:
         self._pods, self._switches = pods, switches
         self._births: Births | None = None
+        self._running: dict[int, tuple[str, str]] = {}  # names and cgroups, by process id
+        self._ran_before: dict[int, tuple[str, str]] = {}
+
+    def for_next_reading(self, switches: SwitchLog | None, *, is_adjacent: bool) -> Owners:
+        """A process that ends during that reading keeps the cgroup that it had in this one."""
+        following = Owners(self._pods, switches)
+        following._ran_before = self._running if is_adjacent else {}
+        return following
 
     def of_tasks(self, seconds: Mapping[Task, float], victim: ListedPod) -> dict[Culprit, float]:
         found: dict[Culprit, float] = defaultdict(float)
@@ -53,6 +61,8 @@ class Owners:
         name, cgroup = _name(task.pid), _cgroup(task.pid)
         if cgroup is None:
             name, cgroup = self._of_ended_process(task.pid)
+        else:
+            self._running[task.pid] = name, cgroup
         if cgroup is None and not name:
             return NOBODY
         if cgroup == "/" and _is_kernel_thread(task.pid):
@@ -64,7 +74,7 @@ class Owners:
         return culprit
 
     def _of_ended_process(self, pid: int) -> tuple[str, str | None]:
-        """Return its name, and the cgroup of its nearest ancestor that still runs."""
+        """Return its name, and its last known cgroup or else that of its nearest ancestor."""
         if not self._switches:
             return "", None
         births = self._births = self._births or self._switches.births()
@@ -73,6 +83,8 @@ class Owners:
             if not pid:
                 break
             name = name or births.name(pid) or _name(pid)
+            if before := self._ran_before.get(pid):
+                return name or before[0], before[1]
             if (cgroup := _cgroup(pid)) is not None:
                 # What systemd starts leaves its cgroup at once.
                 return name, "" if pid == 1 else cgroup

@@ -14,13 +14,16 @@ _SWITCHES = perf.Event(
     perf.SAMPLE_TID | perf.SAMPLE_TIME,
     perf.CONTEXT_SWITCH | perf.SAMPLE_ID_ALL,
 )
-_BIRTHS = perf.Event(perf.SOFTWARE, perf.DUMMY, flags=perf.COMM | perf.TASK)
+_BIRTHS = perf.Event(
+    perf.SOFTWARE, perf.DUMMY, perf.SAMPLE_TIME, perf.COMM | perf.TASK | perf.SAMPLE_ID_ALL
+)
 # The header's flags, the other task, this thread, and the time.
 _SWITCH = struct.Struct("=4xH2xii4xiQ")
 _SWITCH_OUT, _PREEMPTED = 1 << 13, 1 << 14
 _HEADER, _ID = struct.Struct("=I2xH"), struct.Struct("=i")
 _RECORD_COMM, _RECORD_FORK = 3, 7
-_LONGEST_BIRTH = 32
+_TIME = struct.Struct("=Q")  # ends each of those records
+_LONGEST_BIRTH = 40
 _ALL_RINGS, _LARGEST_RING, _SMALLEST_RING, _BIRTHS_RING = 4 << 20, 64 << 10, 8 << 10, 8 << 10
 _ALL_SEARCHED, _LEAST_READ = 128 << 10, 1 << 10
 
@@ -92,16 +95,17 @@ class Births:
         return int(_ID.unpack_from(body, _ID.size)[0]) if body else 0
 
     def _find(self, kind: int, start: bytes) -> bytes:
-        """Return the body of a record. Searching is far cheaper than parsing every record."""
-        at = _HEADER.size - 1
+        """Return the latest such record's body. Searching is far cheaper than parsing them all."""
+        at, bodies = _HEADER.size - 1, []
         while (at := self._records.find(start, at + 1)) > 0:
             found, size = _HEADER.unpack_from(self._records, at - _HEADER.size)
             body = self._records[at : at + size - _HEADER.size]
             # A process's threads have fork records too, with itself as their parent.
             is_thread = kind == _RECORD_FORK and body.startswith(start * 2)
-            if found == kind and size <= _LONGEST_BIRTH and len(body) > 8 and not is_thread:
-                return body
-        return b""
+            if found == kind and size <= _LONGEST_BIRTH and len(body) > 16 and not is_thread:
+                bodies.append(body)
+        # A process can take each of its names on another CPU.
+        return max(bodies, key=lambda body: _TIME.unpack(body[-_TIME.size :]), default=b"")
 
 
 def _parse(data: bytes, since_s: float) -> list[Switch]:
