@@ -71,7 +71,8 @@ class Arena:
             if group.role in (BATCH, NORMAL):
                 work = functools.partial(self._repeat, group, LOADS[load]())
                 for _ in range(len(self.cpus) // _LEAST_CPUS):
-                    self._neighbours[pid := self._fork(work)] = load
+                    pid = self._fork(work)
+                    self._neighbours[pid] = load
                     if not os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
                         del self._neighbours[pid]
                         raise NodetuneError("a neighbour ended as it started")
