@@ -6,6 +6,7 @@ No container engine is needed: the image is a stand-in for the Dockerfile's, wit
 import hashlib
 import io
 import json
+import secrets
 import subprocess
 import sys
 import tarfile
@@ -86,7 +87,7 @@ def lab(boot, plane, nodetune, tmp_path_factory):
     daemons["spec"]["template"]["spec"]["containers"][0]["env"].append(variable)
     plane.create(json.dumps(daemons))
     yield node
-    print(node.run("tail -n 50 /var/log/pods/nodetune-tuner*/*/* || true"))
+    print(node.run("tail -n 50 /var/log/pods/nodetune*/*/* || true"))
 
 
 def pods(plane):
@@ -114,3 +115,28 @@ def test_removing_the_label_rolls_the_node_back_and_then_removes_the_pod(lab, pl
     eventually(lambda: pods(plane) == [], 400)
     assert MANAGED_LABEL not in plane.call("GET", NODE)["metadata"]["labels"]
     assert "nodetune" not in lab.run(FINGERPRINT)
+
+
+def test_the_cluster_process_runs_unprivileged_from_the_same_image(lab, plane, nodetune):
+    asked = ["cluster", "manifests", "--image", IMAGE]
+    *objects, deployment, _service = yaml.safe_load_all(nodetune(*asked).stdout)
+    plane.create(yaml.safe_dump_all(objects))
+    folder = plane.kubeconfig.parent
+    plane.issue("tls", "subjectAltName=DNS:nodetune")
+    files = {name: (folder / name).read_text() for name in ("tls.crt", "tls.key", "ca.crt")}
+    files["kubeconfig"] = plane.direct_kubeconfig(plane.token_of("nodetune", "nodetune"))
+    files["token"] = files["source-token"] = secrets.token_hex()
+    secret = {"metadata": {"name": "nodetune"}, "stringData": files}
+    plane.call("POST", "/api/v1/namespaces/nodetune/secrets", secret)
+    # The lab has no pod network, and mounts no service account's files.
+    deployment["spec"]["replicas"] = 1
+    pod = deployment["spec"]["template"]["spec"]
+    pod["hostNetwork"] = True
+    [container] = pod["containers"]
+    container["env"] = [{"name": "KUBECONFIG", "value": "/etc/nodetune/kubeconfig"}]
+    account = "/var/run/secrets/kubernetes.io/serviceaccount"
+    container["volumeMounts"].append({"name": "secret", "mountPath": account})
+    plane.create(json.dumps(deployment))
+    path = "/apis/apps/v1/namespaces/nodetune/deployments/nodetune"
+    eventually(lambda: plane.call("GET", path)["status"].get("readyReplicas"))
+    assert lab.run("ps -o uid= -p $(pgrep -f 'nodetune cluste[r] serve')").split() == ["65532"]
