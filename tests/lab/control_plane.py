@@ -18,6 +18,10 @@ _FLAGS = "/var/lib/kubelet/kubeadm-flags.env"
 _DIRECT = "10.0.2.100"
 # Pods use the host's network, but a Node is not Ready until it has some other.
 _NETWORK = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "loopback"}]}
+_OPENER = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}),
+    urllib.request.HTTPSHandler(context=ssl._create_unverified_context()),
+)
 
 
 def eventually(condition, seconds=240, every_s=1):
@@ -85,9 +89,7 @@ class ControlPlane(contextlib.ExitStack):
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
         data = body and json.dumps(body).encode()
         url = f"https://127.0.0.1:{self.api_port}{path}"
-        tls = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
-        return json.load(opener.open(urllib.request.Request(url, data, headers, method=method)))
+        return json.load(_OPENER.open(urllib.request.Request(url, data, headers, method=method)))
 
     def join(self, lab, name):
         self._keep_tunnel(lab)
@@ -134,10 +136,13 @@ class ControlPlane(contextlib.ExitStack):
         conditions = self.call("GET", f"/api/v1/nodes/{name}")["status"]["conditions"]
         return ("Ready", "True") in [(c["type"], c["status"]) for c in conditions]
 
-    def kubelet_answers(self, name):
+    def kubelet_settings(self):
+        """Of the node that joined directly, or None while its kubelet is down."""
+        # The API server's proxy refuses a node on loopback.
         with contextlib.suppress(OSError):
-            return bool(self.call("GET", f"/api/v1/nodes/{name}/proxy/configz"))
-        return False
+            url = f"https://127.0.0.1:{self._kubelet_port}/configz"
+            return json.load(_OPENER.open(url, timeout=30))["kubeletconfig"]
+        return None
 
     def create(self, text):
         """Creates the objects of a YAML stream."""

@@ -79,13 +79,12 @@ def test_plain_pyinfra_copies_files_and_runs_in_the_hosts_namespaces(lab, plane,
 
 def test_a_controller_killed_in_a_kubelet_restart_leaves_a_healthy_node(lab, plane, run):
     command = [*lab.program, "apply", HOST, "--yes"]
+    assert plane.kubelet_settings()["cpuManagerPolicy"] == "none"
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as controller:
         assert any("kubelet CPU manager" in line for line in controller.stderr)
-        eventually(lambda: not plane.kubelet_answers("localhost"), 60, every_s=0.1)
+        eventually(lambda: not plane.kubelet_settings(), 60, every_s=0.1)
         controller.kill()
-    eventually(lambda: plane.kubelet_answers("localhost"))
-    settings = plane.call("GET", "/api/v1/nodes/localhost/proxy/configz")["kubeletconfig"]
-    assert settings["cpuManagerPolicy"] == "static"
+    assert eventually(plane.kubelet_settings)["cpuManagerPolicy"] == "static"
     assert len(pods(plane)) == 1
 
 
