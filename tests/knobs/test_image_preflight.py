@@ -47,6 +47,12 @@ def test_an_argument_that_has_no_effect_is_not_refused(node, words):
     assert problems(node) == ""
 
 
+@pytest.mark.parametrize("word", ["cgroup_disable=memory", "cgroup-disable=rdma,pids"])
+def test_an_argument_under_which_no_container_starts_is_refused(node, word):
+    assert problems(node, kernel={"args": ["cgroup_disable=rdma"]}) == ""
+    assert f"{word} takes away a cgroup controller" in problems(node, kernel={"args": [word]})
+
+
 def test_an_old_kernel_that_is_the_default_is_refused_beside_a_new_one(node):
     node.write("/boot/vmlinuz-5.4.0", "")
     assert problems(node) == ""

@@ -120,5 +120,5 @@ def test_rollback_reboots_and_leaves_no_pod(run, plane):
 def test_arguments_under_which_the_kubelet_fails_are_undone_by_the_node(lab, run):
     one_try = "sed -i 's/^NODETUNE_TRIAL/#&/' /etc/default/grub"
     assert lab.tool("pyinfra", HOST, "exec", "--", one_try).returncode == 0
-    profile = lab.profile('kernel.args = ["cgroup_disable=memory"]')
+    profile = lab.profile('kernel.args = ["systemd.mask=containerd.service"]')
     assert "back on the old ones" in run("apply", *profile, "--reboot", "--yes", expect=1)["error"]

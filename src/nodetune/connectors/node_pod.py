@@ -73,6 +73,7 @@ class NodePod:
         self._pods = f"/api/v1/namespaces/{self._namespace}/pods"
         self._name = ""  # of our pod
         self._has_run = False  # whether one of our pods has
+        self._last_end = ""  # why the one before ended, as the end of a message
 
     def open(self, session: str) -> ExecStream:
         if not (self._name or self._has_run):
@@ -82,8 +83,10 @@ class NodePod:
             ended = _container_state(status or {}).get("terminated", {})
             if status and (not self._has_run or ended.get("exitCode") == _NO_PYTHON_STATUS):
                 raise self._why_it_ended(status)
+            said = ended.get("message", "").strip()
+            self._last_end = f"; the one before ended with: {said}" if said else ""
             self._replace(session)
-            raise ConnectionError("its pod is starting")
+            raise ConnectionError(f"its pod is starting{self._last_end}")
         self._require_running(status)
         try:
             stream = ExecStream(_http(), f"{self._pods}/{self._name}", RELAY)
@@ -134,7 +137,8 @@ class NodePod:
             )
         if status.get("phase") != "Running":
             said = waiting.get("message") or waiting.get("reason") or "the kubelet has not taken it"
-            raise ConnectionError(f"its pod {self._namespace}/{self._name} is not running: {said}")
+            pod = f"{self._namespace}/{self._name}"
+            raise ConnectionError(f"its pod {pod} is not running: {said}{self._last_end}")
 
     def _why_it_ended(self, status: dict[str, Any]) -> NodetuneError:
         ended = _container_state(status).get("terminated")

@@ -82,6 +82,8 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     if not (plan and wanted):
         return []
     found = boot_loader(node).problems(wanted)
+    if not node.runs_only_slurm:
+        found += kernel_args.pod_conflicts(plan.profile)
     if desired.partition and plan.profile.cpus.asks_for_nohz_full and not node.can_stop_the_tick:
         found.append(
             "nohz_full is unsupported: this kernel was built without CONFIG_NO_HZ_FULL; "

@@ -24,6 +24,7 @@ _NO_TICKLESS = r"nohz=(off|0|no?)"
 _NO_CGROUPS = (
     r"cgroup_disable=(.*,)?cpu(set)?(,.*)?|systemd\.unified_cgroup_hierarchy=(0|no?|f|false|off)"
 )
+_NO_POD_CONTROLLER = r"cgroup_disable=(.*,)?(memory|pids)(,.*)?"
 _CHANGES_THE_MACHINE = "|".join(
     [_NO_SMT, _NO_SMT_IF_VULNERABLE, _CPU_LIMIT, _ONE_CPU, _NO_NUMA, _FAKE_NUMA]
 )
@@ -49,6 +50,12 @@ def conflicts(machine: Machine, profile: Profile, running: Sequence[str] = ()) -
 def profile_conflicts(profile: Profile) -> list[str]:
     """Return the conflicts that hold on any hardware."""
     return _refusals({word: _defeats_tuning(word, profile) for word in profile.kernel.args})
+
+
+def pod_conflicts(profile: Profile) -> list[str]:
+    """Return the conflicts on a node with a kubelet, which stays healthy and so passes a trial."""
+    why = "takes away a cgroup controller that pods need; remove it"
+    return _refusals({w: why for w in profile.kernel.args if _match(_NO_POD_CONTROLLER, w)})
 
 
 def require_no_conflicts(machine: Machine, profile: Profile) -> None:
