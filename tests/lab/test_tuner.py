@@ -26,8 +26,14 @@ IMAGE, NODE = "localhost/nodetune:lab", "/api/v1/nodes/localhost"
 BASE_LAYER = """
 cd /; programs="usr/bin/python3* usr/bin/dash usr/bin/sh usr/sbin/chroot"
 libraries=$(ldd $programs usr/lib/python3*/lib-dynload/* 2>&1 | grep -o '/[^ :]*\\.so[^ :]*')
-tar -cf /var/tmp/base.tar --exclude=dist-packages bin lib lib64 $programs usr/lib/python3* \
-    usr/lib64 $(for file in $libraries; do echo $(realpath $(dirname $file))/$(basename $file); \
+# Wheels may count on these too.
+for name in gcc_s stdc++ pthread dl rt util; do
+    libraries="$libraries $(ls /usr/lib/*/lib$name.so.?)"
+done
+# A file that is listed twice would become a hard link to itself.
+tar -cf /var/tmp/base.tar --hard-dereference --exclude=dist-packages \
+    bin lib lib64 $programs usr/lib/python3* usr/lib64 \
+    $(for file in $libraries; do echo $(realpath $(dirname $file))/$(basename $file); \
     realpath $file; done | sort -u) 2> /dev/null
 sha256sum /var/tmp/base.tar
 """
@@ -61,7 +67,7 @@ def load_image(lab, folder):
     index = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["base.tar", "own.tar"]}]
     lab.write({"/var/tmp/config.json": json.dumps(config)})
     lab.write({"/var/tmp/manifest.json": json.dumps(index)})
-    lab.run("cd /var/tmp; tar -c *.json *.tar | ctr -n k8s.io images import -; rm *.json *.tar")
+    lab.run("cd /var/tmp; tar -c *.json *.tar | ctr -n k8s.io images import - && rm *.json *.tar")
 
 
 @pytest.fixture(scope="module")
