@@ -32,7 +32,7 @@ for name in gcc_s stdc++ pthread dl rt util; do
 done
 # A file that is listed twice would become a hard link to itself.
 tar -cf /var/tmp/base.tar --hard-dereference --exclude=dist-packages \
-    bin lib lib64 $programs usr/lib/python3* usr/lib64 \
+    etc/passwd etc/group bin lib lib64 $programs usr/lib/python3* usr/lib64 \
     $(for file in $libraries; do echo $(realpath $(dirname $file))/$(basename $file); \
     realpath $file; done | sort -u) 2> /dev/null
 sha256sum /var/tmp/base.tar
