@@ -22,7 +22,8 @@ DEVICES = """
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    return boot(sockets=1, devices=tuple(DEVICES.split()))
+    # Debian's cloud kernel has no soft RoCE.
+    return boot(sockets=1, devices=tuple(DEVICES.split()), packages=("linux-image-amd64",))
 
 
 def judged(lab, check):

@@ -16,8 +16,9 @@ from nodetune.lab.tools import DEBIAN_KEYRING, Progress, install, run
 _GUEST_FILES = Path(__file__).parent / "guest"
 RELEASES = ("trixie", "bookworm")
 _KUBERNETES = "kubernetes-node 1.34.*"
+_KERNEL = "linux-image-cloud-amd64"
 _PACKAGES = (
-    "systemd-sysv,udev,dbus,linux-image-cloud-amd64,grub-pc-bin,grub2-common,openssh-server,"
+    "systemd-sysv,udev,dbus,{kernel},grub-pc-bin,grub2-common,openssh-server,"
     "python3,containerd,runc,irqbalance,iproute2,iptables,kmod,procps,sudo,busybox-static"
 )
 DISK_MIB = 4096
@@ -25,8 +26,12 @@ _INSTALL_DEADLINE_S = 1800
 
 
 def base_image(release: str, extra_packages: Sequence[str], progress: Progress) -> Path:
-    """Return the folder that holds disk.raw, and the SSH keys that go with it."""
-    packages = ",".join([_PACKAGES, *extra_packages])
+    """Return the folder that holds disk.raw, and the SSH keys that go with it.
+
+    A kernel among the extra packages replaces the default one.
+    """
+    kernel = next((name for name in extra_packages if name.startswith("linux-image-")), _KERNEL)
+    packages = ",".join([_PACKAGES.format(kernel=kernel), *extra_packages])
     name = f"lab-{_recipe_hash(release, packages)}"
     return cached(name, lambda work: _build(work, release, packages, progress))
 
