@@ -37,17 +37,19 @@ def details(lab):
 
 def test_a_translating_iommu_and_a_dead_link_fail_and_pass_once_mended(lab):
     checks = "iommu_does_not_translate_gpu_traffic rdma_ports_are_active"
+    # In a namespace, since systemd-networkd would bring the far end up.
     lab.run(
-        "ip link add near type veth peer name far; ip link set near up; "
-        "modprobe rdma_rxe; rdma link add rxe0 type rxe netdev near"
+        "ip netns add switch; ip link add near type veth peer name far netns switch; "
+        "ip link set near up; modprobe rdma_rxe; rdma link add rxe0 type rxe netdev near"
     )
+    assert "state DOWN" in lab.run("rdma link")
     groups = "$(dirname $(grep -l 0x1002 /sys/bus/pci/devices/*/vendor))"
     mode = f"for gpu in {groups}; do echo {{}} > $gpu/iommu_group/type; done"
     lab.run(mode.format("DMA"))
     (iommu, translated), (port, down) = judged(lab, checks)
     assert (iommu, "(mode DMA)" in translated) == ("fail", True)
     assert (port, "rxe0 port 1 is DOWN" in down) == ("fail", True)
-    lab.run(f"{mode.format('identity')}; ip link set far up")
+    lab.run(f"{mode.format('identity')}; ip -n switch link set far up")
     assert [status for status, _ in judged(lab, checks)] == ["pass", "pass"]
 
 
