@@ -15,6 +15,7 @@ class Options:
     gpu_pods: Literal["defer", "wait", "evict"] = "defer"
     gpu_timeout: int = 86400
     evict_unmanaged: bool = False
+    delete_emptydir_data: bool = False
     kubeconfig: Path | None = None
     context: str | None = None
     diff: bool = False  # keep each file's diff for the report
