@@ -12,6 +12,7 @@ NOHZ_FULL = "/sys/devices/system/cpu/nohz_full"
 HUGE_PAGES = "/sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages"
 
 
+@pytest.mark.needs_applied("boot_args")
 def test_no_reboot_is_pending(context, not_deferred, arguments_loaded):
     """The running kernel has the plan's arguments.
 
@@ -52,6 +53,7 @@ def test_next_boot_keeps_the_kernel_arguments(context, not_deferred, arguments_d
     assert cmdline.carries(words, arguments_due), f"the default boot entry has {found}"
 
 
+@pytest.mark.needs_applied("boot_args")
 def test_isolated_cpus_are_nohz_full(partitioned, not_deferred):
     """The kernel can stop the timer tick on the isolated CPUs.
 
@@ -70,6 +72,7 @@ def test_isolated_cpus_are_nohz_full(partitioned, not_deferred):
     assert not missing, f"the kernel has not made CPUs {missing} nohz_full"
 
 
+@pytest.mark.needs_applied("boot_args")
 def test_huge_pages_are_reserved(context, expect_none):
     """The kernel reserved as many huge pages as the profile asks for.
 

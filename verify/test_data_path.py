@@ -36,6 +36,7 @@ def judge(expect_none):
     return by
 
 
+@pytest.mark.needs_applied("boot_args")
 def test_acs_does_not_redirect_gpu_traffic(path, judge):
     """On bare metal, traffic between a GPU and a peer on its PCIe switch stays in that switch.
 
@@ -44,6 +45,7 @@ def test_acs_does_not_redirect_gpu_traffic(path, judge):
     judge(path.redirecting_ports)
 
 
+@pytest.mark.needs_applied("boot_args")
 def test_iommu_does_not_translate_gpu_traffic(path, judge):
     """On bare metal, the IOMMU is off or passes through for each GPU and RDMA NIC.
 
@@ -93,6 +95,7 @@ def test_rdma_links_have_few_errors(details, path, judge):
     judge(rdma.noisy_ports, path.ports, float(details.value("/proc/uptime").partition(" ")[0] or 0))
 
 
+@pytest.mark.needs_applied("modules")
 def test_rdma_nics_can_reach_gpu_memory(path, judge):
     """The GPU's driver offers its memory to RDMA NICs, as peer memory or through dma-buf.
 

@@ -6,9 +6,10 @@ from nodetune.knobs import schedule
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.model.changes import Forget, Reboot, Restart, flatten
+from nodetune.planning.kernel_args import after_boot
 
 
-def test_node_matches_its_plan(context, arguments_deferred, expect_none):
+def test_node_matches_its_plan(context, arguments_deferred, pytestconfig, expect_none):
     """The hardware is what the plan was made for, and `nodetune apply` has nothing to change.
 
     Fix: Bring offline CPUs back online. Otherwise run `nodetune apply` with the node's profile.
@@ -17,11 +18,14 @@ def test_node_matches_its_plan(context, arguments_deferred, expect_none):
     if stored is None:
         pytest.skip("the node has no plan")
     assert stored.fingerprint, "the node has not yet made a plan for its own hardware"
-    expect_none(_hardware_changes(stored, context.node.machine))
+    machine, pending = context.node.machine, pytestconfig.nodetune_pending
+    if "boot_args" in pending:  # such as nosmt, which the plan already allows for
+        machine = after_boot(machine, stored.profile)
+    expect_none(_hardware_changes(stored, machine))
     # Under another profile than its own, the node differs by design.
     if stored.profile == context.plan.profile:
         left_out = ("boot_args", "first_boot") if arguments_deferred else ()
-        expect_none(_drift(context.node, context.plan, left_out))
+        expect_none(_drift(context.node, context.plan, {*left_out, *pending}))
 
 
 def _hardware_changes(plan, machine):
@@ -38,7 +42,10 @@ def _hardware_changes(plan, machine):
 
 def _drift(node, plan, left_out):
     desired = DesiredState(plan, switched_off=node.switched_off)
-    for step in schedule(node, desired, only=lambda knob: knob.name not in left_out):
+    # Knobs that need the same reload share it, so leaving one out would hand it to the next.
+    for step in schedule(node, desired):
+        if step.knob.name in left_out:
+            continue
         yield from [step.error] if step.error else step.knob.problems(node, desired)
         for change in flatten(step.now + step.later):
             if _is_drift(node, change):

@@ -27,6 +27,7 @@ def intruders(partitioned):
     return found
 
 
+@pytest.mark.needs_applied("workqueues")
 def test_workqueues_are_on_housekeeping_cpus(partitioned):
     """Unbound kernel work stays off the isolated CPUs.
 
@@ -38,6 +39,7 @@ def test_workqueues_are_on_housekeeping_cpus(partitioned):
     assert cpus <= due, f"unbound work may run on CPUs {cpus}, not only on {due}"
 
 
+@pytest.mark.needs_applied("sysctls")
 def test_sysctls_match_the_plan(context, expect_none, say):
     """The kernel has the plan's sysctls. Those of a feature that it lacks are named, and pass.
 
@@ -51,6 +53,7 @@ def test_sysctls_match_the_plan(context, expect_none, say):
     say(f"this kernel has no {', '.join(absent)}" if absent else "")
 
 
+@pytest.mark.needs_applied("power")
 def test_power_settings_match_the_plan(context, expect_none):
     """The frequency governor and the wake latency are the profile's.
 
@@ -71,6 +74,7 @@ def test_power_settings_match_the_plan(context, expect_none):
     expect_none(_differences(context, due))
 
 
+@pytest.mark.needs_applied("slices")
 def test_host_slices_are_on_housekeeping_cpus(partitioned, expect_none):
     """systemd confines every host slice to the housekeeping CPUs, the main ones at their weight.
 
@@ -89,6 +93,7 @@ def test_host_slices_are_on_housekeeping_cpus(partitioned, expect_none):
     expect_none(_differences(partitioned, due))
 
 
+@pytest.mark.needs_applied("slices")
 def test_slurm_jobs_keep_their_cpus(partitioned, expect_none):
     """The slices and the scope that hold Slurm's jobs have every isolated CPU.
 
@@ -109,6 +114,7 @@ def test_slurm_jobs_keep_their_cpus(partitioned, expect_none):
     )
 
 
+@pytest.mark.needs_applied("slices", "unconfined_units")
 def test_no_host_process_can_run_on_isolated_cpus(intruders, expect_none):
     """No thread outside pods and the kernel is allowed on an isolated CPU.
 
@@ -117,6 +123,7 @@ def test_no_host_process_can_run_on_isolated_cpus(intruders, expect_none):
     expect_none(_named(task) for task in intruders)
 
 
+@pytest.mark.needs_applied("slices", "unconfined_units")
 def test_no_realtime_host_task_can_run_on_isolated_cpus(intruders, expect_none):
     """No real-time host thread, which would outrank every pod, is allowed on an isolated CPU.
 

@@ -1,11 +1,14 @@
 """Where device interrupts may land."""
 
+import pytest
+
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.service import Service
 
 IRQBALANCE = "irqbalance.service"
 
 
+@pytest.mark.needs_applied("irqs", "irqbalance")
 def test_irqs_are_on_housekeeping_cpus(
     partitioned, unmovable_irqs, irqs_left_alone, expect_none, say
 ):
@@ -32,6 +35,7 @@ def test_irqs_are_on_housekeeping_cpus(
     say(f"{len(unmovable_irqs)} of {len(node.machine.irqs)} are unmovable{left}")
 
 
+@pytest.mark.needs_applied("irqs")
 def test_new_irqs_go_to_housekeeping_cpus(partitioned):
     """The default IRQ mask has no isolated CPU in it.
 
@@ -42,6 +46,7 @@ def test_new_irqs_go_to_housekeeping_cpus(partitioned):
     assert not stray, f"default_smp_affinity includes the isolated CPUs {stray}"
 
 
+@pytest.mark.needs_applied("irqbalance")
 def test_irqbalance_bans_the_isolated_cpus(partitioned):
     """irqbalance's file and its running process both ban the isolated CPUs.
 

@@ -1,5 +1,7 @@
 """The kubelet hands out CPUs as planned."""
 
+import pytest
+
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 
@@ -13,6 +15,7 @@ def test_kubelet_is_healthy(context):
     assert not error, f"the kubelet does not answer: {error}"
 
 
+@pytest.mark.needs_applied("kubelet", "containerd", "memlock")
 def test_no_setting_was_left_out(context, expect_none, say):
     """The kubelet and the runtime last started with all that the plan has for them.
 
@@ -22,6 +25,7 @@ def test_no_setting_was_left_out(context, expect_none, say):
     say("; ".join(context.node.start_notes(paths.start_error)))
 
 
+@pytest.mark.needs_applied("kubelet")
 def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
     """The kubelet gives Guaranteed pods exclusive CPUs, by its checkpoint, files and flags.
 
@@ -47,6 +51,7 @@ def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
     expect_none([*wrong, *(f"the kubelet lacks the policy option {name}" for name in lacking)])
 
 
+@pytest.mark.needs_applied("kubelet")
 def test_kubelet_checkpoint_fits_its_settings(partitioned):
     """The kubelet would start again on its CPU manager checkpoint.
 

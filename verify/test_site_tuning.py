@@ -19,6 +19,7 @@ SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h"
 DURATION_PART = r"([0-9]*\.?[0-9]+)(ns|us|µs|ms|s|m|h)"
 
 
+@pytest.mark.needs_applied("sysfs")
 def test_sysfs_settings_match_the_plan(context, expect_none):
     """Each file in the profile's kernel.sysfs has its value.
 
@@ -36,6 +37,7 @@ def test_sysfs_settings_match_the_plan(context, expect_none):
     )
 
 
+@pytest.mark.needs_applied("modules")
 def test_kernel_modules_are_loaded(context, expect_none):
     """Each of the profile's kernel.modules is loaded, or built into the kernel.
 
@@ -52,6 +54,7 @@ def test_kernel_modules_are_loaded(context, expect_none):
     )
 
 
+@pytest.mark.needs_applied("kubelet")
 def test_kubelet_config_matches_the_plan(context, expect_none, say):
     """The kubelet has the profile's kubelet.config, by its /configz or else by its files.
 
@@ -74,6 +77,7 @@ def test_kubelet_config_matches_the_plan(context, expect_none, say):
     say(f"by its {source}")
 
 
+@pytest.mark.needs_applied("gpu_persistence")
 def test_gpu_persistence_mode_matches_the_plan(context, expect_none):
     """nvidia-smi gives each GPU the profile's gpu.persistence_mode.
 
@@ -92,6 +96,7 @@ def test_gpu_persistence_mode_matches_the_plan(context, expect_none):
     )
 
 
+@pytest.mark.needs_applied("memlock", "containerd")
 def test_runtime_has_the_memlock_limit(host, context):
     """The running container runtime, whose limits containers inherit, has containers.memlock.
 
@@ -108,6 +113,7 @@ def test_runtime_has_the_memlock_limit(host, context):
     assert soft == hard == due, f"{unit} may lock {soft} bytes (at most {hard}), not {due}"
 
 
+@pytest.mark.needs_applied("unconfined_units", "slices")
 def test_unconfined_units_may_use_every_cpu(host, partitioned, expect_none, say):
     """Each running unit in host.unconfined_units has every online CPU in its cpuset.
 

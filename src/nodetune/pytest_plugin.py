@@ -66,7 +66,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: Any) -> None:
     config.addinivalue_line("markers", "workload: a nodetune check of tenants' pods, not the node")
-    config.nodetune_contexts, config.nodetune_profile = {}, None
+    config.addinivalue_line(
+        "markers",
+        "needs_applied(*knobs): a rollout leaves the check out while these have pending changes",
+    )
+    config.nodetune_contexts, config.nodetune_profile, config.nodetune_pending = {}, None, ()
     _accept_kubernetes_hosts(config)
     if path := config.option.nodetune_profile:
         from nodetune import profiles

@@ -27,11 +27,13 @@ from testinfra.backend.base import BaseBackend, CommandResult
 from nodetune import profiles
 from nodetune.checking.calls import Call
 from nodetune.errors import NodetuneError, Unreachable
+from nodetune.knobs import TUNING_ORDER
 from nodetune.model.profile import Profile
 from nodetune.resources import shipped
 
 _SHELL = "nodetune.node.probes.shell:run"
 _LONGEST_DETAIL = 2000
+_KNOBS = {knob.name for knob in TUNING_ORDER}
 testinfra.backend.BACKENDS["nodetune"] = f"{__name__}.RelayBackend"
 
 _ids: dict[pytest.Item, str] = {}
@@ -76,12 +78,25 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         name = re.sub(r"\[nodetune://node\]|nodetune://node-|-nodetune://node", "", item.name)
         _ids[item] = name.removeprefix("test_")
+        if unknown := _knobs_needed(item) - _KNOBS:
+            raise pytest.UsageError(
+                f"{item.nodeid}: needs_applied names {', '.join(sorted(unknown))}; "
+                f"the knobs are {', '.join(sorted(_KNOBS))}"
+            )
     uses = Counter(_ids.values())
     if config.rootpath != shipped("verify"):
         for path in shipped("verify").glob("test_*.py"):
             uses.update(re.findall(r"(?m)^def test_(\w+)", path.read_text(encoding="utf-8")))
     for item, name in _ids.items():
         _ids[item] = name if uses[name] == 1 else item.nodeid.removesuffix(item.name) + name
+
+
+def _knobs_needed(item: pytest.Item) -> set[str]:
+    """Return the knobs that must have no pending change, if the check is to be judged."""
+    if markers := list(item.iter_markers("needs_applied")):
+        return {str(knob) for marker in markers for knob in marker.args}
+    # A site's check that asks for the plan may hold the node against any part of it.
+    return _KNOBS if "tuned_node" in getattr(item, "fixturenames", ()) else set()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -162,7 +177,9 @@ def _judge(session: pytest.Session) -> None:
     config.nodetune_profile = _request["profile"] and Profile.from_stored(_request["profile"])
     config.pluginmanager.unregister(name="terminalreporter")
     signal.signal(signal.SIGALRM, lambda *_: _time_out())
+    pending = config.nodetune_pending = _request["pending"]
     items = session.items if _request["host"] else []
+    items = [item for item in items if _knobs_needed(item).isdisjoint(pending)]
     for item, following in zip(items, [*items[1:], None], strict=False):
         _result.update(status="", detail="it gave no verdict")
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)

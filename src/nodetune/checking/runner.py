@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ _EXIT_PATIENCE_S = 2
 _COLLECTION_S = 60
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
 _HOSTS = "--hosts=nodetune://node"
+_GPU_ACCESS = ("-k", "pods_still_reach_their_gpus")
 _SITE_FAILED = {"id": "site_checks_ran_to_the_end", "scope": "node", "status": "fail"}
 _forks = threading.BoundedSemaphore(MOST_FORKS)
 
@@ -63,8 +64,15 @@ def verify(
     site: SiteChecks | None = None,
     on_activity: Callable[[str], None] = lambda activity: None,
     on_check: Callable[[Check], None] = lambda check: None,
+    *,
+    pending: Collection[str] = (),
+    gpu_access: bool = False,
 ) -> dict[str, Any]:
-    """Run the suite with these pytest options. Returns its "checks" and "measurements"."""
+    """Run the suite with these pytest options. Returns its "checks" and "measurements".
+
+    `pending` names the knobs whose changes are known to wait. The checks that need one of them
+    are left out. `gpu_access` adds the GPU access probe to options that leave it out.
+    """
 
     def connection(call: Call) -> Any:
         on_activity(call.activity)
@@ -86,10 +94,13 @@ def verify(
         checks.append(check)
         on_check(check)
 
-    job = (remote.name, profile, remote.timeout_s, answer, keep)
+    job = (remote.name, profile, remote.timeout_s, answer, keep, pending)
     with _forks:
         measurements = suite.run(*job)
-        if site and measurements:  # there are none where the node could not be examined
+        examined = bool(measurements)
+        if gpu_access and examined:
+            _suite(shipped("verify"), _HOSTS, "--assert=plain", *_GPU_ACCESS).run(*job)
+        if site and examined:
             try:
                 site.suite().run(*job)
             except NodetuneError as error:
@@ -159,6 +170,7 @@ class _Suite:
         timeout_s: float = 0,
         answer: _Answer | None = None,
         on_check: Callable[[Check], None] = lambda check: None,
+        pending: Collection[str] = (),
     ) -> dict[str, Any]:
         """Check a host in a fork, and return its measurements. With no host, run no check."""
         ours, theirs = socket.socketpair()
@@ -168,7 +180,8 @@ class _Suite:
         with ours, theirs, ended, ours.makefile("rw") as channel:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
             theirs.close()
-            _send(channel, host=host, profile=profile and asdict(profile), timeout_s=timeout_s)
+            stored = profile and asdict(profile)
+            _send(channel, host=host, profile=stored, timeout_s=timeout_s, pending=list(pending))
             result = _serve(answer, channel, on_check)
         if result is None:
             # A process that exits closes its sockets a moment before it can be waited for.
