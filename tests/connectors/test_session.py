@@ -24,6 +24,7 @@ class StandInRoute:
 
     def __init__(self, root, source=SOURCE):
         self.root, self.source, self.servers, self.streams = root, source, [], []
+        self.pod_uid = "uid-1"
         self.start_server()
 
     def start_server(self):
@@ -112,6 +113,24 @@ def test_a_restart_between_commands_loses_none(start):
     route.servers[0].kill()
     route.servers[0].wait()
     assert session.run("echo back").stdout == b"back\n"
+
+
+def test_the_node_knows_each_pod_of_the_run_before_a_command_runs(start):
+    session, route = start()
+
+    def known():
+        return session.run(f"cat {route.folder}/pod-uid").stdout
+
+    assert known() == b"uid-1\n"
+    session.drop()
+    assert known() == b"uid-1\n"
+    route.pod_uid = "uid-2"
+    session.drop()
+    assert known() == b"uid-1\nuid-2\n"
+    route.start_server()
+    route.servers[0].kill()
+    route.servers[0].wait()
+    assert known() == b"uid-2\n"
 
 
 def test_a_daemon_does_not_hold_up_its_command(start, tmp_path):

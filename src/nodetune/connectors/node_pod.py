@@ -17,12 +17,12 @@ from nodetune.connectors import CONTEXT_VARIABLE
 from nodetune.connectors.session import RELAY
 from nodetune.errors import InputError, NodetuneError
 from nodetune.kube.exec_stream import ExecStream
-from nodetune.model.pod import CONNECTOR_POD
 from nodetune.node.session import UNIT_PREFIX
 from nodetune.packing import NODE_PYTHON
 
 IMAGE, NAMESPACE = "busybox:1.37", "kube-system"
 _LABEL = "nodetune.io/connector"
+_POD_PREFIX = "nodetune-connector-"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _ENDED = ("Succeeded", "Failed")
 _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -72,6 +72,7 @@ class NodePod:
         self._namespace = _namespace(namespace)
         self._pods = f"/api/v1/namespaces/{self._namespace}/pods"
         self._name = ""  # of our pod
+        self.pod_uid = ""
         self._has_run = False  # whether one of our pods has
         self._last_end = ""  # why the one before ended, as the end of a message
 
@@ -126,7 +127,10 @@ class NodePod:
 
     def _status(self) -> dict[str, Any] | None:
         pod = self._name and self._call("GET", f"{self._pods}/{self._name}", absent_ok=True)
-        return dict(pod["status"]) if pod else None
+        if not pod:
+            return None
+        self.pod_uid = pod["metadata"]["uid"]
+        return dict(pod["status"])
 
     def _require_running(self, status: dict[str, Any]) -> None:
         waiting = _container_state(status).get("waiting", {})
@@ -156,7 +160,7 @@ class NodePod:
         if self._name:
             self._remove(self._name)
         # Named first, since a request can take effect although its answer is lost.
-        self._name = f"{CONNECTOR_POD}{secrets.token_hex(5)}"
+        self._name = f"{_POD_PREFIX}{secrets.token_hex(5)}"
         text = rendering.render(
             "cluster/connector-pod.yaml",
             name=self._name,

@@ -34,6 +34,9 @@ class ProcessStream:
 class OwnNode:
     """A route for a session."""
 
+    def __init__(self) -> None:
+        self.pod_uid = os.environ.get("POD_UID", "")  # from the downward API
+
     def open(self, session: str) -> ProcessStream:
         return ProcessStream(RELAY)
 

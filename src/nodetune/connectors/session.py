@@ -40,6 +40,8 @@ class Stream(Protocol):
 class Route(Protocol):
     """A way to start relays on one node."""
 
+    pod_uid: str  # of the pod that the last relay was started in
+
     def open(self, session: str) -> Stream:
         """Start a relay. Raise OSError where a later try may work, and else NodetuneError."""
 
@@ -132,7 +134,8 @@ class Session:
                 with self._dropping_on_failure():
                     self._stream = self._route.open(self._name)
                     self._stream.send(json.dumps(self._relay_program()).encode() + b"\n")
-                    self._instance, self.obstacle = self._ask({})["instance"], ""
+                    greeting = self._ask({"pod_uid": self._route.pod_uid})
+                    self._instance, self.obstacle = greeting["instance"], ""
             except OSError as error:
                 self.obstacle = str(error)
                 if time.monotonic() >= deadline:

@@ -25,6 +25,8 @@ from collections.abc import Callable
 from typing import IO, Any
 
 UNIT_PREFIX = "nodetune-session-"
+# In the session's folder: the run's own pods, one UID a line. They are not the node's work.
+POD_UIDS = "pod-uid"
 # How long the server waits for a silent controller, once no command runs.
 GRACE_S = 120
 # The longest that an answer takes, and that a live controller stays silent.
@@ -87,6 +89,7 @@ class Server:
         self._folder = folder
         self._instance = os.urandom(8).hex()  # tells a controller that its jobs are still here
         self._jobs: dict[int, Job] = {}
+        self._pod_uids: set[str] = set()
         self._streams = 0
         self._heard_at = self._busy_at = time.monotonic()
         self._ended = False
@@ -141,6 +144,8 @@ class Server:
         with self._changed:
             self._heard_at = time.monotonic()
             self._ended |= request.get("end", False)
+            if request.get("pod_uid"):
+                self._record_pod(request["pod_uid"])
             if "command" in request and number not in self._jobs:
                 self._jobs = {n: job for n, job in self._jobs.items() if job.is_alive()}
                 self._jobs[number] = Job(request, self._folder)
@@ -150,6 +155,12 @@ class Server:
             return {"instance": self._instance}
         job.join(POLL_S)
         return job.result
+
+    def _record_pod(self, uid: str) -> None:
+        if uid not in self._pod_uids:
+            with open(f"{self._folder}/{POD_UIDS}", "a") as file:
+                file.write(f"{uid}\n")
+            self._pod_uids.add(uid)
 
 
 def relay(source: str, name: str) -> None:
