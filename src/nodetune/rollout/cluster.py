@@ -1,4 +1,4 @@
-"""Reads, cordons and labels Nodes, and evicts their pods, through the API server."""
+"""Reads and cordons Nodes, and evicts their pods, through the API server."""
 
 import json
 import re
@@ -24,6 +24,11 @@ from nodetune.rollout.pods import PodInfo
 
 # On a Node from its cordon until it has passed its checks, so that a later run can finish.
 ANNOTATION = "nodetune.io/rollout"
+# A drained Node is empty, so Karpenter or the Cluster Autoscaler would delete it.
+_KEEP_NODE = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled": "true",
+}
 _CORDON_ATTEMPTS = 5
 _POD_LISTS_AT_ONCE = 32
 
@@ -62,6 +67,10 @@ class ClusterNode:
         return dict(self.raw["metadata"].get("labels", {}))
 
     @property
+    def annotations(self) -> Mapping[str, str]:
+        return dict(self.raw["metadata"].get("annotations", {}))
+
+    @property
     def unschedulable(self) -> bool:
         return bool(self.raw.get("spec", {}).get("unschedulable"))
 
@@ -75,11 +84,11 @@ class ClusterNode:
     @property
     def in_rollout(self) -> bool:
         """Whether it has a rollout's annotation, even one that cannot be read."""
-        return ANNOTATION in self.raw["metadata"].get("annotations", {})
+        return ANNOTATION in self.annotations
 
     @property
     def rollout(self) -> dict[str, Any] | None:
-        text = self.raw["metadata"].get("annotations", {}).get(ANNOTATION)
+        text = self.annotations.get(ANNOTATION)
         return None if text is None else documents.load(text, f"{ANNOTATION} on {self.name}")
 
     @property
@@ -132,51 +141,54 @@ class Cluster:
         return [pod for pod in running if pod.has_gpu or not pod.name.startswith(CONNECTOR_POD)]
 
     def cordon(self, name: str) -> None:
+        """Close the Node to new pods, and keep autoscalers from deleting it."""
         with kube.asking(f"cordon {name}"):
             for attempts_left in reversed(range(_CORDON_ATTEMPTS)):
                 node = self.node(name)
-                record = node.rollout or {"uncordon": not node.unschedulable, "gpus": node.gpus}
-                note = json.dumps({"version": documents.VERSION, **record})
+                annotations = {**_KEEP_NODE, ANNOTATION: _cordon_record(node)}
                 # Unless the Node is as we read it, we could take someone's cordon for our own.
-                version = {"resourceVersion": node.raw["metadata"]["resourceVersion"]}
+                version = node.raw["metadata"]["resourceVersion"]
+                metadata = {"resourceVersion": version, "annotations": annotations}
                 try:
-                    self._patch(name, version, note, {"unschedulable": True})
+                    self._patch(name, metadata, {"unschedulable": True})
                     return
                 except ApiError as error:
                     if error.status.code != kube.CONFLICT or not attempts_left:
                         raise
 
     def uncordon(self, name: str) -> None:
-        """Uncordon the Node, if the cordon was ours."""
+        """Undo what `cordon` changed. A cordon or an annotation that was there before it stays."""
         if record := self.node(name).rollout:
+            annotations = {**record.get("annotations_before", {}), ANNOTATION: None}
+            spec = {"unschedulable": None} if record["uncordon"] else {}
             with kube.asking(f"uncordon {name}"):
-                self._patch(name, {}, None, {"unschedulable": None} if record["uncordon"] else {})
-
-    def label(self, name: str, key: str, value: str | None) -> None:
-        """Set a Node's label, or with None remove it."""
-        with kube.asking(f"label {name}"):
-            patch = {"metadata": {"labels": {key: value}}}
-            self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
+                self._patch(name, {"annotations": annotations}, spec)
 
     def remove_taint(self, name: str, key: str) -> None:
         node = self.node(name)
         # The list is replaced whole, so the patch must fail if another taint has come since.
-        patch = {
-            "metadata": {"resourceVersion": node.raw["metadata"]["resourceVersion"]},
-            "spec": {"taints": [taint for taint in node.taints if taint["key"] != key]},
-        }
+        metadata = {"resourceVersion": node.raw["metadata"]["resourceVersion"]}
+        others = [taint for taint in node.taints if taint["key"] != key]
         with kube.asking(f"remove the taint {key} from {name}"):
-            self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
+            self._patch(name, metadata, {"taints": others})
 
     def evict(self, pod: PodInfo) -> str | None:
         """Evict a pod. Return why that was refused, where a later try may succeed."""
         return kube.evict(self._client, pod.namespace, pod.name, pod.uid)
 
-    def _patch(
-        self, name: str, metadata: dict[str, str], note: str | None, spec: dict[str, Any]
-    ) -> None:
-        patch = {"metadata": {**metadata, "annotations": {ANNOTATION: note}}, "spec": spec}
+    def _patch(self, name: str, metadata: dict[str, Any], spec: dict[str, Any]) -> None:
+        patch = {"metadata": metadata, "spec": spec}
         self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
+
+
+def _cordon_record(node: ClusterNode) -> str:
+    """Return what the Node was like before its cordon, which an earlier run may have made."""
+    record = node.rollout or {"uncordon": not node.unschedulable, "gpus": node.gpus}
+    before = record.setdefault("annotations_before", {})
+    for key, value in _KEEP_NODE.items():
+        if node.annotations.get(key) != value:
+            before[key] = node.annotations.get(key)
+    return json.dumps({"version": documents.VERSION, **record})
 
 
 def _without_large_fields(node: Node) -> Node:

@@ -1,0 +1,68 @@
+"""What a cordon writes on a Node. tests/lab has it against a real API server."""
+
+import json
+
+import pytest
+from lightkube.resources.core_v1 import Node
+
+from nodetune import kube
+from nodetune.rollout.cluster import ANNOTATION, Cluster
+
+KARPENTER = "karpenter.sh/do-not-disrupt"
+AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+
+
+class StandInClient:
+    """Holds one Node, and patches it as RFC 7386 says."""
+
+    def __init__(self):
+        self.annotations, self.patches = {}, []
+        metadata = {"name": "a", "resourceVersion": "1", "annotations": self.annotations}
+        self.node = {"metadata": metadata, "spec": {}}
+
+    def get(self, kind, name):
+        return Node.from_dict(json.loads(json.dumps(self.node)))
+
+    def patch(self, kind, name, patch, patch_type):
+        self.patches.append(patch)
+        merge_patch(self.node, patch)
+
+
+def merge_patch(target, patch):
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            merge_patch(target.setdefault(key, {}), value)
+        else:
+            target[key] = value
+
+
+@pytest.fixture
+def client(monkeypatch):
+    client = StandInClient()
+    monkeypatch.setattr(kube, "connect", lambda kubeconfig, context: client)
+    return client
+
+
+@pytest.mark.parametrize("theirs", [{}, {KARPENTER: "true"}, {AUTOSCALER: "false"}], ids=str)
+def test_autoscalers_keep_a_cordoned_node_and_get_their_own_annotations_back(client, theirs):
+    client.annotations.update(theirs)
+    Cluster(None, None).cordon("a")
+    assert (client.annotations[KARPENTER], client.annotations[AUTOSCALER]) == ("true", "true")
+    assert len(client.patches) == 1
+    Cluster(None, None).cordon("a")
+    Cluster(None, None).uncordon("a")
+    assert (client.annotations, client.node["spec"]) == (theirs, {})
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_cordon_whose_record_names_no_annotations_is_lifted(client, resumed):
+    record = {"version": 1, "uncordon": True, "gpus": {}}
+    client.annotations.update({ANNOTATION: json.dumps(record), KARPENTER: "true"})
+    client.node["spec"]["unschedulable"] = True
+    if resumed:
+        Cluster(None, None).cordon("a")
+        assert client.annotations[AUTOSCALER] == "true"
+    Cluster(None, None).uncordon("a")
+    assert (client.annotations, client.node["spec"]) == ({KARPENTER: "true"}, {})
