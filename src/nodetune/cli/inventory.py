@@ -9,6 +9,7 @@ from click.core import ParameterSource
 from nodetune import ansible_inventory
 from nodetune.cli import shared
 from nodetune.errors import InputError
+from nodetune.model.node_labels import CONTROL_PLANE_LABEL, is_unasked_control_plane
 from nodetune.report.groups import first
 
 
@@ -20,7 +21,7 @@ from nodetune.report.groups import first
 @click.option("--user", metavar="NAME", help="The SSH user.")
 @shared.file_option("--ansible", help="Convert this Ansible inventory instead.")
 def inventory(ansible: Path | None, **options: Any) -> None:
-    """Print a pyinfra inventory, of a cluster's Linux nodes or from Ansible's."""
+    """Print a pyinfra inventory, of a cluster's Linux workers or from Ansible's."""
     if ansible is None:
         _from_cluster(**options)
         return
@@ -40,15 +41,24 @@ def _from_cluster(
     from nodetune.rollout.cluster import Cluster
 
     groups: dict[str, list[str]] = {"gpu_nodes": [], "cpu_nodes": []}
+    control_plane = []
     for cluster_node in Cluster(kubeconfig, context).nodes(selector):
         if cluster_node.identity.get("operatingSystem") == "windows":
+            continue
+        if is_unasked_control_plane(cluster_node.labels, selector):
+            control_plane.append(cluster_node.name)
             continue
         if address not in cluster_node.addresses:
             raise InputError(f"the Node {cluster_node.name} has no {address}", hint="see --address")
         data = {"ssh_hostname": cluster_node.addresses[address], "_sudo": True}
         entry = (cluster_node.name, data | ({"ssh_user": user} if user else {}))
         groups["gpu_nodes" if cluster_node.gpus else "cpu_nodes"].append(f"    {entry!r},\n")
+    if control_plane:
+        shared.progress(
+            f"Left out the control plane: {first(control_plane, most=5)}. "
+            f"To list it, pass --selector {CONTROL_PLANE_LABEL}"
+        )
     if not any(groups.values()):
         selected = f" with {selector}" if selector else ""
-        raise InputError(f"the cluster has no Linux node{selected}")
+        raise InputError(f"the cluster has no Linux worker{selected}")
     click.echo("\n".join(f"{name} = [\n{''.join(rows)}]" for name, rows in groups.items() if rows))

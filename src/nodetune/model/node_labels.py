@@ -1,6 +1,30 @@
-"""The labels and the taint by which the tuner's DaemonSet is told what to do with a Node."""
+"""The labels and the taint that tell nodetune what to do with a Node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
 
 PROFILE_LABEL = "nodetune.io/profile"
-# The tuner's own, which keeps its pod on the Node until a rollback is complete.
+# The value of that label which orders the tuner to roll the node back.
+NO_PROFILE = "none"
 MANAGED_LABEL = "nodetune.io/managed"
 STARTUP_TAINT = "nodetune.io/starting"
+
+CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
+# Older clusters say `master`, and k3s and RKE2 can run etcd on Nodes of its own.
+_CONTROL_PLANE_LABELS = {
+    CONTROL_PLANE_LABEL,
+    "node-role.kubernetes.io/master",
+    "node-role.kubernetes.io/etcd",
+}
+
+
+def is_unasked_control_plane(labels: Mapping[str, str], selector: str) -> bool:
+    """Return whether a Node is of the control plane, and the selector asks for no role of it.
+
+    A rollout knows nothing of etcd's quorum, so such a Node belongs in no inventory.
+    `key!=value` does not ask for the role.
+    """
+    roles = _CONTROL_PLANE_LABELS.intersection(labels)
+    asked = {term.partition("=")[0].strip() for term in selector.split(",")}
+    return bool(roles) and roles.isdisjoint(asked)
