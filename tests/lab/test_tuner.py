@@ -17,7 +17,7 @@ import yaml
 
 from nodetune.lab import tools
 from nodetune.model import paths
-from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL, STARTUP_TAINT
+from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import FINGERPRINT, manifest
 
@@ -114,12 +114,15 @@ def test_no_user_pod_runs_before_the_agent_has_attached(lab, plane):
     assert not plane.call("GET", NODE)["spec"].get("taints")
 
 
-def test_removing_the_label_rolls_the_node_back_and_then_removes_the_pod(lab, plane):
+def test_the_value_none_rolls_the_node_back_once_its_work_has_gone(lab, plane):
+    plane.call("PATCH", NODE, {"metadata": {"labels": {PROFILE_LABEL: "none"}}})
+    lab.wait_for("grep -q 'pending: restart kubelet' /var/log/pods/nodetune*/*/*", 300)
+    assert '"policyName":"static"' in lab.run("cat /var/lib/kubelet/cpu_manager_state")
     plane.call("DELETE", "/api/v1/namespaces/default/pods/batch")
-    eventually(lambda: "batch" not in pods(plane))
+    # Sooner than the 5 minutes after which it would try again in any case.
+    lab.wait_for(f"test ! -e {paths.PROGRAM}", 240)
     plane.call("PATCH", NODE, {"metadata": {"labels": {PROFILE_LABEL: None}}})
-    eventually(lambda: pods(plane) == [], 400)
-    assert MANAGED_LABEL not in plane.call("GET", NODE)["metadata"]["labels"]
+    eventually(lambda: pods(plane) == [])
     assert "nodetune" not in lab.run(FINGERPRINT)
 
 

@@ -5,8 +5,7 @@ import yaml
 
 from nodetune.cluster import manifests
 from nodetune.errors import InputError, NodetuneError
-from nodetune.model.changes import Reboot
-from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL, STARTUP_TAINT
+from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT
 from nodetune.report.outcome import Outcome
 from nodetune.rollout.cluster import ClusterNode
 from nodetune.rollout.pods import PodInfo
@@ -21,7 +20,6 @@ class StandInCluster:
         self.tuner = Tuner(self, "a", folder, self.converge, lambda: self.attached, print)
 
     def converge(self, wanted):
-        assert MANAGED_LABEL in self.labels
         self.runs.append(wanted)
         return self.outcome
 
@@ -31,9 +29,6 @@ class StandInCluster:
 
     def list_pods(self, name):
         return self.pods
-
-    def label(self, name, key, value):
-        self.labels = {k: v for k, v in {**self.labels, key: value}.items() if v is not None}
 
     def remove_taint(self, name, key):
         self.taints.remove(key)
@@ -80,13 +75,28 @@ def test_an_edited_profile_is_applied_and_a_bad_one_changes_nothing(cluster, tmp
     assert [run.profile.cpus.housekeeping_cores for run in cluster.runs] == [2, 3]
 
 
-@pytest.mark.parametrize("pending", [[], [Reboot("arguments")]], ids=["complete", "pending"])
-def test_without_its_label_a_node_is_rolled_back_and_kept_until_that_is_done(cluster, pending):
+def test_a_mistyped_label_changes_nothing(cluster):
     cluster.tuner.reconcile()
-    cluster.label("a", PROFILE_LABEL, None)
-    cluster.outcome = Outcome(pending=pending)
+    cluster.labels = {"nodetune.io/profil": "training"}
     cluster.tuner.reconcile()
-    assert (cluster.runs[-1].profile, MANAGED_LABEL in cluster.labels) == (None, bool(pending))
+    assert len(cluster.runs) == 1
+
+
+def test_the_value_none_rolls_a_node_back_unless_a_profile_has_that_name(cluster, tmp_path):
+    cluster.labels = {PROFILE_LABEL: "none"}
+    (tmp_path / "none.toml").touch()
+    with pytest.raises(NodetuneError, match="rename that profile"):
+        cluster.tuner.reconcile()
+    (tmp_path / "none.toml").unlink()
+    cluster.tuner.reconcile()
+    assert [run.profile for run in cluster.runs] == [None]
+
+
+def test_the_pod_runs_on_the_nodes_that_have_the_label():
+    *_, daemons = yaml.safe_load_all(manifests.tuner("i", "n", []))
+    [required] = daemons["spec"]["template"]["spec"]["affinity"]["nodeAffinity"].values()
+    has_label = {"key": PROFILE_LABEL, "operator": "Exists"}
+    assert required["nodeSelectorTerms"] == [{"matchExpressions": [has_label]}]
 
 
 def test_a_node_that_was_never_labelled_is_left_alone(cluster):

@@ -8,7 +8,7 @@ from pathlib import Path
 from nodetune import profiles
 from nodetune.deploy import interrupt
 from nodetune.errors import NodetuneError
-from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL, STARTUP_TAINT
+from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL, STARTUP_TAINT
 from nodetune.model.profile import Profile
 from nodetune.report.outcome import Outcome
 from nodetune.rollout.cluster import Cluster, ClusterNode
@@ -46,23 +46,27 @@ class Tuner:
 
     def reconcile(self) -> None:
         node = self.cluster.node(self.name)
-        chosen, managed = node.labels.get(PROFILE_LABEL), MANAGED_LABEL in node.labels
-        if chosen is None and not managed:
+        chosen = node.labels.get(PROFILE_LABEL)
+        # A label goes missing by a slip of the hand, so that is no order to roll back.
+        if chosen is None:
             return
-        if not managed:
-            # First, so that the pod outlasts the profile's label and can roll the node back.
-            self.cluster.label(self.name, MANAGED_LABEL, "true")
-        wanted = Wanted(None if chosen is None else self._profile(chosen), self._is_drained(node))
+        wanted = Wanted(self._profile(chosen), self._is_drained(node))
         outcome = self._outcome_of(wanted, tainted=node.has_taint(STARTUP_TAINT))
         if outcome.failure:
             return
         if node.has_taint(STARTUP_TAINT):
             self._lift_taint(wanted)
-        if wanted.profile is None and not outcome.pending:
-            self.cluster.label(self.name, MANAGED_LABEL, None)
 
-    def _profile(self, name: str) -> Profile:
+    def _profile(self, name: str) -> Profile | None:
+        """Return the profile that the label's value names, or None if it orders a rollback."""
         file = self.folder / f"{name}.toml"
+        if name == NO_PROFILE:
+            if file.exists():
+                raise NodetuneError(
+                    f"the label {PROFILE_LABEL}={name} orders a rollback, "
+                    f"but the ConfigMap has a {file.name}; rename that profile"
+                )
+            return None
         try:
             return profiles.merge([profiles.read_file(file if file.exists() else Path(name))])
         except NodetuneError as error:
