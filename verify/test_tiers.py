@@ -22,6 +22,7 @@ def test_agent_is_running(tiered):
     assert not tiered.audit["agent_frozen"], f"{paths.AGENT_UNIT} is frozen"
 
 
+@pytest.mark.needs_applied("containerd", "memlock")  # either may hold the runtime's restart
 def test_agent_is_attached_over_nri(tiered):
     """The runtime waits for the agent before it starts a pod.
 
@@ -31,6 +32,7 @@ def test_agent_is_attached_over_nri(tiered):
     assert tiered.audit["agent"] == "attached", f"the agent is {tiered.audit['agent']}"
 
 
+@pytest.mark.needs_applied("containerd", "memlock")
 def test_agent_attached_before_the_kubelet_started(tiered, say):
     """In this boot, the agent was there before the kubelet could start a pod.
 
@@ -74,6 +76,7 @@ def test_pods_have_their_tier_settings(tiered, expect_none, say):
     say(f"{len(observed['tier_settings'])} pods, in the mode {_mode(tiered, observed)}")
 
 
+@pytest.mark.needs_applied("kubelet")
 def test_pods_have_their_placement(tiered, expect_none, say):
     """With `gpu-local`, GPU pods are kept near their GPUs and batch pods away, where they fit.
 
