@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/nodetune lab demo --install-packages
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=logical --dist=loadfile
 
 # SCENARIOS=core runs those that CI does.
 SCENARIOS ?= lab
