@@ -1,7 +1,6 @@
 """pyinfra facts about a node's hardware, its plan and its state. Each is ready for JSON."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,15 +85,12 @@ class CpuPlan(_SnapshotFact):
         return bundle.command(SNAPSHOT, snapshot_arguments())
 
     def describe(self, node: Platform) -> dict[str, Any]:
-        config, stored = HostConfig.of(host, self._profile), node.readable_plan
-        if stored and config.profile is None:
-            config = replace(config, profile=stored.profile)
-        plan = config.plan(node)
-        return {**PlanReport.of(node, plan, []).as_json(), "stored": plan == stored}
+        plan = HostConfig.of(host, self._profile).plan(node)
+        return {**PlanReport.of(node, plan, []).as_json(), "stored": plan == node.readable_plan}
 
 
 class Status(_SnapshotFact):
-    """Returns the host's state against its own plan, and the UIDs of its pods. It needs root.
+    """Returns the host's state against its own plan, its pods' UIDs and its work. It needs root.
 
     .. code:: python
 
@@ -106,6 +102,7 @@ class Status(_SnapshotFact):
             "reboot_required": True,
             "running_pods": [],
             "running_gpu_pods": [],
+            "work": ["the Slurm job 4711"],
         }
     """
 
@@ -119,6 +116,7 @@ class Status(_SnapshotFact):
         return {
             **{key: shown[key] for key in ("state", "profile", "changes", "pending", "error")},
             "reboot_required": found.outcome.needs_reboot,
-            "running_pods": node.pods.uids,
-            "running_gpu_pods": node.pods.with_gpu,
+            "running_pods": node.work.pods,
+            "running_gpu_pods": node.work.with_gpu,
+            "work": [str(workload) for workload in node.work.workloads],
         }

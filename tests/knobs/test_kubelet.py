@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from nodetune.knobs import Disturb
+from nodetune.knobs import Consent
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
@@ -49,7 +49,7 @@ def test_under_running_pods_nothing_of_the_kubelets_changes_without_consent(node
     assert kubelet_commands(node) == []
     assert not node.path(DROP_IN).exists()
     assert node.path(CHECKPOINT).exists()
-    node.converge(node.desired(), Disturb.ALWAYS)
+    node.converge(node.desired(), Consent.GIVEN)
     assert node.path(DROP_IN).exists()
 
 
@@ -58,7 +58,7 @@ def test_a_rollback_that_waits_leaves_the_boot_unit_to_finish_it(node):
     node.run_pod()
     assert f"remove {paths.PROGRAM}" in node.rollback()[1]
     assert not node.path(paths.PLAN).exists()
-    node.converge(DesiredState(None), Disturb.ALWAYS)
+    node.converge(DesiredState(None), Consent.GIVEN)
     assert not node.path(paths.PROGRAM).exists()
 
 

@@ -8,7 +8,7 @@ import yaml
 
 from nodetune import profiles
 from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import Disturb
+from nodetune.knobs import Consent
 from nodetune.model.plan import Plan
 from nodetune.node import commands
 from nodetune.node.live import LiveRoot
@@ -151,7 +151,7 @@ def test_a_units_drop_in_waits_for_gpu_pods_then_reloads_and_restarts(tuned, tab
         drop_ins = tuned.path(f"/etc/systemd/system/{unit}.d").glob("*.conf")
         assert any(line in path.read_text() for path in drop_ins) == bool(asked)
         tuned.commands.clear()
-        tuned.converge(tuned.desired(**asked), Disturb.ALWAYS)
+        tuned.converge(tuned.desired(**asked), Consent.GIVEN)
         assert tuned.commands == ["systemctl daemon-reload", f"systemctl restart {unit}"]
         assert tuned.apply(**asked) == ([], [])
 

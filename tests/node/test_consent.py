@@ -3,9 +3,8 @@
 import pytest
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Disturb, schedule
+from nodetune.knobs import Consent, schedule
 from nodetune.model import paths
-from nodetune.node import commands, lock
 from tests.stand_ins.node import CHECKPOINT
 
 KUBELET = "restart kubelet.service"
@@ -14,8 +13,9 @@ CONFIRM = "undo the kubelet's change unless it comes back healthy"
 
 
 def held_of(node, steps):
-    held = [step.now[i] for step in steps for i in node.execute(step.now).held]
-    return [str(change).partition(" (")[0] for change in held]
+    """Executes the steps, and returns what was held back, but for the host's confinement."""
+    held = [(step, step.now[i]) for step in steps for i in node.execute(step.now).held]
+    return [str(change).partition(" (")[0] for step, change in held if not step.knob.disturbs]
 
 
 def test_a_gpu_pod_that_starts_after_planning_holds_every_restart(node):
@@ -34,16 +34,15 @@ def test_a_gpu_pod_that_starts_after_planning_holds_every_restart(node):
 
 
 @pytest.mark.parametrize(
-    ("disturb", "gpu", "held"),
+    ("consent", "gpu", "held"),
     [
-        (Disturb.WHEN_ABSENT, False, [KUBELET, CONFIRM]),
-        (Disturb.SPARE_GPU_PODS, False, []),
-        (Disturb.SPARE_GPU_PODS, True, [CONTAINERD, KUBELET, CONFIRM]),
-        (Disturb.ALWAYS, True, []),
+        (Consent.NONE, False, [KUBELET, CONFIRM]),
+        (Consent.NONE, True, [CONTAINERD, KUBELET, CONFIRM]),
+        (Consent.GIVEN, True, []),
     ],
 )
-def test_consent_travels_with_the_changes(node, disturb, gpu, held):
-    steps = schedule(node.platform(), node.desired(), disturb)
+def test_consent_travels_with_the_changes(node, consent, gpu, held):
+    steps = schedule(node.platform(), node.desired(), consent)
     node.run_pod(gpu=gpu)
     assert held_of(node, steps) == held
 
@@ -82,27 +81,15 @@ def test_files_for_a_stopped_kubelet_are_not_written_once_it_runs_pods(node):
     assert node.read(CHECKPOINT) == checkpoint
 
 
-@pytest.mark.parametrize(
-    ("gpu", "evict", "reboots"), [(False, False, True), (True, False, False), (True, True, True)]
-)
-def test_the_node_itself_refuses_a_reboot_under_a_gpu_pod(node, monkeypatch, gpu, evict, reboots):
-    ran = []
-    monkeypatch.setattr(commands, "run", ran.append)
-    node.run_pod(gpu=gpu)
-    assert lock.reboot(evict, str(node.root)) == reboots
-    assert len(ran) == reboots
-
-
-@pytest.mark.parametrize(
-    ("name", "gpu", "held"),
-    [
-        ("nodetune-connector-0a1b", False, []),
-        ("nodetune-tuner-x7k2p", False, []),
-        ("nodetune-7d9f-x7k2p", False, [KUBELET, CONFIRM]),
-        ("nodetune-connector-0a1b", True, [CONTAINERD, KUBELET, CONFIRM]),
-    ],
-)
-def test_our_own_pods_need_no_consent_unless_they_hold_a_gpu(node, name, gpu, held):
+def test_our_own_pod_is_work_if_it_holds_a_gpu(node):
     steps = schedule(node.platform(), node.desired())
-    node.run_pod(gpu=gpu, name=name)
-    assert held_of(node, steps) == held
+    node.write("/run/nodetune-session-0a1b/pod-uid", node.run_pod(gpu=True))
+    assert held_of(node, steps) == [CONTAINERD, KUBELET, CONFIRM]
+
+
+def test_work_that_starts_after_planning_keeps_the_host_where_it_is(node):
+    steps, irq = schedule(node.platform(), node.desired()), "/proc/irq/24/smp_affinity_list"
+    node.run_slurm_job()
+    held_of(node, steps)
+    assert node.read(irq) == "0-7\n"
+    assert irq not in node.platform().ledger.entries

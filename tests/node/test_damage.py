@@ -8,7 +8,7 @@ import pytest
 
 from nodetune.deploy.host_config import HostConfig
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Disturb, schedule, toolkit
+from nodetune.knobs import Consent, schedule, toolkit
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.node import files, local, lock
@@ -104,7 +104,7 @@ def test_a_broken_runtime_configuration_stops_no_other_knob_at_boot(node):
     node.write(CONTAINERD_CONFIG, "[[[")
     node.write("/proc/irq/24/smp_affinity_list", "0-7\n")
     desired = DesiredState(node.platform().plan)
-    steps = schedule(node.platform(), desired, Disturb.NEVER, lambda knob: knob.at_boot)
+    steps = schedule(node.platform(), desired, Consent.LOCAL, lambda knob: knob.at_boot)
     with pytest.raises(NodetuneError, match="not valid TOML"):
         local.run_steps(steps, node.executor())
     assert node.read("/proc/irq/24/smp_affinity_list").strip() != "0-7"

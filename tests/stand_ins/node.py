@@ -4,13 +4,14 @@ GRUB's drop-ins are sourced by a real shell. tests/lab covers the same ground on
 """
 
 import json
+import re
 import subprocess
 import uuid
 from pathlib import Path
 
 from nodetune import profiles
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Disturb, features, preflight, schedule, trial_boot
+from nodetune.knobs import Consent, features, preflight, schedule, trial_boot
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.reads import reads_for
 from nodetune.model import cmdline, paths
@@ -19,6 +20,7 @@ from nodetune.model.grub import CONFIG as GRUB_CONFIG
 from nodetune.model.tree import Folder
 from nodetune.node.confirm import confirm_or_undo_kubelet
 from nodetune.node.executor import Executor
+from nodetune.node.work import NodePrograms
 from nodetune.planning import make_plan
 from nodetune.platforms.collect import collect
 from nodetune.platforms.platform import Platform
@@ -65,6 +67,8 @@ class StandInNode:
         self.on_command = lambda line: None
         self.kubelet_failure = None
         self.profile = None
+        self.sandbox_labels = {}
+        self.compute_apps = ""  # what nvidia-smi lists; None where it fails
         self.facts = {"root": True, "kubelet_version": "Kubernetes v1.34.3", "nri": "off"}
         self.facts["boot_mount"] = ["/dev/vda1", "ext4"]
         for path, text in {**example_snapshot(2, 2, 0).files, **_FILES}.items():
@@ -101,20 +105,33 @@ class StandInNode:
         state = {"policyName": policy, "defaultCpuSet": shared, "entries": entries}
         self.write(CHECKPOINT, json.dumps(state))
 
-    def run_pod(self, gpu=False, name=None):
-        uid = str(uuid.uuid4())
+    def run_pod(self, gpu=False, name=None, labels=(), static=False):
+        uid = uuid.uuid4().hex if static else str(uuid.uuid4())
         if name:
             parent = self.pod_cgroup(uid).rpartition("/")[2]
             spec = {
                 "linux": {"cgroupsPath": f"{parent}:cri-containerd:{uid}"},
-                "annotations": {"io.kubernetes.cri.sandbox-name": name},
+                "annotations": {
+                    "io.kubernetes.cri.sandbox-name": name,
+                    "io.kubernetes.cri.container-type": "sandbox",
+                },
             }
+            self.sandbox_labels[uid] = labels
             bundle = f"/run/containerd/io.containerd.runtime.v2.task/k8s.io/{uid}"
             self.write(f"{bundle}/config.json", json.dumps(spec))
         self.write(f"{self.pod_cgroup(uid)}/cgroup.events", "populated 1\n")
         if gpu:
             self.write(checkpoints.DEVICES, checkpoints.devices({uid: ["GPU-0"]}))
         return uid
+
+    def run_daemon_set_pod(self, gpu=False):
+        labels = {"controller-revision-hash": "5f7c9d8b6", "pod-template-generation": "1"}
+        return self.run_pod(gpu, "nvidia-dcgm-exporter-x7k2p", labels)
+
+    def run_slurm_job(self, number=4711):
+        scope = "/sys/fs/cgroup/system.slice/slurmstepd.scope"
+        for cgroup in (scope, f"{scope}/system", f"{scope}/job_{number}"):
+            self.write(f"{cgroup}/cgroup.events", "populated 1\nfrozen 0\n")
 
     def pod_cgroup(self, uid):
         return f"/sys/fs/cgroup/kubepods.slice/kubepods-pod{uid.replace('-', '_')}.slice"
@@ -124,7 +141,7 @@ class StandInNode:
             self.write(f"/sys/bus/pci/devices/0000:17:00.0/{name}", f"{value}\n")
 
     def platform(self):
-        snapshot = collect(Folder(str(self.root)), reads_for(self.profile))
+        snapshot = collect(Folder(str(self.root)), reads_for(self.profile), self._programs())
         snapshot.facts.update(self.facts)
         return Platform(snapshot)
 
@@ -137,9 +154,9 @@ class StandInNode:
         desired = self.desired(**tables)
         return "\n".join(preflight.problems(self.platform(), desired))
 
-    def converge(self, desired, disturb=Disturb.WHEN_ABSENT):
+    def converge(self, desired, consent=Consent.NONE):
         """Returns what was done and what is pending, as text."""
-        steps = schedule(self.platform(), desired, disturb)
+        steps = schedule(self.platform(), desired, consent)
         for step in steps:
             self.execute(step.now)
         if errors := [step.error for step in steps if step.error]:
@@ -150,7 +167,7 @@ class StandInNode:
         return self.executor().execute(changes)
 
     def executor(self):
-        return Executor(str(self.root), self._run)
+        return Executor(str(self.root), self._run, self._programs())
 
     def apply(self, **tables):
         return self.converge(self.desired(**tables))
@@ -192,6 +209,18 @@ class StandInNode:
         entry = f"menuentry 'Linux' {{\n\tlinux /vmlinuz-6.12.0 ro {line}\n\tinitrd /initrd\n}}"
         section = f"### BEGIN /etc/grub.d/10_linux ###\n{entry}\n### END\nsource custom.cfg\n"
         Path(target).write_text(section) if target else self.write(GRUB_CONFIG, section)
+
+    def _programs(self):
+        return NodePrograms(Folder(str(self.root)), self.answer)
+
+    def answer(self, command):
+        if "nvidia-smi" in command:
+            if self.compute_apps is None:
+                raise NodetuneError("`nvidia-smi` failed: Driver/library version mismatch")
+            return self.compute_apps
+        # containerd's filters: a comma means "and", and a bare field must be present.
+        required = set(re.findall(r'labels\."([^"]+)"', command[-1]))
+        return "".join(f"{id_}\n" for id_, has in self.sandbox_labels.items() if required <= {*has})
 
     def _run(self, command):
         line = " ".join(command)

@@ -66,6 +66,9 @@ def _with_options(command: Callable[..., int]) -> Callable[..., int]:
 @shared.profile_option
 @shared.checks_option
 @click.option("--gate-hardware", is_flag=True, help="Also stop for a faulty GPU or data path.")
+@click.option(
+    "--allow-no-fallback", is_flag=True, help="Change kernel arguments that can get no trial boot."
+)
 @_with_options
 def apply(gate_hardware: bool, **options: Any) -> int:
     """Tune nodes to their plan, then run the quick checks on those that changed."""
@@ -92,6 +95,7 @@ def _change(
     allow_local: bool,
     as_json: bool,
     site_folder: Path | None = None,
+    allow_no_fallback: bool = False,
     **allowed: Any,
 ) -> int:
     # The cluster that is drained must be the one whose nodes are reached.
@@ -112,7 +116,7 @@ def _change(
 
     def steps_for(config: HostConfig, node: Platform) -> list[Step]:
         replace(config, allow_local=config.allow_local or allow_local or dry).require_remote(node)
-        return steps(config, node)
+        return steps(replace(config, allow_no_fallback=True) if allow_no_fallback else config, node)
 
     options = Options(**allowed)
     hosts = [

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from nodetune import bundle, profiles
 from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import Disturb, Step, preflight, schedule
+from nodetune.knobs import Consent, Step, preflight, schedule
 from nodetune.knobs.knob import DesiredState
+from nodetune.model import paths
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.planning import make_plan
@@ -26,7 +27,8 @@ class HostConfig:
     profile: Profile | None  # None: neither the command nor the inventory gives one
     allow_restarts: bool
     allow_local: bool
-    drained: bool = False  # restarts may disturb the pods that a drain leaves, but no GPU pod
+    allow_no_fallback: bool = False
+    drained: bool = False
 
     @classmethod
     def of(cls, host: "Host", profile_file: Path | None = None) -> "HostConfig":
@@ -49,21 +51,35 @@ class HostConfig:
             profiles.merge(layers) if layers else None,
             _consent(host, "nodetune_allow_restarts"),
             _consent(host, "nodetune_allow_local"),
+            _consent(host, "nodetune_allow_no_fallback"),
         )
 
     def plan(self, node: Platform) -> Plan:
         stored = None if node.has_damaged_plan else node.plan
-        return node.fit(make_plan(node.machine, self.profile or Profile(), stored))
+        return node.fit(make_plan(node.machine, self.profile_for(node), stored))
+
+    def profile_for(self, node: Platform) -> Profile:
+        """Return the profile that was given, or else the node's own, or else the defaults."""
+        if self.profile:
+            return self.profile
+        if node.has_damaged_plan:
+            raise InputError(
+                f"{paths.PLAN} is damaged, so the profile that it held is unknown",
+                hint="pass --profile, or set nodetune_profile in the inventory",
+            )
+        return node.plan.profile if node.plan else Profile()
 
     def tuning(self, node: Platform) -> list[Step]:
         require_root(node)
-        desired = DesiredState(self.plan(node), bundle.zipapp(), node.switched_off)
+        desired = DesiredState(
+            self.plan(node), bundle.zipapp(), node.switched_off, self.allow_no_fallback
+        )
         require_no_problems(preflight.problems(node, desired))
-        return schedule(node, desired, self._disturb)
+        return schedule(node, desired, self._consent)
 
     def rollback(self, node: Platform) -> list[Step]:
         require_root(node)
-        return schedule(node, DesiredState(None, bundle.zipapp()), self._disturb)
+        return schedule(node, DesiredState(None, bundle.zipapp()), self._consent)
 
     def require_remote(self, node: Platform) -> None:
         if is_this_machine(node) and not self.allow_local:
@@ -73,10 +89,8 @@ class HostConfig:
             )
 
     @property
-    def _disturb(self) -> Disturb:
-        if self.allow_restarts:
-            return Disturb.ALWAYS
-        return Disturb.SPARE_GPU_PODS if self.drained else Disturb.WHEN_ABSENT
+    def _consent(self) -> Consent:
+        return Consent.GIVEN if self.allow_restarts else Consent.NONE
 
 
 def is_this_machine(node: Platform) -> bool:

@@ -80,9 +80,9 @@ class Remote:
     def execute(self, changes: list[Change]) -> Execution:
         return Execution(**self.call(EXECUTE, takes_s=CHANGES_TAKE_S, **execute_arguments(changes)))
 
-    def reboot(self, *, evict_gpu_pods: bool) -> bool:
-        """Start a reboot. Return False where the node refuses, because of a GPU pod."""
-        return bool(self.call("nodetune.node.lock:reboot", evict_gpu_pods=evict_gpu_pods))
+    def reboot(self, *, consent: bool) -> bool:
+        """Start a reboot. Return False where the node refuses, because it has work."""
+        return bool(self.call("nodetune.node.lock:reboot", consent=consent))
 
     def await_boot(self, old_boot_id: str, limit_s: int, say: Callable[[str], None]) -> None:
         """Wait until the node has a new boot id and has finished starting."""

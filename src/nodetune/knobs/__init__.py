@@ -7,21 +7,13 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from nodetune.errors import NodetuneError
 from nodetune.knobs import plan_file, toolkit
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model.changes import (
-    ALL_PODS,
-    OTHER_PODS,
-    Change,
-    Reboot,
-    Restart,
-    Run,
-    must_be_absent,
-)
+from nodetune.model.changes import Change, Disturbs, Reboot, Restart, Run, disturbance, disturbing
 from nodetune.platforms.platform import Platform
 
 # Modules load before their settings are written, irqbalance is told before IRQs move, and the
@@ -56,16 +48,12 @@ TUNING_ORDER = [toolkit.KNOB, plan_file.KNOB, *_SUBSYSTEMS]
 ROLLBACK_ORDER = [toolkit.PROGRAM_KNOB, plan_file.KNOB, *reversed(_SUBSYSTEMS), toolkit.KNOB]
 
 
-class Disturb(Enum):
-    """When to make a change that can disturb pods."""
+class Consent(Enum):
+    """What the changes may disturb."""
 
-    NEVER = auto()
-    WHEN_ABSENT = auto()
-    SPARE_GPU_PODS = auto()  # after a drain, which leaves DaemonSets' and static pods
-    ALWAYS = auto()
-
-
-_CONSENT = {Disturb.SPARE_GPU_PODS: OTHER_PODS, Disturb.ALWAYS: ALL_PODS}
+    NONE = auto()  # a change waits while the node has work in its way
+    GIVEN = auto()  # nothing waits, but a reboot
+    LOCAL = auto()  # at boot, and for `off` and `on`: settings go ahead, and restarts wait
 
 
 @dataclass(frozen=True)
@@ -74,19 +62,19 @@ class Step:
 
     knob: Knob
     now: list[Change]
-    later: list[Change]  # these wait for a reboot, or for consent
+    later: list[Change]  # these wait for a reboot, or for the node's work to leave
     error: str | None = None  # why the knob could not work its changes out
 
 
 def schedule(
     node: Platform,
     desired: DesiredState,
-    disturb: Disturb = Disturb.WHEN_ABSENT,
+    consent: Consent = Consent.NONE,
     only: Callable[[Knob], bool] = lambda knob: True,
 ) -> list[Step]:
     """Return a step for each knob. A knob that fails has an `error`, and stops no other.
 
-    The changes carry their consent, which the executor checks again as it makes them.
+    A change that needs the node's work out of its way says so, and the executor looks again.
     """
     steps: list[Step] = []
     refreshed: set[str] = set()
@@ -101,9 +89,11 @@ def schedule(
         unfinished = any(step.error or (step.later and step.knob.at_boot) for step in steps)
         step = Step(knob, [], [])
         for change in _without_repeats(changes, refreshed):
-            if isinstance(change, (Restart, Run)):
-                change = replace(change, consent=_CONSENT.get(disturb, ""))
-            waits = _must_wait(change, node, disturb) or (knob is toolkit.KNOB and unfinished)
+            if consent is Consent.GIVEN:
+                change = disturbing(change, Disturbs.NOTHING)
+            elif consent is Consent.NONE and knob.disturbs != Disturbs.NOTHING:
+                change = disturbing(change, knob.disturbs)
+            waits = _must_wait(change, node, consent) or (knob is toolkit.KNOB and unfinished)
             (step.later if waits else step.now).append(change)
         steps.append(step)
     return steps
@@ -125,9 +115,9 @@ def _without_repeats(changes: list[Change], refreshed: set[str]) -> Iterator[Cha
         yield change
 
 
-def _must_wait(change: Change, node: Platform, disturb: Disturb) -> bool:
+def _must_wait(change: Change, node: Platform, consent: Consent) -> bool:
     if isinstance(change, Reboot):
         return True
-    if disturb is Disturb.NEVER:
-        return bool(must_be_absent(change))
-    return bool(node.pods.disturbed_by(must_be_absent(change)))
+    if consent is Consent.LOCAL:
+        return disturbance(change) != Disturbs.NOTHING
+    return bool(node.work.disturbed_by(disturbance(change)))

@@ -13,7 +13,7 @@ from nodetune.errors import NodetuneError
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change, Remove, Write
+from nodetune.model.changes import Change, Disturbs, Remove, Write
 from nodetune.platforms.platform import Platform
 from nodetune.platforms.runtime import RUNTIMES
 from nodetune.platforms.runtime.runtime import Runtime
@@ -37,7 +37,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
             change.read_by = []
             for_agent.append(change)
     for_runtime = [change for change in found if change not in for_agent]
-    return [*for_agent, *units.then_restart(node, unit, for_runtime, disturbs="gpu-pods")]
+    return [*for_agent, *units.then_restart(node, unit, for_runtime, Disturbs.SERVICE)]
 
 
 def _claim(node: Platform, runtime: Runtime, claims: Claims) -> None:

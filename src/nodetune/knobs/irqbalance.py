@@ -7,7 +7,7 @@ from nodetune.claims.syntax import Variables
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import envfile
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Disturbs
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.reads import Reads
 from nodetune.model.service import Service
@@ -45,5 +45,12 @@ def _environment_file(node: Platform) -> str | None:
 
 _READS = Reads(services=[IRQBALANCE])
 KNOB = Knob(
-    "irqbalance", "irqbalance", changes, problems, reads=_READS, at_boot=True, switchable=True
+    "irqbalance",
+    "irqbalance",
+    changes,
+    problems,
+    reads=_READS,
+    at_boot=True,
+    switchable=True,
+    disturbs=Disturbs.CPUS,
 )

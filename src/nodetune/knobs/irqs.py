@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from nodetune.claims import Claims
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Disturbs
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.machine import Irq
 from nodetune.model.plan import Plan
@@ -67,4 +67,12 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 
 _READS = Reads(files=[DEFAULT_AFFINITY])
-KNOB = Knob("irqs", "IRQ affinity", changes, reads=_READS, at_boot=True, switchable=True)
+KNOB = Knob(
+    "irqs",
+    "IRQ affinity",
+    changes,
+    reads=_READS,
+    at_boot=True,
+    switchable=True,
+    disturbs=Disturbs.CPUS,
+)

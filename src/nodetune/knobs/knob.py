@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Disturbs
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
@@ -16,6 +16,7 @@ class DesiredState:
     plan: Plan | None  # None: roll back
     program: bytes | None = None  # the zipapp; None leaves the installed one
     switched_off: bool = False
+    allow_no_fallback: bool = False  # kernel arguments may change where they can get no trial boot
 
     @property
     def partition(self) -> Plan | None:
@@ -44,3 +45,4 @@ class Knob:
     reads: Reads = field(default_factory=Reads)
     at_boot: bool = False  # nodetune-apply.service converges it, before the kubelet
     switchable: bool = False  # `nodetune-node off` and `on` converge it
+    disturbs: Disturbs = Disturbs.NOTHING  # by each of its changes, so that they wait together

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import documents, paths
-from nodetune.model.changes import Change, Remove, Run, Write
+from nodetune.model.changes import Change, Disturbs, Remove, Run, Write
 from nodetune.model.ledger import Entry
 from nodetune.model.snapshot import text_digest
 from nodetune.platforms.platform import Platform
@@ -38,7 +38,8 @@ def confirm(
     if not (unproven and (restarting or node.is_running(node.flavour.unit))):
         return []
     summary = "undo the kubelet's change unless it comes back healthy"
-    return [Run(summary, [paths.PROGRAM, "confirm"], "pods" if restarting else "", locks=True)]
+    disturbs = Disturbs.CPUS if restarting else Disturbs.NOTHING
+    return [Run(summary, [paths.PROGRAM, "confirm"], disturbs, locks=True)]
 
 
 def clear(node: Platform, desired: DesiredState) -> list[Change]:

@@ -6,7 +6,7 @@ from nodetune.claims import Claims
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change, Write
+from nodetune.model.changes import Change, Disturbs, Write
 from nodetune.model.service import Service
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
@@ -17,7 +17,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     if limit := _limit(desired):
         drop_in = f"{paths.UNIT_FOLDER}/{unit}.d/zz-nodetune-memlock.conf"
         claims.file(drop_in, render("memlock.conf", limit=limit))
-    disturbs = node.runtime.restart_disturbs if node.runtime else "gpu-pods"
+    disturbs = node.runtime.restart_disturbs if node.runtime else Disturbs.SERVICE
     return units.then_reload_and_restart(node, [unit], claims.changes(), disturbs)
 
 

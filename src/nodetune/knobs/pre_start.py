@@ -63,7 +63,7 @@ def _for_kubelet(node: Platform, plan: Plan, exits: Exits) -> Decision:
         return Decision()
     forgotten = provisioning.overwritten_args_files(node)
     view = provisioning.without_entries(node, forgotten)
-    if node.pods.uids:
+    if node.work.pods:
         decision = _under_pods(view, plan, exits)
     else:
         decision = _without_pods(view, plan, exits)

@@ -7,7 +7,7 @@ from nodetune.knobs import units
 from nodetune.knobs.irqbalance import IRQBALANCE
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import MANAGER, Change, Restart
+from nodetune.model.changes import MANAGER, Change, Disturbs, Restart
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
@@ -20,8 +20,8 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     # A unit that has left the profile may still be waiting for its restart.
     stamped = set(node.snapshot.children(paths.STALE_UNITS)) - {MANAGER, *_of_other_knobs(node)}
     stale = sorted(filter(node.is_stale, stamped))
-    found = units.then_reload_and_restart(node, stale, claims.changes(), "gpu-pods")
-    restarts = (Restart(unit, "gpu-pods") for unit in stale)
+    found = units.then_reload_and_restart(node, stale, claims.changes(), Disturbs.CPUS)
+    restarts = (Restart(unit, Disturbs.CPUS) for unit in stale)
     return [*found, *(restart for restart in restarts if restart not in found)]
 
 

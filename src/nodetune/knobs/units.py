@@ -6,10 +6,20 @@ from collections.abc import Sequence
 
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
-from nodetune.model.changes import MANAGER, Change, Enable, Forget, Remove, Restart, Run, Write
+from nodetune.model.changes import (
+    MANAGER,
+    Change,
+    Disturbs,
+    Enable,
+    Forget,
+    Remove,
+    Restart,
+    Run,
+    Write,
+)
 from nodetune.platforms.platform import Platform
 
-_RELOAD = Run("reload systemd", ["systemctl", "daemon-reload"], "gpu-pods", MANAGER)
+_RELOAD = Run("reload systemd", ["systemctl", "daemon-reload"], Disturbs.SERVICE, MANAGER)
 
 
 def enabled(
@@ -35,7 +45,7 @@ def alters_files(changes: list[Change]) -> bool:
 
 
 def then_restart(
-    node: Platform, unit: str, changes: list[Change], disturbs: str = ""
+    node: Platform, unit: str, changes: list[Change], disturbs: Disturbs = Disturbs.NOTHING
 ) -> list[Change]:
     """Return the changes, with a restart if the unit would otherwise run on outdated files."""
     if node.is_stale(unit) or (alters_files(changes) and node.is_running(unit)):
@@ -65,7 +75,7 @@ def then_start_own_unit(
 
 
 def then_reload_and_restart(
-    node: Platform, units: Sequence[str], changes: list[Change], disturbs: str
+    node: Platform, units: Sequence[str], changes: list[Change], disturbs: Disturbs
 ) -> list[Change]:
     """Return the changes to other units' drop-ins, with the reload and restarts they need."""
     outdated = {unit for unit in units if node.is_stale(unit) and node.is_stale(MANAGER)}

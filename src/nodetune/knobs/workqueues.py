@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nodetune.claims import Claims
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Disturbs
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
@@ -22,4 +22,12 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 
 _READS = Reads(files=[_MASK])
-KNOB = Knob("workqueues", "Workqueues", changes, reads=_READS, at_boot=True, switchable=True)
+KNOB = Knob(
+    "workqueues",
+    "Workqueues",
+    changes,
+    reads=_READS,
+    at_boot=True,
+    switchable=True,
+    disturbs=Disturbs.CPUS,
+)

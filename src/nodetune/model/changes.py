@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum
 from typing import Any, Union, get_args
 
 from nodetune.model import paths
@@ -12,8 +13,15 @@ from nodetune.model.ledger import Entry
 STOPPED = "stopped"
 # The name under which systemd itself is stamped, when a unit file that it has loaded changes.
 MANAGER = "daemon-reload"
-# Consent to disturb the pods that hold no GPU, or any pod.
-OTHER_PODS, ALL_PODS = "other-pods", "all-pods"
+
+
+class Disturbs(str, Enum):
+    """What a change does to a node's work. `Work.disturbed_by` says which work is in its way."""
+
+    NOTHING = ""
+    SERVICE = "gpu-pods"  # reloads systemd or restarts the runtime: containers can lose their GPUs
+    CPUS = "pods"  # moves work, or the services that it depends on, to other CPUs
+    NODE = "node"  # reboots
 
 
 @dataclass
@@ -26,6 +34,7 @@ class Write:
     read_by: list[str] = field(default_factory=list)  # units that must restart to notice
     check: list[str] = field(default_factory=list)  # must accept the new file, which is `{}`
     needs_no_pods: bool = False  # it was worked out for a node on which no pod runs
+    disturbs: Disturbs = Disturbs.NOTHING
 
     def __str__(self) -> str:
         return f"write {self.path}"
@@ -37,6 +46,7 @@ class Remove:
     read_by: list[str] = field(default_factory=list)
     keep_as: str | None = None
     needs_no_pods: bool = False
+    disturbs: Disturbs = Disturbs.NOTHING
 
     def __str__(self) -> str:
         return f"move {self.path} aside" if self.keep_as else f"remove {self.path}"
@@ -52,6 +62,7 @@ class Set:
     record: Entry | None
     command: list[str] = field(default_factory=list)
     may_refuse: bool = False
+    disturbs: Disturbs = Disturbs.NOTHING
 
     def __str__(self) -> str:
         return f"set {self.path} to {self.value or 'its default'} (was {self.was or 'unset'})"
@@ -80,9 +91,8 @@ class Enable:
 @dataclass
 class Restart:
     unit: str
-    disturbs: str = ""  # "", "gpu-pods" or "pods": who must be gone, unless there is consent
+    disturbs: Disturbs = Disturbs.NOTHING
     while_stopped: list[Change] = field(default_factory=list)
-    consent: str = ""  # "", OTHER_PODS or ALL_PODS: whom it may disturb all the same
 
     def __str__(self) -> str:
         meanwhile = ", ".join(map(str, self.while_stopped))
@@ -93,10 +103,9 @@ class Restart:
 class Run:
     summary: str
     command: list[str]
-    disturbs: str = ""
+    disturbs: Disturbs = Disturbs.NOTHING
     refreshes: str | None = None  # the stale stamp that this clears
     locks: bool = False  # it takes the executor's lock itself, so it runs after the other changes
-    consent: str = ""
 
     def __str__(self) -> str:
         return self.summary
@@ -130,11 +139,17 @@ def flatten(changes: list[Change]) -> list[Change]:
     return flat
 
 
-def must_be_absent(change: Change) -> str:
-    """Return "pods", "gpu-pods" or "": the pods under which the change may not be made."""
-    if not isinstance(change, (Restart, Run)) or not change.disturbs or change.consent == ALL_PODS:
-        return ""
-    return "gpu-pods" if change.consent == OTHER_PODS else change.disturbs
+def disturbance(change: Change) -> Disturbs:
+    if isinstance(change, (Forget, Enable, RebuildGrub)):
+        return Disturbs.NOTHING
+    return Disturbs.NODE if isinstance(change, Reboot) else change.disturbs
+
+
+def disturbing(change: Change, disturbs: Disturbs) -> Change:
+    """Return the change with another `disturbs`, if it is of a kind that has one."""
+    if isinstance(change, (Forget, Enable, RebuildGrub, Reboot)):
+        return change
+    return replace(change, disturbs=disturbs)
 
 
 def encode(change: Change) -> dict[str, Any]:
@@ -148,6 +163,8 @@ def decode(encoded: dict[str, Any]) -> Change:
     fields = dict(encoded)
     if fields.get("record"):
         fields["record"] = Entry(**fields["record"])
+    if "disturbs" in fields:
+        fields["disturbs"] = Disturbs(fields["disturbs"])
     if "while_stopped" in fields:
         fields["while_stopped"] = [decode(inner) for inner in fields["while_stopped"]]
     change: Change = _KINDS[fields.pop("kind")](**fields)

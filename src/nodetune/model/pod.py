@@ -34,6 +34,11 @@ def uid_of_cgroup(cgroup: str) -> str | None:
     return match[1].replace("_", "-") if match else None
 
 
+def is_static(uid: str) -> bool:
+    """The kubelet makes a static pod's UID from a hash, without dashes."""
+    return "-" not in uid
+
+
 def cgroup_of_parent(parent: str) -> str:
     """Return the path for a runtime's cgroup parent, which is a path or a systemd slice name."""
     name = parent.rpartition("/")[2]

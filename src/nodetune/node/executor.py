@@ -13,12 +13,13 @@ from typing import Any
 from nodetune.errors import NodetuneError, failing_as
 from nodetune.model import changes as kinds
 from nodetune.model import grub, paths
-from nodetune.model.changes import Change
+from nodetune.model.changes import Change, Disturbs
 from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import setting_in, text_digest, to_bytes, to_text
 from nodetune.model.tree import Folder
 from nodetune.node import commands, files, lock
-from nodetune.platforms.running_pods import RunningPods
+from nodetune.node.work import NodePrograms
+from nodetune.platforms.work import Programs, Work
 
 # What the kernel answers for an IRQ that it manages itself, or cannot move at all.
 _UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL)
@@ -29,7 +30,7 @@ class Execution:
     """What the executor left undone."""
 
     unmovable: list[str] = field(default_factory=list)  # settings that the kernel would not move
-    held: list[int] = field(default_factory=list)  # changes that would disturb a pod, by index
+    held: list[int] = field(default_factory=list)  # changes that would disturb work, by index
 
 
 def execute(changes: list[dict[str, Any]]) -> dict[str, Any]:
@@ -37,13 +38,19 @@ def execute(changes: list[dict[str, Any]]) -> dict[str, Any]:
     return asdict(Executor("/").execute([kinds.decode(change) for change in changes]))
 
 
-class _WouldDisturbPods(Exception):
-    """The change would disturb a pod, and has no consent for that."""
+class _WouldDisturbWork(Exception):
+    """The change would disturb the node's work, and has no consent for that."""
 
 
 class Executor:
-    def __init__(self, root: str, run: Callable[[list[str]], object] = commands.run) -> None:
+    def __init__(
+        self,
+        root: str,
+        run: Callable[[list[str]], object] = commands.run,
+        programs: Programs | None = None,
+    ) -> None:
         self._tree = Folder(root)
+        self._programs = programs or NodePrograms(self._tree)
         self._is_running_system = not self._tree.prefix
         self._run = run
         self._ledger = Ledger()
@@ -75,14 +82,19 @@ class Executor:
         boot_id = self._text("/proc/sys/kernel/random/boot_id") or ""
         self._ledger = Ledger.read(self._text, boot_id.strip())
         self._require_as_planned(kinds.flatten(changes))
-        self._record(changes)
+        in_the_way = self._in_the_way_of_work(changes)
+        self._record([c for c in changes if kinds.disturbance(c) not in in_the_way])
         try:
             for index, change in enumerate(changes):
+                if _takes_the_lock(change):
+                    continue
                 try:
-                    if not _takes_the_lock(change):
+                    if kinds.disturbance(change) in in_the_way:
+                        raise _WouldDisturbWork
+                    if isinstance(change, kinds.Restart):  # an earlier one can take minutes
                         self._require_consent(change)
-                        self._apply(change)
-                except _WouldDisturbPods:
+                    self._apply(change)
+                except _WouldDisturbWork:
                     self._result.held.append(index)
         finally:
             for path in list(self._ledger.replaced):
@@ -100,9 +112,16 @@ class Executor:
                     self._apply(change)
 
     def _require_consent(self, change: Change) -> None:
-        absent = kinds.must_be_absent(change)
-        if absent and RunningPods.read(self._tree).disturbed_by(absent):
-            raise _WouldDisturbPods
+        if self._in_the_way_of_work([change]):
+            raise _WouldDisturbWork
+
+    def _in_the_way_of_work(self, changes: list[Change]) -> set[Disturbs]:
+        """Return which of these changes' disturbances the node's work forbids now."""
+        disturbances = set(map(kinds.disturbance, changes)) - {Disturbs.NOTHING}
+        return set(filter(self._work().disturbed_by, disturbances)) if disturbances else set()
+
+    def _work(self) -> Work:
+        return Work.read(self._tree, self._programs)
 
     def _require_as_planned(self, changes: list[Change]) -> None:
         of_files = [c for c in changes if isinstance(c, (kinds.Write, kinds.Remove))]
@@ -110,7 +129,7 @@ class Executor:
             self._require_plain_file(change.path)
             if isinstance(change, kinds.Write):
                 self._require_unchanged(change)
-        if any(c.needs_no_pods for c in of_files) and RunningPods.read(self._tree).uids:
+        if any(c.needs_no_pods for c in of_files) and self._work().pods:
             raise NodetuneError("the kubelet started pods during this run", hint="run again")
 
     def _record(self, changes: list[Change]) -> None:

@@ -17,8 +17,10 @@ from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
 from nodetune.node import commands, files
+from nodetune.node.work import NodePrograms
 from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.collect import collect
+from nodetune.platforms.work import Work
 
 _NVIDIA_SMI = paths.GPU_PERSISTENCE.partition("/*")[0]
 
@@ -54,9 +56,15 @@ def hardware() -> dict[str, Any]:
     return asdict(collect_hardware(Folder("/")))
 
 
+def work() -> Work:
+    root = Folder("/")
+    return Work.read(root, NodePrograms(root))
+
+
 def read_snapshot(reads: Reads) -> Snapshot:
-    """Take a snapshot without the facts that come from other programs, which are slow to start."""
-    taken = collect(LiveRoot("/"), reads)
+    """Take a snapshot without the kubelet's and the runtime's answers, which are slow."""
+    root = LiveRoot("/")
+    taken = collect(root, reads, NodePrograms(root))
     taken.facts["root"] = os.geteuid() == 0
     taken.facts["processor"] = os.uname().machine
     grub_folder = "/boot/grub2" if os.path.isdir("/boot/grub2") else "/boot/grub"

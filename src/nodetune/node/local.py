@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import Disturb, Step, first_boot, schedule, toolkit
+from nodetune.knobs import Consent, Step, first_boot, schedule, toolkit
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.knobs.pre_start import at_boot
 from nodetune.knobs.reads import reads_for
@@ -42,7 +42,7 @@ def boot_steps(node: Platform, desired: DesiredState) -> list[Step]:
         return knob.at_boot or (node.plan is None and knob is toolkit.KNOB)
 
     steps = [Step(first_boot.KNOB, first_boot.update_marker(node, desired), [])]
-    for step in schedule(node, desired, Disturb.NEVER, due):
+    for step in schedule(node, desired, Consent.LOCAL, due):
         # A restart from here would deadlock: those units are ordered after this one.
         now: list[Change] = [change for change in step.now if not isinstance(change, Restart)]
         try:
@@ -74,7 +74,7 @@ def switch(*, off: bool) -> None:
         files.write(paths.SWITCHED_OFF, b"")
     else:
         files.remove(paths.SWITCHED_OFF)
-    run_steps(schedule(node, desired, Disturb.NEVER, lambda knob: knob.switchable))
+    run_steps(schedule(node, desired, Consent.LOCAL, lambda knob: knob.switchable))
 
 
 def plan_for_this_hardware(node: Platform) -> Plan | None:

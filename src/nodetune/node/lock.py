@@ -16,9 +16,11 @@ from collections.abc import Iterator
 
 from nodetune.errors import InputError, LaterFormat, NodetuneError
 from nodetune.model import documents, paths
+from nodetune.model.changes import Disturbs
 from nodetune.model.tree import Folder
 from nodetune.node import commands, files
-from nodetune.platforms.running_pods import RunningPods
+from nodetune.node.work import NodePrograms
+from nodetune.platforms.work import Work
 
 # Programs that can sit between the connection's process and the command that it runs.
 _WRAPPERS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "tcsh", "sudo", "su", "doas", "env"}
@@ -66,11 +68,12 @@ def acquire(root: str = "") -> None:
             _set_holder(ours, root)
 
 
-def reboot(evict_gpu_pods: bool = False, root: str = "") -> bool:
-    """Start a reboot. Return False, and do nothing, where that could end a GPU pod."""
+def reboot(consent: bool = False, root: str = "") -> bool:
+    """Start a reboot. Return False, and do nothing, where that would end work without consent."""
     acquire(root)
     with exclusive(root + paths.LOCK):
-        if not evict_gpu_pods and RunningPods.read(Folder(root or "/")).with_gpu:
+        tree = Folder(root or "/")
+        if not consent and Work.read(tree, NodePrograms(tree)).disturbed_by(Disturbs.NODE):
             return False
         # On a timer, so that the command answers before the connection goes.
         timer = ["systemd-run", "--on-active=1", "--timer-property=AccuracySec=100ms"]

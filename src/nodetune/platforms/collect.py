@@ -16,7 +16,7 @@ from nodetune.model.tree import Tree
 from nodetune.platforms import kubelet, node_configs, runtime, slurm
 from nodetune.platforms.firmware import collect_boot
 from nodetune.platforms.gpu_allocations import kubelet_command
-from nodetune.platforms.running_pods import RunningPods
+from nodetune.platforms.work import Programs, Work
 
 # The node's identity and general state, which belong to no one knob.
 _STATE = Reads(
@@ -47,7 +47,7 @@ _STATE = Reads(
 )
 
 
-def collect(tree: Tree, reads: Reads) -> Snapshot:
+def collect(tree: Tree, reads: Reads, programs: Programs | None = None) -> Snapshot:
     """Read the hardware, the kubelet, the runtime, nodetune's own state, and `reads`."""
     snapshot = collect_hardware(tree)
     Reads.union([_STATE, slurm.READS, reads]).add_to(snapshot, tree)
@@ -61,7 +61,7 @@ def collect(tree: Tree, reads: Reads) -> Snapshot:
     with contextlib.suppress(InputError):
         ledger = Ledger.read(snapshot.files.get, "")
         snapshot.add(tree, *(path for path in ledger.entries if path not in snapshot.files))
-    snapshot.facts["pods"] = asdict(RunningPods.read(tree))
+    snapshot.facts["work"] = asdict(Work.read(tree, programs))
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)
     collect_boot(snapshot, tree)

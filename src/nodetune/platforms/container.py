@@ -61,6 +61,10 @@ class Container:
         return GpuRequest(self.annotation("container-name"), environment, self.devices)
 
     @property
+    def pod_name(self) -> str:
+        return "/".join(filter(None, map(self.annotation, ("sandbox-namespace", "sandbox-name"))))
+
+    @property
     def full_name(self) -> str:
         keys = ("sandbox-namespace", "sandbox-name", "container-name")
         return "/".join(map(self.annotation, keys))

@@ -38,6 +38,7 @@ class GpuAllocations:
 
     def __init__(self, tree: Tree) -> None:
         self.problem: str | None = None  # why the checkpoints cannot tell
+        self.damaged = False
         self.numa_nodes: dict[str, set[str]] = {}  # by GPU, where its device plugin says
         self._devices: dict[str, dict[str, set[str]]] = {}  # by pod, then by container
         self._claims: dict[str, set[str]] = {}  # by pod
@@ -76,6 +77,7 @@ class GpuAllocations:
         try:
             add(json.loads(content)["Data"])
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            self.damaged = True
             self.problem = f"{path} is damaged, or in a format that nodetune does not know"
         return True
 

@@ -1,4 +1,4 @@
-"""A node as one snapshot shows it: hardware, kubelet, plan, ledger, units and pods."""
+"""A node as one snapshot shows it: hardware, kubelet, plan, ledger, units and work."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from types import SimpleNamespace
 
 from nodetune.errors import InputError, LaterFormat, NodetuneError
 from nodetune.model import cmdline, paths
@@ -18,9 +19,9 @@ from nodetune.model.snapshot import Snapshot, digest
 from nodetune.platforms import kubelet, runtime, slurm
 from nodetune.platforms.kubelet.config import Kubelet
 from nodetune.platforms.kubelet.flavour import Flavour
-from nodetune.platforms.running_pods import RunningPods
 from nodetune.platforms.runtime.containerd import Containerd
 from nodetune.platforms.runtime.runtime import Runtime
+from nodetune.platforms.work import Work
 
 # A run compares one program with that of every host.
 _digest_of_program = lru_cache(maxsize=1)(digest)
@@ -115,8 +116,12 @@ class Platform:
         return int(total[1]) if total else None
 
     @cached_property
-    def pods(self) -> RunningPods:
-        return RunningPods(**self.snapshot.facts.get("pods", {}))
+    def work(self) -> Work:
+        return Work.load(self.snapshot.facts.get("work", {}))
+
+    @property
+    def pods(self) -> SimpleNamespace:
+        return SimpleNamespace(uids=self.work.pods, with_gpu=self.work.with_gpu)
 
     @cached_property
     def slurm_slices(self) -> list[str]:

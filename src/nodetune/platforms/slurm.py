@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 
+from nodetune.errors import NodetuneError
 from nodetune.model import paths, unit_files
 from nodetune.model.reads import Reads
-from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot import Snapshot, to_text
+from nodetune.model.tree import Tree
 
 SLURMD = "slurmd.service"
 SCOPE = "slurmstepd.scope"
 _CGROUP_SLICE = r'(?im)^\s*CgroupSlice\s*=\s*"?([\w.-]+\.slice)'
 _CONFIGS = ("/etc/slurm*/cgroup.conf", "/run/slurm/conf/cgroup.conf", "/opt/slurm/etc/cgroup.conf")
-_LIVE_SCOPES = f"/sys/fs/cgroup/*.slice/*{SCOPE}/cgroup.events"
+_SCOPES = f"/sys/fs/cgroup/*.slice/*{SCOPE}"
+_LIVE_SCOPES = f"{_SCOPES}/cgroup.events"
 READS = Reads(
     files=[*_CONFIGS, _LIVE_SCOPES], links=[paths.enabling_link(SLURMD)], services=[SLURMD]
 )
@@ -40,6 +43,36 @@ def named_slices(snapshot: Snapshot) -> dict[str, str]:
     if path := unit_files.source_of(snapshot, files, "Service", "Slice"):
         found[unit_files.read_section(snapshot, [path], "Service")["Slice"][-1]] = path
     return found
+
+
+def running_jobs(tree: Tree) -> list[str]:
+    """Return the node's jobs. Raise NodetuneError where slurmd runs and they cannot be read."""
+    scopes = tree.glob(_SCOPES)
+    if not scopes:
+        return _steps_beside_slurmd(tree)
+    jobs = []
+    for scope in scopes:
+        if tree.read(f"{scope}/cgroup.events") is None:
+            raise NodetuneError(f"Slurm's jobs cannot be read from {scope}")
+        # A job's cgroup is `job_N`, or its unique id. `system` holds a process that never ends.
+        for name in sorted(set(tree.names(scope)) - {"system"}):
+            is_cgroup = bool(tree.names(f"{scope}/{name}"))
+            events = tree.read(f"{scope}/{name}/cgroup.events") or b""
+            if is_cgroup and b"populated 0" not in events:
+                jobs.append(name.removeprefix("job_"))
+    return jobs
+
+
+def _steps_beside_slurmd(tree: Tree) -> list[str]:
+    """Without its cgroup plugin, Slurm leaves each step's slurmstepd in slurmd's own cgroup."""
+    listed = [
+        tree.read(path) for path in tree.glob(f"/sys/fs/cgroup/*.slice/{SLURMD}/cgroup.procs")
+    ]
+    pids = to_text(b"\n".join(filter(None, listed))).split()
+    if not pids and tree.link(paths.invocation_link(SLURMD)):
+        raise NodetuneError("slurmd runs, and its jobs cannot be read")
+    steps = (pid for pid in pids if tree.read(f"/proc/{pid}/comm") == b"slurmstepd\n")
+    return [f"of process {pid}" for pid in steps]
 
 
 def _is_present(snapshot: Snapshot) -> bool:

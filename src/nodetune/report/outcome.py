@@ -9,7 +9,7 @@ from nodetune import profiles
 from nodetune.errors import NodetuneError
 from nodetune.knobs import Step, trial_boot
 from nodetune.model import paths
-from nodetune.model.changes import Change, Reboot, Restart, Run, Set, Write, flatten
+from nodetune.model.changes import Change, Reboot, Restart, Set, Write, disturbance, flatten
 from nodetune.model.plan import Plan
 from nodetune.platforms.platform import Platform
 
@@ -49,10 +49,15 @@ class Outcome:
         if diffs:
             writes = [c for c in everything if isinstance(c, Write) and c.path not in _NOT_SHOWN]
             outcome.diffs = {write.path: _diff(node, write) for write in writes}
-        if any(isinstance(change, Restart | Run) for change in outcome.pending):
+        in_the_way = {
+            workload
+            for disturbs in {disturbance(c) for c in outcome.pending if not isinstance(c, Reboot)}
+            for workload in node.work.disturbed_by(disturbs)
+        }
+        if in_the_way:
             outcome.notes.append(
-                "pods are running, so restarts wait for a drain, a reboot "
-                f"or nodetune_allow_restarts{unknown_gpu_pods(node)}"
+                f"it runs {node.work.describe(sorted(in_the_way, key=str))}, so changes that would "
+                "disturb that wait for a drain, a reboot or nodetune_allow_restarts"
             )
         if trial_boot.fell_back(node) and any(isinstance(c, Reboot) for c in outcome.pending):
             outcome.notes.append(trial_boot.FELL_BACK)
@@ -115,12 +120,6 @@ class Outcome:
             "previous_profile": profile_name(self.plan_before),
             "check_counts": self.checks,
         }
-
-
-def unknown_gpu_pods(node: Platform) -> str:
-    """Return a clause saying why every pod counts as a GPU pod, or "" if that is not so."""
-    problem = node.pods.gpu_problem
-    return f" (every pod counts as a GPU pod: {problem})" if problem else ""
 
 
 def profile_name(plan: Plan | None) -> str | None:

@@ -11,14 +11,15 @@ from nodetune.deploy.remote import Remote
 from nodetune.errors import NodetuneError
 from nodetune.knobs import Step, toolkit, trial_boot
 from nodetune.model import paths
-from nodetune.model.changes import Remove, Write, flatten
+from nodetune.model.changes import Disturbs, Remove, Write, flatten
 from nodetune.platforms.platform import Platform
-from nodetune.report.outcome import Outcome, profile_name, unknown_gpu_pods
+from nodetune.platforms.work import Work
+from nodetune.report.outcome import Outcome
 from nodetune.rollout import pods
 from nodetune.rollout.drain import Deferred, Drain, reason_to_defer, wait
 from nodetune.rollout.options import Options
 
-_HELD = "a pod started after the changes were planned, so the node held back a restart"
+_HELD = "work started after the changes were planned, so the node held back those that disturb it"
 
 
 @dataclass
@@ -50,14 +51,9 @@ class Host:
     def survey(self) -> Platform:
         node = self._snapshot()
         self.failed_checks = paths.CHECKS_FAILED in node.snapshot.files
-        self.has_gpu_pods = bool(node.pods.with_gpu)
+        self.has_gpu_pods = bool(node.work.disturbed_by(Disturbs.SERVICE))
         steps = self.steps_for(self.config, node)
         self.outcome = Outcome.from_steps(node, steps, diffs=self.options.diff)
-        if self.config.profile is None and (replaced := self._replaced_profile(node)):
-            self.outcome.warnings.append(
-                f"no profile was given, so the defaults replace {replaced}; "
-                "to keep it, pass --profile or set it in the inventory"
-            )
         return node
 
     def must_be_drained(self, node: Platform) -> bool:
@@ -82,7 +78,7 @@ class Host:
         node_pods = []
         if self.drain and (self.outcome.changes or self.outcome.pending):
             node_pods = self.drain.list_pods()
-        elif node.pods.uids and pods.loses_cpus(node, after):
+        elif node.work.pods and pods.loses_cpus(node, after):
             found = self.remote.call("nodetune.node.probes.room:least_requests")
             node_pods = [pods.PodInfo(**pod) for pod in found]
         if node_pods and (problem := pods.fit_problem(node_pods, node, after)):
@@ -139,19 +135,15 @@ class Host:
         self._check_and_uncordon(node)
         return True
 
-    def _replaced_profile(self, node: Platform) -> str | None:
-        before, after = self.outcome.plan_before, self.outcome.plan_after
-        if after and node.has_damaged_plan:
-            return "the profile of its damaged plan"
-        changes = before and after and before.profile != after.profile
-        return profile_name(before) if changes else None
+    def read_work(self) -> Work:
+        return self._snapshot().work
 
     def _snapshot(self) -> Platform:
         return self.remote.snapshot(self.config.profile)
 
     def _clear_pods(self, node: Platform) -> Platform:
         if self.drain is None:
-            return self._wait_for_gpu_pods(node)
+            return self._wait_for_work(node)
         self.drain.require_evictable(self.drain.list_pods())
         # Set first, since a cordon can take effect although its request fails.
         was_cordoned, self.cordoned = self.cordoned, True
@@ -162,24 +154,24 @@ class Host:
             raise
         return self._snapshot()
 
-    def _wait_for_gpu_pods(self, node: Platform) -> Platform:
-        def running() -> str | None:
-            return "its GPU pods to end" if self._snapshot().pods.with_gpu else None
+    def _wait_for_work(self, node: Platform) -> Platform:
+        """Make way for a reboot where there is no drain."""
 
-        if not node.pods.with_gpu or self.options.gpu_pods == "evict":
+        def running() -> str | None:
+            return _ended_by_a_reboot(self.read_work())
+
+        if not (work := _ended_by_a_reboot(node.work)) or self.options.gpu_pods == "evict":
             return node
         if self.options.gpu_pods == "defer":
-            raise Deferred(f"it runs GPU pods{unknown_gpu_pods(node)}; see --gpu-pods")
-        if wait(running, self.options.gpu_timeout, self.say):
-            raise Deferred("--gpu-timeout passed while waiting for its GPU pods to end")
+            raise Deferred(f"it runs {work}; see --gpu-pods")
+        if late := wait(running, self.options.gpu_timeout, self.say):
+            raise Deferred(f"--gpu-timeout passed while waiting for {late}")
         return self._snapshot()
 
     def _change(self, node: Platform, *, drained: bool = False) -> bool:
         """Make the changes that may be made now. Return whether the node held any back."""
-        evicts = drained and self.options.gpu_pods == "evict"
-        consent = self.config.allow_restarts or evicts
-        drained |= self.config.drained
-        steps = self.steps_for(replace(self.config, drained=drained, allow_restarts=consent), node)
+        consent = self.config.allow_restarts or (drained and self.options.gpu_pods == "evict")
+        steps = self.steps_for(replace(self.config, allow_restarts=consent), node)
         outcome = self.outcome
         planned = Outcome.from_steps(node, steps, diffs=self.options.diff)
         outcome.pending, outcome.notes = planned.changes + planned.pending, planned.notes
@@ -215,9 +207,10 @@ class Host:
             outcome.notes.append("not rebooted, because nodetune is running on it")
             return node
         self.say("rebooting")
-        if not self.remote.reboot(evict_gpu_pods=self.options.gpu_pods == "evict"):
+        if not self.remote.reboot(consent=self.options.gpu_pods == "evict"):
             self.say("it refused to reboot")
-            outcome.notes.append(f"not rebooted, because it runs GPU pods{unknown_gpu_pods(node)}")
+            work = _ended_by_a_reboot(self.read_work()) or "work that has since ended"
+            outcome.notes.append(f"not rebooted, because it ran {work}")
             return node
         self.remote.await_boot(node.boot_id, self.options.reboot_timeout, self.say)
         outcome.rebooted = True
@@ -229,8 +222,8 @@ class Host:
             )
         if undone := node.snapshot.value(paths.KUBELET_UNDONE):
             raise NodetuneError(undone, hint=f"see `journalctl -u {node.flavour.unit}`")
-        held = self._change(node)
-        if outcome.needs_reboot or (outcome.pending and not (held or outcome.knob_errors)):
+        excused = self._change(node) or outcome.knob_errors or node.work.workloads
+        if outcome.needs_reboot or (outcome.pending and not excused):
             raise NodetuneError(
                 f"still pending after a reboot: {'; '.join(map(str, outcome.pending))}",
                 hint="check that the node boots from the entries in its own /boot",
@@ -269,3 +262,7 @@ class Host:
         # A rollback removes the mark, along with all else of ours.
         if paths.CHECKS_FAILED not in self._snapshot().snapshot.files:
             self.remote.execute([Write(paths.CHECKS_FAILED, "", None, None)])
+
+
+def _ended_by_a_reboot(work: Work) -> str | None:
+    return work.describe(work.disturbed_by(Disturbs.NODE)) or None

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodetune.errors import NodetuneError
+from nodetune.model.changes import Disturbs
 from nodetune.model.tree import Tree
 from nodetune.platforms.runtime import containerd_config
 from nodetune.platforms.runtime.containerd_config import CRI, NRI, V1_7, V2, ContainerdConfig
@@ -107,7 +108,7 @@ class Containerd(Runtime):
 class EmbeddedContainerd(Containerd):
     """The containerd 2 of k3s and RKE2, which write its file from a template at each start."""
 
-    restart_disturbs = "pods"
+    restart_disturbs = Disturbs.CPUS
     has_own_unit = False
 
     @property

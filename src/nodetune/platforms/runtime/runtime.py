@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
+from nodetune.model.changes import Disturbs
 from nodetune.model.service import Service, parse_flags
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder, Tree
@@ -47,7 +48,7 @@ class Runtime(ABC):
     # Its releases that read configuration alike, newest first, each with bytes that only its
     # program and later ones have. A program with none of them has no NRI.
     releases: tuple[tuple[str, bytes], ...]
-    restart_disturbs = "gpu-pods"
+    restart_disturbs = Disturbs.SERVICE
     has_own_unit = True  # so that the agent can start between it and the kubelet
 
     def __init__(self, snapshot: Snapshot, flavour: Flavour) -> None:
