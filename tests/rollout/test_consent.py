@@ -29,7 +29,7 @@ def test_a_pod_that_starts_on_an_empty_node_leaves_the_restart_pending(cluster, 
     remote.node.commands.clear()
     just_before(remote, "execute", lambda: remote.node.run_pod(gpu=gpu))
     outcome = run(cluster, RESTART_ONLY)["a"]
-    assert (outcome["state"], restarts(remote.node), cluster.events) == ("pending", [], [])
+    assert (outcome["state"], restarts(remote.node), cluster.events) == ("pending", [], ["check a"])
     assert "restart kubelet" in str(outcome["pending"])
     assert "restart kubelet" not in str(outcome["changes"])
 
@@ -38,7 +38,7 @@ def test_a_gpu_pod_that_starts_after_the_drain_gets_no_restart_and_no_reboot(clu
     just_before(remote, "execute", lambda: remote.node.run_pod(gpu=True))
     outcome = run(cluster)["a"]
     assert (outcome["state"], outcome["cordoned"]) == ("pending", True)
-    assert (restarts(remote.node), cluster.events) == ([], ["cordon a"])
+    assert (restarts(remote.node), cluster.events) == ([], ["cordon a", "check a"])
 
 
 def test_a_canary_that_refuses_its_reboot_is_pending_and_proves_nothing(cluster):
@@ -48,7 +48,7 @@ def test_a_canary_that_refuses_its_reboot_is_pending_and_proves_nothing(cluster)
     outcomes = run(cluster, max_unavailable=3)
     assert states(outcomes) == ["pending", "failed", "pending"]
     assert "not rebooted" in outcomes["a"]["notes"][-1]
-    assert cluster.events == ["cordon a", "cordon b", "reboot b", "check b"]
+    assert cluster.events == ["cordon a", "check a", "cordon b", "reboot b", "check b"]
 
 
 def test_consent_to_evict_gpu_pods_reaches_the_node(cluster, remote):
@@ -117,3 +117,29 @@ def test_a_node_whose_gpu_pods_are_unknown_says_why_it_waits(cluster, remote):
         assert "every pod counts as a GPU pod" in notes[0]
         assert checkpoints.DEVICES in notes[0]
     assert (restarts(remote.node), cluster.events) == ([], [])
+
+
+@pytest.mark.parametrize("drain", [True, False])
+def test_a_slurm_job_defers_a_reboot_and_nothing_is_changed(cluster, remote, drain):
+    remote.node.run_slurm_job()
+    before = remote.node.persistent_files()
+    outcome = run(cluster, drain=drain)["a"]
+    assert (outcome["state"], cluster.events, remote.node.commands) == ("pending", [], [])
+    assert "the Slurm job 4711" in outcome["notes"][0]
+    assert remote.node.persistent_files() == before
+
+
+def test_a_node_that_was_not_drained_after_all_is_not_rebooted(cluster, remote):
+    remote.node.run_pod(name="web")
+    outcome = run(cluster, drain=False)["a"]
+    assert (outcome["state"], cluster.events) == ("pending", [])
+    assert "the pod web" in outcome["notes"][0]
+
+
+def test_without_a_reboot_a_first_apply_drains_nothing(cluster, remote):
+    remote.node.run_pod(name="web")
+    outcome = run(cluster, reboot=False)["a"]
+    assert cluster.events == ["check a"]
+    assert "restart nodetune-agent.service" in outcome["changes"]
+    assert {"boot_args", "irqs", "slices", "kubelet"} <= remote.check_scope["pending"]
+    assert "agent" not in remote.check_scope["pending"]

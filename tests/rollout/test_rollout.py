@@ -218,3 +218,35 @@ def test_the_checks_of_all_hosts_are_counted(cluster):
     cluster.unhealthy = {"c"}
     finish(rolling := surveyed(cluster))
     assert checks_line(rolling.outcomes()) == "Checks: 2 passed, 1 failed and 0 skipped on 3 hosts."
+
+
+def test_a_canary_with_a_pending_reboot_is_checked_before_the_next_host_is_touched(cluster):
+    cluster.unhealthy = {"a"}
+    before = cluster.remotes["b"].node.persistent_files()
+    assert states(run(cluster, reboot=False)) == ["failed", "pending", "pending"]
+    assert cluster.remotes["b"].node.persistent_files() == before
+    cluster.unhealthy = set()
+    run(cluster, reboot=False)
+    assert cluster.events == ["check a", "check b", "check c"]
+
+
+def test_a_change_of_the_kubelet_brings_the_gpu_access_probe_into_the_checks(cluster):
+    run(cluster)
+    run(cluster, {"kubelet": {"topology_policy": "restricted"}})
+    assert cluster.remotes["a"].check_scope["gpu_access"]
+    run(cluster, {"kubelet": {"topology_policy": "restricted"}, "tiers": {"enabled": False}})
+    assert not cluster.remotes["a"].check_scope["gpu_access"]
+
+
+def test_with_no_profile_a_node_keeps_its_own(cluster):
+    run(cluster, {"cpus": {"partition": False}})
+    assert (states(run(cluster)), cluster.events) == (["unchanged"] * 3, [])
+
+
+def test_a_damaged_plan_is_not_replaced_by_the_defaults(cluster):
+    run(cluster, {"cpus": {"partition": False}})
+    node = cluster.remotes["a"].node
+    node.write(paths.PLAN, "{")
+    assert "pass --profile" in run(cluster)["a"]["error"]
+    assert node.read(paths.PLAN) == "{"
+    assert states(run(cluster, {"cpus": {"partition": False}}))[0] == "changed"

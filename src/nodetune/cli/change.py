@@ -48,9 +48,12 @@ _OPTIONS = [
     shared.context_option,
     click.option("--drain/--no-drain", default=True, help="Cordon and drain nodes of a cluster."),
     number_option("--drain-timeout", 600, "SECONDS", "How long a node's pods may take to leave."),
-    choice_option("--gpu-pods", ["defer", "wait", "evict"], "What to do where GPU pods run."),
+    choice_option("--gpu-pods", ["defer", "wait", "evict"], "What to do where GPU work runs."),
     number_option("--gpu-timeout", 86400, "SECONDS", "How long to wait for a node's GPU pods."),
     click.option("--evict-unmanaged", is_flag=True, help="Also evict pods with no controller."),
+    click.option(
+        "--delete-emptydir-data", is_flag=True, help="Also evict pods with data in an emptyDir."
+    ),
     click.option("--yes", "-y", is_flag=True, help="Do not ask before changing nodes."),
     click.option("--allow-local", is_flag=True, help="Allow changes to this machine itself."),
     shared.timeout_option,
@@ -111,8 +114,8 @@ def _change(
 
     site = runner.SiteChecks(site_folder, _SITE_CHECKS) if site_folder else None
 
-    def check(remote: "Remote") -> list[dict[str, Any]]:
-        return list(runner.verify(remote, None, gate, site)["checks"])
+    def check(remote: "Remote", **scope: Any) -> list[dict[str, Any]]:
+        return list(runner.verify(remote, None, gate, site, **scope)["checks"])
 
     def steps_for(config: HostConfig, node: Platform) -> list[Step]:
         replace(config, allow_local=config.allow_local or allow_local or dry).require_remote(node)

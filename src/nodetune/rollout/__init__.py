@@ -51,9 +51,9 @@ class Rollout:
                 host.outcome.postpone("nothing was changed")
 
     def run(self) -> None:
-        # Unfinished hosts come first, and those whose GPU pods may yet end come last.
+        # Unfinished hosts come first, and those whose work may yet end come last.
         waiting = [host for host in self.hosts.values() if host.has_work]
-        waiting.sort(key=lambda host: (not host.cordoned, not host.unfinished, host.has_gpu_pods))
+        waiting.sort(key=lambda host: (not host.cordoned, not host.unfinished, host.is_busy))
         total, canary_passed = len(waiting), False
         while waiting and not interrupt.requested.is_set():
             try:

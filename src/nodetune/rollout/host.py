@@ -2,14 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from nodetune.deploy.host_config import HostConfig, is_this_machine
 from nodetune.deploy.remote import Remote
 from nodetune.errors import NodetuneError
-from nodetune.knobs import Step, toolkit, trial_boot
+from nodetune.knobs import Step, kubelet, toolkit, trial_boot
 from nodetune.model import paths
 from nodetune.model.changes import Disturbs, Remove, Write, flatten
 from nodetune.platforms.platform import Platform
@@ -22,6 +22,14 @@ from nodetune.rollout.options import Options
 _HELD = "work started after the changes were planned, so the node held back those that disturb it"
 
 
+class Check(Protocol):
+    """Runs the checks on a changed node. The keywords are those of `checking.runner.verify`."""
+
+    def __call__(
+        self, remote: Remote, *, pending: Collection[str], gpu_access: bool
+    ) -> list[dict[str, Any]]: ...
+
+
 @dataclass
 class Host:
     """One host's state during a rollout."""
@@ -29,7 +37,7 @@ class Host:
     remote: Remote
     config: HostConfig
     steps_for: Callable[[HostConfig, Platform], list[Step]]
-    check: Callable[[Remote], list[dict[str, Any]]]  # runs the checks on a changed node
+    check: Check
     options: Options
     progress: Callable[[str], None]
     outcome: Outcome = field(default_factory=Outcome)
@@ -37,8 +45,10 @@ class Host:
     why_no_drain: str = "it has joined a cluster since this run began"
     cordoned: bool = False  # by this run or an earlier one
     failed_checks: bool = False  # in this run or an earlier one
-    has_gpu_pods: bool = False
+    is_busy: bool = False  # it has work that a drain would not simply evict
     current_step: str = ""  # the last step that it began
+    _changed_knobs: set[str] = field(default_factory=set)
+    _pending_knobs: set[str] = field(default_factory=set)
 
     @property
     def name(self) -> str:
@@ -51,7 +61,7 @@ class Host:
     def survey(self) -> Platform:
         node = self._snapshot()
         self.failed_checks = paths.CHECKS_FAILED in node.snapshot.files
-        self.has_gpu_pods = bool(node.work.disturbed_by(Disturbs.SERVICE))
+        self.is_busy = bool(node.work.disturbed_by(Disturbs.SERVICE))
         steps = self.steps_for(self.config, node)
         self.outcome = Outcome.from_steps(node, steps, diffs=self.options.diff)
         return node
@@ -83,7 +93,7 @@ class Host:
             node_pods = [pods.PodInfo(**pod) for pod in found]
         if node_pods and (problem := pods.fit_problem(node_pods, node, after)):
             raise NodetuneError(problem, hint="move some of them, or change the profile")
-        self.has_gpu_pods |= any(pod.has_gpu for pod in node_pods)
+        self.is_busy |= any(pod.has_gpu for pod in node_pods)
         if self.drain and self.disrupts and (reason := reason_to_defer(node_pods, self.options)):
             self.outcome.notes.append(f"it will be deferred, because {reason}")
 
@@ -107,7 +117,11 @@ class Host:
         return self.options.reboot or bool(self.drain and not outcome.needs_reboot)
 
     def converge(self, *, may_disrupt: bool) -> bool:
-        """Change the host. Return False if it was deferred, or a pod kept it from finishing."""
+        """Drain the host if need be, change it, reboot it and check what is then in force.
+
+        Return whether it can count as a canary: it took all the changes that were meant for this
+        run, and passed its checks. A host that work kept from finishing stays cordoned.
+        """
         self.outcome.reset()
         self.remote.acquire_lock()
         # The survey may be hours old by now.
@@ -130,9 +144,17 @@ class Host:
         # Only a node that has been made ready for it is rebooted.
         if disrupts and self.options.reboot and outcome.pending and not outcome.knob_errors:
             node = self._reboot()
-        if outcome.pending or outcome.knob_errors:
+        if outcome.knob_errors:
+            return False
+        if outcome.pending:
+            self._check(node)
             return not (disrupts or held)
-        self._check_and_uncordon(node)
+        if self.drain and self.cordoned:
+            self.drain.await_ready(node.boot_id)
+        self._check(node)
+        if self.drain and self.cordoned:
+            self.drain.uncordon()
+            self.cordoned = False
         return True
 
     def read_work(self) -> Work:
@@ -178,6 +200,7 @@ class Host:
         outcome.knob_errors = planned.knob_errors
         outcome.titles |= planned.titles
         outcome.diffs |= planned.diffs
+        self._pending_knobs = {step.knob.name for step in steps if step.later}
         held = False
         for step in steps:
             # A rollback removes nodetune-node last, and only once nothing is left for it to do.
@@ -199,6 +222,10 @@ class Host:
         outcome.pending = [c for c in outcome.pending if id(c) not in no_longer_pending]
         outcome.changes += [c for c in sent if getattr(c, "path", "") not in unmovable]
         outcome.notes += [f"unmovable, by the kernel's choice: {path}" for path in unmovable]
+        if sent:
+            self._changed_knobs.add(step.knob.name)
+        if executed.held:
+            self._pending_knobs.add(step.knob.name)
         return bool(executed.held)
 
     def _reboot(self) -> Platform:
@@ -230,9 +257,7 @@ class Host:
             )
         return node
 
-    def _check_and_uncordon(self, node: Platform) -> None:
-        if self.drain and self.cordoned:
-            self.drain.await_ready(node.boot_id)
+    def _check(self, node: Platform) -> None:
         # A rollback ends `nodetune-node off`, and must be checked like any other.
         if not node.after(self.outcome.changes).switched_off:
             try:
@@ -246,13 +271,12 @@ class Host:
         if self.failed_checks:
             self.remote.execute([Remove(paths.CHECKS_FAILED)])
             self.failed_checks = False
-        if self.drain and self.cordoned:
-            self.drain.uncordon()
-            self.cordoned = False
 
     def _require_checks(self) -> None:
         self.say("checking")
-        checks = self.check(self.remote)
+        # The static CPU manager's updates of a container can take its GPUs away.
+        gpu_access = kubelet.KNOB.name in self._changed_knobs or self.outcome.rebooted
+        checks = self.check(self.remote, pending=self._pending_knobs, gpu_access=gpu_access)
         self.outcome.checks = {"pass": 0, "fail": 0, "skip": 0}
         self.outcome.checks |= Counter(check["status"] for check in checks)
         if failed := [f"\n- {c['id']}: {c['detail']}" for c in checks if c["status"] == "fail"]:
