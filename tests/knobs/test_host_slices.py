@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from nodetune.knobs import Consent
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
@@ -52,7 +53,7 @@ def test_every_top_level_slice_but_the_pods_is_confined_with_no_reload(node):
     node.run_pod(gpu=True)
     start(node, "azure.slice", "kubepods.slice", paths.UNCONFINED_SLICE)
     node.write(f"{UNITS}/machine.slice", "[Unit]")
-    node.apply()
+    node.converge(node.desired(), Consent.GIVEN)
     assert cpus_of(node, "azure.slice", "machine.slice") == ["0,4", "0,4"]
     assert cpus_of(node, "kubepods.slice", paths.UNCONFINED_SLICE) == ["0-7", "0-7"]
     assert "systemctl daemon-reload" not in node.commands

@@ -10,7 +10,7 @@ from nodetune.claims.syntax import FlagsInVariable
 from nodetune.knobs import kubelet_backup, kubelet_validation, units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change, Remove, Restart, Write
+from nodetune.model.changes import Change, Disturbs, Remove, Restart, Write
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.platforms.kubelet.config import Kubelet
@@ -35,12 +35,12 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     if found and not _after(node, found).memory_checkpoint_fits():
         found.insert(0, Remove(kubelet.memory_checkpoint_path))
     unit, saved = node.flavour.unit, kubelet_backup.save(node, desired, found)
-    in_use = node.is_running(unit) or bool(node.pods.uids)
+    in_use = node.is_running(unit) or bool(node.work.pods)
     restarting = node.is_stale(unit) or (in_use and units.alters_files(found))
     # The files wait with the restart. Written ahead of it, they would disagree with the
     # checkpoint, and the kubelet would not survive its next restart.
     if restarting:
-        found = [Restart(unit, "pods", [*saved, *found])]
+        found = [Restart(unit, Disturbs.CPUS, [*saved, *found])]
     else:
         found = [
             replace(change, needs_no_pods=True) if isinstance(change, (Write, Remove)) else change

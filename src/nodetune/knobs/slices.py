@@ -13,7 +13,7 @@ from nodetune.claims import Claims
 from nodetune.knobs import boot_args
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths, unit_files
-from nodetune.model.changes import MANAGER, Change, Remove, Run, Set, Write
+from nodetune.model.changes import MANAGER, Change, Disturbs, Remove, Run, Set, Write
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
@@ -141,9 +141,9 @@ def _release(node: Platform, claims: Claims, wanted: dict[str, dict[str, str]]) 
 def _reload_if_harmless(node: Platform) -> list[Change]:
     """Reach the units that systemd has loaded and not started: in a first boot, nearly all."""
     has_kubelet = node.is_running(node.flavour.unit)
-    if node.pods.with_gpu or (has_kubelet and not node.slurm_slices):
+    if node.work.disturbed_by(Disturbs.SERVICE) or (has_kubelet and not node.slurm_slices):
         return []
-    disturbs = "gpu-pods" if has_kubelet else ""
+    disturbs = Disturbs.SERVICE if has_kubelet else Disturbs.NOTHING
     return [Run("reload systemd", ["systemctl", "daemon-reload"], disturbs, MANAGER)]
 
 
@@ -254,5 +254,12 @@ _READS = Reads(
     ]
 )
 KNOB = Knob(
-    "slices", "Host services", changes, problems, reads=_READS, at_boot=True, switchable=True
+    "slices",
+    "Host services",
+    changes,
+    problems,
+    reads=_READS,
+    at_boot=True,
+    switchable=True,
+    disturbs=Disturbs.CPUS,
 )
