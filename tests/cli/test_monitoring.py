@@ -66,3 +66,13 @@ def test_the_nodes_state_follows_a_reboot_drift_and_a_rollback(node):
     assert state.state_of(node.platform()).drift == 1
     node.rollback()
     assert node.persistent_files() == before
+
+
+def test_every_file_with_the_token_is_private_in_a_folder_of_the_users_own(nodetune, tmp_path):
+    (tmp_path / "secrets").mkdir(mode=0o755)
+    (tmp_path / "secrets/token").write_text("my-own\n")
+    (tmp_path / "secrets/secret.yaml").write_text("from an earlier run\n")
+    assert nodetune("monitoring", "--out", tmp_path, umask=0o022).returncode == 0
+    assert "my-own" in (tmp_path / "secrets/secret.yaml").read_text()
+    written = [path for path in (tmp_path / "secrets").iterdir() if path.name != "token"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in written} == {0o600}

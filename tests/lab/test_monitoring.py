@@ -119,8 +119,6 @@ def test_a_node_is_scraped_and_the_starvation_alert_fires_and_clears(
     lab = boot(sockets=1, forwards=tuple(f"hostfwd=tcp:127.0.0.1:{p}-:{p}" for p in ports))
     base = "cpus.partition = false\ngpu.port = {}\n[metrics]\nport = {}\n".format(*ports)
     nodetune("monitoring", "--out", tmp_path, f"--target={HOST}=127.0.0.1", *lab.profile(base))
-    done = lab.tool("pyinfra", "-y", lab.inventory, tmp_path / "install-secrets.py")
-    assert done.returncode == 0, done.stderr
     keys = (tmp_path / "metrics.toml").read_text().partition("[metrics]")[2]
     (tmp_path / "driver").mkdir()
     lab.load_gpu_driver(tmp_path / "driver", {})

@@ -73,7 +73,7 @@ class Claims:
         self._changes.append(replace(self._write(path, text, record), check=list(check)))
 
     def leave(self, paths: Sequence[str]) -> None:
-        """Do not undo these files, which another knob removes."""
+        """Do not undo these files, which the caller or another knob sees to."""
         for path in paths:
             self._unclaimed.pop(path, None)
 
@@ -119,6 +119,8 @@ class Claims:
         return merged
 
     def _undo(self, path: str, entry: Entry) -> Change:
+        if entry.kind == "secret":  # no snapshot has its text
+            return Remove(path)
         present = self._node.snapshot.files.get(path)
         if present is None or entry.refused:
             return Forget(path)

@@ -37,19 +37,22 @@ def monitoring(
     if any("=" not in label for label in labels):
         raise click.UsageError("--label takes KEY=VALUE")
     pairs = dict(label.split("=", 1) for label in labels)
-    asked = Monitoring(profiles.load(profile) or Profile(), targets, selector, namespace, pairs)
+    settings, private = profiles.load(profile) or Profile(), out / "secrets"
+    asked = Monitoring(settings, private, targets, selector, namespace, pairs)
     asked.files({"token": "", "ca.crt": ""})  # bad input is refused before anything is written
-    for name, text in asked.files(secrets.ensure(out / "secrets")).items():
-        shared.save(out / name, text.encode())
+    for name, text in asked.files(secrets.ensure(private)).items():
+        if (out / name).parent == private:
+            secrets.save(out / name, text)
+        else:
+            shared.save(out / name, text.encode())
 
     def at(name: str) -> str:
         return shlex.quote(str(out / name))
 
     click.echo(
         f"Wrote the files in {out}. Next:\n"
-        f"1. pyinfra INVENTORY {at('install-secrets.py')}\n"
-        f"2. Add {at('metrics.toml')} to the nodes' profile, and apply it.\n"
-        f"3. Give Prometheus {at('prometheus.yml')}, and Grafana {at('dashboard.json')}.\n"
+        f"1. Add {at('metrics.toml')} to the nodes' profile, and apply it.\n"
+        f"2. Give Prometheus {at('prometheus.yml')}, and Grafana {at('dashboard.json')}.\n"
         f"   With the operator: kubectl apply -f {at('secrets/secret.yaml')} "
         f"-f {at('operator.yaml')}"
     )

@@ -15,7 +15,6 @@ from nodetune.cluster.fetching import read_authority
 from nodetune.cluster.record import LEASE
 from nodetune.errors import InputError
 from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL
-from nodetune.model.pod import TUNER_POD
 from nodetune.text_files import read_text
 
 NAMESPACE, PORT = "nodetune", 9479
@@ -55,7 +54,7 @@ def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
         profiles.load(file)
         texts[file.name] = read_text(file)
     _require_whole(texts)
-    labels, name = (PROFILE_LABEL, MANAGED_LABEL), TUNER_POD.rstrip("-")
+    labels, name = (PROFILE_LABEL, MANAGED_LABEL), "nodetune-tuner"
     return _render(
         "tuner", name=name, namespace=namespace, image=image, labels=labels, profiles=texts
     )

@@ -14,7 +14,10 @@ _ALWAYS = Reads.union([preflight.READS, *(knob.reads for knob in TUNING_ORDER)])
 
 def reads_for(profile: Profile | None = None) -> Reads:
     """Return what to read for this profile. A snapshot adds the files of the node's own."""
-    return Reads.union([_ALWAYS, Reads(files=profile.kernel_files)]) if profile else _ALWAYS
+    if profile is None:
+        return _ALWAYS
+    secrets = list(profile.metrics.secret_paths.values()) if profile.metrics.secrets else []
+    return Reads.union([_ALWAYS, Reads(files=profile.kernel_files, secrets=secrets)])
 
 
 def snapshot_arguments(profile: Profile | None = None) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from nodetune.model.snapshot import text_digest
 @dataclass
 class Entry:
     knob: str
-    kind: str  # "file" or "setting"
-    original: str | None  # None: there was no such file
+    kind: str  # "file", "setting" or "secret"
+    original: str | None  # None: there was no such file, or it is a secret
     # In someone else's file: the keys that are ours, and a digest of the file as we left it.
     keys: list[str] = field(default_factory=list)
     written: str | None = None
@@ -69,6 +69,11 @@ class Ledger:
                 f"{paths.LEDGER} is damaged, so what stood before tuning is unknown",
                 hint="restore it from a backup, or reinstall the node",
             ) from None
+
+    @property
+    def readable_paths(self) -> list[str]:
+        """The recorded paths whose contents a snapshot may hold."""
+        return [path for path, entry in self.entries.items() if entry.kind != "secret"]
 
     def dump(self) -> str:
         body = asdict(self)

@@ -18,6 +18,8 @@ CHECKS_FAILED = "/var/lib/nodetune/checks-failed"
 ARGUMENTS_DUE = "/var/lib/nodetune/arguments-due"
 RECORDER_FOLDER = "/var/lib/nodetune-recorder"
 HISTORY = f"{RECORDER_FOLDER}/history.sqlite"
+# Holds the token and the certificate of the metrics, unless the profile names another place.
+METRICS_FOLDER = "/etc/nodetune-metrics"
 FIRST_BOOT_UNIT = "nodetune-first-boot.service"
 CONFIRM_UNIT = "nodetune-confirm.service"
 APPLY_UNIT = "nodetune-apply.service"

@@ -88,6 +88,7 @@ class Plan:
     def dump(self) -> str:
         profile = asdict(self.profile)
         del profile["cpus"]["asks_for_nohz_full"]
+        del profile["metrics"]["secrets"]
         return documents.dump(
             {
                 "housekeeping": str(self.housekeeping),

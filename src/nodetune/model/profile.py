@@ -1,6 +1,7 @@
 """What the operator asks for. Every key is optional; docs/profiles.md explains each."""
 
 # pydantic reads these annotations at run time, and nodes run Python 3.9: hence no `X | None`.
+import posixpath
 from dataclasses import dataclass, field
 from typing import Any, Literal, Optional
 
@@ -97,6 +98,17 @@ class Metrics:
     port: int = 9477
     token_file: Optional[str] = None
     node_state: bool = False
+    # A folder on the controller, so it is not stored, and two profiles do not differ by it.
+    secrets: Optional[str] = field(default=None, compare=False, metadata={"key": True})
+
+    @property
+    def secret_paths(self) -> dict[str, str]:
+        """Where a node keeps each file of `secrets`. The token is last, so that TLS is on first."""
+        if not self.token_file:
+            return {}
+        folder = posixpath.dirname(self.token_file)
+        tls = {name: posixpath.join(folder, name) for name in ("tls.key", "tls.crt")}
+        return {**tls, "token": self.token_file}
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,16 @@ class Reads:
     files: Sequence[str] = ()  # paths, with `*` as a wildcard
     links: Sequence[str] = ()  # the same, for symbolic links whose target matters
     services: Sequence[str] = ()  # units, read with their drop-ins and environment files
+    secrets: Sequence[str] = ()  # paths of which only a digest is kept
 
     @classmethod
     def union(cls, many: Iterable[Reads]) -> Reads:
-        parts = zip(*((reads.files, reads.links, reads.services) for reads in many))
+        parts = zip(*((r.files, r.links, r.services, r.secrets) for r in many))
         return cls(*(sorted(set().union(*part)) for part in parts))
 
     def add_to(self, snapshot: Snapshot, tree: Tree) -> None:
         snapshot.add(tree, *self.files)
         snapshot.add_links(tree, *self.links)
+        snapshot.add_digests(tree, *self.secrets)
         for unit in self.services:
             Service.collect(snapshot, tree, unit)

@@ -53,6 +53,16 @@ class Snapshot:
                 if (target := tree.link(path)) is not None:
                     self.links[path] = target
 
+    def add_digests(self, tree: Tree, *paths: str) -> None:
+        for path in paths:
+            if (content := tree.read(path)) is not None:
+                self.facts.setdefault("digests", {})[path] = digest(content)
+
+    def digest_of(self, path: str) -> str | None:
+        """Return what `add_digests` found; None where there is no such file."""
+        found: dict[str, str] = self.facts.get("digests", {})
+        return found.get(path)
+
     def value(self, path: str) -> str:
         """Return the content of a one-value file; empty where there is no such file."""
         return self.files.get(path, "").strip(" \t\r\n\0")

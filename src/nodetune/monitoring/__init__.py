@@ -5,17 +5,19 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from nodetune import rendering
 from nodetune.errors import InputError
+from nodetune.model import paths
 from nodetune.model.profile import Profile
 from nodetune.monitoring.dashboard import dashboard
 from nodetune.monitoring.secrets import SERVER_NAME
 
-_TOKEN_FILE = "/etc/nodetune-metrics/token"
+_TOKEN_FILE = f"{paths.METRICS_FOLDER}/token"
 _SECRET = "nodetune-metrics"
 _INTERVAL = "15s"
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -24,6 +26,7 @@ _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 @dataclass(frozen=True)
 class Monitoring:
     profile: Profile
+    secrets_folder: Path
     targets: Sequence[str]  # NAME or NAME=ADDRESS; with none, the cluster's Nodes are scraped
     selector: str  # of those Nodes
     namespace: str  # of the operator's objects
@@ -38,6 +41,8 @@ class Monitoring:
         address = (
             "0.0.0.0" if ipaddress.ip_address(metrics.address).is_loopback else metrics.address
         )
+        # TOML takes JSON's strings, but for the surrogate pairs that ASCII would need.
+        folder = json.dumps(str(self.secrets_folder.absolute()), ensure_ascii=False)
         jobs = {job: self._scrape_config(job, port) for job, port in self._ports().items()}
         rules, board = self._rules(), json.dumps(dashboard(), indent=2) + "\n"
         shared = {key: secrets[key] for key in ("token", "ca.crt")}
@@ -55,8 +60,9 @@ class Monitoring:
             "dashboard.json": board,
             "operator.yaml": _yaml(*objects),
             "secrets/secret.yaml": _yaml(self._object("v1", "Secret", _SECRET, stringData=shared)),
-            "metrics.toml": _render("metrics.toml", address=address, token_file=token_file),
-            "install-secrets.py": _render("install-secrets.py", token_file=token_file),
+            "metrics.toml": _render(
+                "metrics.toml", address=address, token_file=token_file, secrets=folder
+            ),
         }
 
     def _ports(self) -> dict[str, int]:

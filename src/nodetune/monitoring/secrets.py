@@ -1,7 +1,7 @@
 """The bearer token and the certificate with which nodes serve their metrics."""
 
-import os
 import secrets
+import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -10,6 +10,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from nodetune.errors import InputError, failing_as
+from nodetune.model.profile import Metrics
+from nodetune.model.snapshot import to_text
+from nodetune.node import files
 
 # All nodes share one certificate, so that a new node needs no new one.
 SERVER_NAME = "nodetune-node"
@@ -29,10 +32,36 @@ def ensure(folder: Path) -> dict[str, str]:
             raise InputError(f"it lacks {lacking[0]}", hint="add it, or remove the other two")
         for name, text in made.items():
             if not (folder / name).exists():
-                with open(folder / name, "x", opener=lambda p, f: os.open(p, f, 0o600)) as file:
-                    file.write(text)
+                save(folder / name, text)
         found = {name: (folder / name).read_text("ascii", "replace") for name in _NAMES}
     return {**found, "token": found["token"].strip()}
+
+
+def save(path: Path, text: str) -> None:
+    """Write a file that only its owner can read, whatever the mode of the one that it replaces."""
+    with failing_as(f"cannot write {path}"):
+        files.write_private(str(path), text.encode())
+
+
+def for_nodes(metrics: Metrics) -> dict[str, str]:
+    """Return the text of each file that `metrics.secrets` puts on a node, by its path there."""
+    if not metrics.secrets:
+        return {}
+    folder, texts = Path(metrics.secrets), {}
+    for name, path in metrics.secret_paths.items():
+        with failing_as(f"metrics.secrets: cannot read {folder / name}"):
+            texts[path] = to_text((folder / name).read_bytes())
+        if not texts[path].strip():
+            raise InputError(f"metrics.secrets: {folder / name} is empty")
+    try:
+        server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server.load_cert_chain(folder / "tls.crt", folder / "tls.key", password="")
+    except ssl.SSLError:
+        raise InputError(
+            f"metrics.secrets: tls.crt and tls.key in {folder} are not a certificate and its key",
+            hint="both must be PEM, and the key must have no password",
+        ) from None
+    return texts
 
 
 def _certificate() -> dict[str, str]:

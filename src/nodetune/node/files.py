@@ -15,13 +15,11 @@ _FIFREEZE, _FITHAW = 0xC0045877, 0xC0045878
 
 @contextlib.contextmanager
 def replacing(path: str, mode: int = 0o644) -> Iterator[str]:
-    """Yield a temporary path to fill, which then replaces `path` unless the block fails."""
-    folder, name = os.path.split(path)
-    # Hidden, and with an ending that no reader of drop-in folders accepts.
-    aside = os.path.join(folder, f".{name}.nodetune-new")
-    remove(aside)
-    os.close(os.open(aside, os.O_CREAT | os.O_EXCL, 0o600))
-    try:
+    """Yield a temporary path to fill, which then replaces `path` unless the block fails.
+
+    A file that exists keeps its mode and its owner.
+    """
+    with _aside(path) as aside:
         yield aside
         with contextlib.suppress(FileNotFoundError):
             present, new = os.stat(path), os.stat(aside)
@@ -30,6 +28,17 @@ def replacing(path: str, mode: int = 0o644) -> Iterator[str]:
                 os.chown(aside, present.st_uid, present.st_gid)
         with contextlib.suppress(PermissionError):  # FAT has the modes that it was mounted with
             os.chmod(aside, mode)
+
+
+@contextlib.contextmanager
+def _aside(path: str) -> Iterator[str]:
+    folder, name = os.path.split(path)
+    # Hidden, and with an ending that no reader of drop-in folders accepts.
+    aside = os.path.join(folder, f".{name}.nodetune-new")
+    remove(aside)
+    os.close(os.open(aside, os.O_CREAT | os.O_EXCL, 0o600))
+    try:
+        yield aside
         sync(aside)
         os.replace(aside, path)
         sync(folder)
@@ -39,6 +48,12 @@ def replacing(path: str, mode: int = 0o644) -> Iterator[str]:
 
 def write(path: str, content: bytes, mode: int = 0o644) -> None:
     with replacing(path, mode) as aside, open(aside, "wb") as file:
+        file.write(content)
+
+
+def write_private(path: str, content: bytes) -> None:
+    """Write a file that is ours alone at every moment, whoever could read the one it replaces."""
+    with _aside(path) as aside, open(aside, "wb") as file:
         file.write(content)
 
 

@@ -6,7 +6,7 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -94,6 +94,8 @@ def merge(layers: Iterable[Layer]) -> Profile:
         raise InputError(
             f"metrics.address {metrics.address} is not loopback", hint="also set metrics.token_file"
         )
+    if metrics.secrets and not metrics.token_file:
+        raise InputError("metrics.secrets needs metrics.token_file, which says where they go")
     if metrics.node_state and not (profile.gpu.sampler and profile.gpu.port):
         raise InputError("metrics.node_state needs gpu.sampler and its port, which serve it")
     if profile.kubelet != KubeletPolicy() and not profile.cpus.partition:
@@ -177,11 +179,15 @@ def _shown(profile: Profile, key: str) -> str:
 def _layer_model(table: Any) -> Any:
     """Build the pydantic model of `Profile` or of one of its tables, with every key optional."""
     keys: dict[str, Any] = {}
-    for key in filter(attrgetter("compare"), fields(table)):
+    for key in filter(_is_key, fields(table)):
         kind: Any = TYPES.get(key.name, key.type)
         kind = _layer_model(kind) if is_dataclass(key.default) else kind
         keys[key.name] = (Annotated[kind, ANY_CASE] if key.name in CHOICES else kind, None)
     return create_model(table.__name__, __config__={"extra": "forbid"}, **keys)
+
+
+def _is_key(declared: Field[Any]) -> bool:
+    return declared.compare or "key" in declared.metadata
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -196,7 +202,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _unknown(name: str) -> str:
-    known = [*_TABLES, *_DOTTED_KEYS, "extends"]
+    known = [*_TABLES, *_DOTTED_KEYS, "metrics.secrets", "extends"]
     misplaced = [full for full in known if full.split(".")[-1] == name.lower().split(".")[-1]]
     [nearest, *_] = misplaced or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0)
     place = ", above the first table" if nearest in (*_TOP_KEYS, "extends") else ""

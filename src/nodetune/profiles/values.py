@@ -116,6 +116,7 @@ TYPES: dict[str, Any] = {
     "address": _matching(r"[0-9a-fA-F.:]+", "an IP address", lambda text: str(ip_address(text))),
     "port": _number(0, 65535),
     "token_file": _matching(r"/[\w./-]+", "an absolute path of plain characters"),
+    "secrets": Annotated[StrictStr, Field(pattern=r"^[^\x00]+$"), _or_else("is not a path")],
     "args": _list(_Argument, "iommu=pt"),
     "sysctls": Annotated[_Sysctls, BeforeValidator(_flatten)],
     "hugepages_2m": _number(0, 10**8),
