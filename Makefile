@@ -7,8 +7,10 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/nodetune lab demo --install-packages
 
+# The tests that read the real scheduler would take the others for culprits, so they run alone.
 test: $(READY)
-	$(BIN)/pytest --numprocesses=logical --dist=loadfile
+	$(BIN)/pytest -m 'not lab and not quiet' --numprocesses=logical --dist=loadfile
+	$(BIN)/pytest -m quiet
 
 # SCENARIOS=core runs those that CI does.
 SCENARIOS ?= lab

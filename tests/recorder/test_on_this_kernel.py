@@ -22,8 +22,12 @@ from nodetune.node.recorder.status_file import RecorderStatus
 from nodetune.node.recorder.switch_log import SwitchLog
 from nodetune.node.recorder.watch import WATCH, watch
 from tests.stand_ins.pod_cgroups import SPIN, PodCgroups, own_cgroup
+from tests.stand_ins.runtime import wait_until
 
-pytestmark = pytest.mark.skipif(not own_cgroup(), reason="it needs root, and cgroup v2")
+pytestmark = [
+    pytest.mark.quiet,
+    pytest.mark.skipif(not own_cgroup(), reason="it needs root, and cgroup v2"),
+]
 CPU = {max(os.sched_getaffinity(0))}
 WAKES = "import time\nwhile True: time.sleep(0.004)"
 SERVICE = """
@@ -151,8 +155,8 @@ def test_without_perf_events_the_counters_name_the_culprit_and_say_so(node, monk
 
 
 def test_a_watch_sent_in_a_command_finds_no_episode_in_a_sleeping_pod_and_writes_nothing(node):
-    node.start(node.add_pod("victim", "critical"), ["sleep", "99"])
-    time.sleep(0.5)
+    sleeper = node.start(node.add_pod("victim", "critical"), ["sleep", "99"])
+    wait_until(lambda: "(sleep) S " in Path(f"/proc/{sleeper.pid}/stat").read_text())
     before = {path: path.lstat().st_mtime_ns for path in node.root.rglob("*")}
     command, stdin = bundle.call(WATCH, {"pod": None, "seconds": 2, "root": str(node.root)})
     command = command.replace(bundle.NODE_PYTHON, sys.executable, 1)
@@ -168,10 +172,9 @@ def test_episodes_outlast_a_kill_and_the_time_after_it_is_not_recorded(node):
     root = str(node.root)
     service = subprocess.Popen([sys.executable, "-c", SERVICE, root])
     try:
-        deadline = time.monotonic() + 60
-        while not (recall(None, 600, None, root) or {}).get("episodes"):
-            assert time.monotonic() < deadline
-            time.sleep(0.2)
+        # The service saves its history first, and then writes its status.
+        wait_until(lambda: (recall(None, 600, None, root) or {}).get("episodes"))
+        wait_until(lambda: RecorderStatus.read(root).lost_s)
     finally:
         service.send_signal(signal.SIGKILL)
         service.wait()

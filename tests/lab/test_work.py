@@ -1,0 +1,133 @@
+"""A node of a real cluster that also runs Slurm. The tests are steps, in order, on one node.
+
+The device plugin, the GPU Operator's DaemonSets and nvidia-persistenced are stand-ins.
+"""
+
+import base64
+
+import pytest
+
+from nodetune.resources import PACKAGE
+from tests.lab.control_plane import ControlPlane, eventually
+from tests.lab.node import GPU
+from tests.stand_ins import device_plugin
+
+PODS = "/api/v1/namespaces/default/pods"
+APPS = "/apis/apps/v1/namespaces/default"
+NODE = "/api/v1/nodes/a"
+OPERATOR = ("nvidia-dcgm-exporter", "gpu-feature-discovery")
+UNDISTURBED = """
+cat /proc/sys/kernel/random/boot_id /var/lib/kubelet/cpu_manager_state /etc/default/irqbalance
+cat /sys/fs/cgroup/system.slice/cpuset.cpus.effective /sys/devices/virtual/workqueue/cpumask
+cat /proc/irq/default_smp_affinity; systemctl show -p InvocationID kubelet containerd slurmd
+journalctl -b _PID=1 -o cat | grep -c '^Reloading' || true
+ls /run/containerd/io.containerd.runtime.v2.task/k8s.io
+"""
+STAND_INS = {
+    "/etc/systemd/system/stand-in-persistenced.service": """
+        [Service]
+        ExecStartPre=-/bin/mknod /dev/nvidia0 c 1 3
+        ExecStart=/bin/sh -c 'exec sleep infinity 3<> /dev/nvidia0'
+        [Install]
+        WantedBy=multi-user.target
+    """,
+    "/etc/systemd/system/stand-in-device-plugin.service": """
+        [Service]
+        ExecStart=/usr/bin/python3 /root/device-plugin
+        [Install]
+        WantedBy=multi-user.target
+    """,
+}
+
+
+def workload(name, resources=None):
+    container = {"name": "main", "image": "localhost/busybox:lab", "resources": resources or {}}
+    pod = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod}
+    return {
+        "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": {"app": name}}, "template": template},
+    }
+
+
+def pods_of(plane, name):
+    return plane.call("GET", f"{PODS}?labelSelector=app={name}")["items"]
+
+
+def start(plane, kind, name, resources=None):
+    plane.call("POST", f"{APPS}/{kind}", workload(name, resources))
+    eventually(lambda: [p for p in pods_of(plane, name) if p["status"]["phase"] == "Running"])
+
+
+@pytest.fixture(scope="module")
+def lab(boot):
+    node = boot(sockets=1, packages=("slurmd", "slurmctld"))
+    functions = (PACKAGE / "lab/guest/variants/common.sh").read_text().replace("cd /lab-setup", "")
+    node.run("sh", f"{functions}\nconfigure_slurm 2; systemctl restart munge slurmctld slurmd")
+    node.run("base64 -d > /root/device-plugin", base64.b64encode(device_plugin.zipapp()).decode())
+    node.write(STAND_INS)
+    node.run("systemctl enable --now stand-in-persistenced stand-in-device-plugin")
+    return node
+
+
+@pytest.fixture(scope="module")
+def plane(lab, tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("cluster")) as plane:
+        plane.start()
+        plane.join(lab, "a")
+        eventually(lambda: "nvidia.com/gpu" in plane.call("GET", NODE)["status"]["allocatable"])
+        for name in OPERATOR:
+            start(plane, "daemonsets", name)
+        yield plane
+
+
+def apply(lab, plane, *options, expect):
+    return lab.nodetune("apply", "--yes", "--kubeconfig", plane.kubeconfig, *options, expect=expect)
+
+
+def test_a_plain_apply_under_a_gpu_pod_starts_tiers_and_leaves_the_rest_pending(lab, plane):
+    start(plane, "deployments", "trainer", GPU)
+    before = lab.run(UNDISTURBED)
+    result = apply(lab, plane, expect=3)
+    print(result["notes"], result["check_counts"])
+    assert lab.run(UNDISTURBED) == before
+    assert "it runs the GPU pod default/trainer-" in str(result["notes"])
+    assert not [name for name in OPERATOR if name in str(result["notes"])]
+    assert (result["cordoned"], result["check_counts"]["fail"]) == (False, 0)
+    assert result["check_counts"]["pass"]
+    lab.wait_for("grep trainer /run/nodetune-agent/status.json")
+    plane.call("DELETE", f"{APPS}/deployments/trainer")
+    eventually(lambda: not pods_of(plane, "trainer"))
+
+
+def test_apply_with_a_reboot_leaves_a_slurm_job_alone(lab, plane):
+    lab.wait_for("sinfo --noheader --states=idle | grep lab-node")
+    job = lab.run("sbatch --parsable --chdir=/ -o /dev/null --wrap 'sleep 9999'").strip()
+    lab.wait_for("pgrep -f '^sleep 9999$'")
+    before = lab.run(UNDISTURBED), lab.run("pgrep -f '^sleep 9999$'")
+    for options in ([], ["--no-drain"]):
+        result = apply(lab, plane, "--reboot", *options, expect=3)
+        assert (result["changes"], result["cordoned"]) == ([], False)
+        assert f"the Slurm job {job}" in str(result["notes"])
+    assert (lab.run(UNDISTURBED), lab.run("pgrep -f '^sleep 9999$'")) == before
+    lab.run(f"scancel {job}")
+    lab.wait_for(f"! ls /sys/fs/cgroup/system.slice/slurmstepd.scope/job_{job}")
+
+
+def test_a_drained_node_with_the_gpu_operators_daemons_needs_no_consent(lab, plane):
+    plane.call("PATCH", NODE, {"spec": {"unschedulable": True}})
+    result = apply(lab, plane, "--no-drain", expect=3)
+    assert [change.split()[0] for change in result["pending"]] == ["reboot"]
+    assert lab.run("cat /sys/fs/cgroup/user.slice/cpuset.cpus.effective") == "0-1\n"
+    assert '"policyName":"static"' in lab.run("cat /var/lib/kubelet/cpu_manager_state")
+    plane.call("PATCH", NODE, {"spec": {"unschedulable": False}})
+
+
+def test_a_node_with_an_ordinary_pod_is_drained_rebooted_and_handed_back(lab, plane):
+    start(plane, "deployments", "web")
+    [web] = pods_of(plane, "web")
+    result = apply(lab, plane, "--reboot", expect=0)
+    assert (result["changes"][-1], result["cordoned"]) == ("reboot", False)
+    assert web["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in pods_of(plane, "web")]
+    assert lab.run("systemctl is-active stand-in-persistenced") == "active\n"
+    assert lab.nodetune("status")["state"] == "tuned"
