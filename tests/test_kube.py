@@ -139,3 +139,33 @@ def test_a_pod_without_a_kubeconfig_uses_its_service_account(monkeypatch, tmp_pa
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "443")
     cluster, user, *_ = config.load(None, None)
     assert (cluster.server, user.token_file.name) == ("https://[::1]:443", "token")
+
+
+@pytest.mark.parametrize("stale", ["", "id-token: a.b.c  # expired"])
+def test_a_refreshed_oidc_token_leaves_the_rest_of_the_kubeconfig_as_it_was(tmp_path, stale):
+    def answer(handler):
+        found = {"token_endpoint": f"{issuer}/token", "id_token": "new", "refresh_token": "second"}
+        return 200, json.dumps(found)
+
+    with http_server(answer) as server:
+        issuer = f"http://127.0.0.1:{server.server_port}"
+        lines = [
+            "# Ask the platform team before you edit this.",
+            f"clusters: [{{name: a, cluster: {{server: '{issuer}'}}}}]",
+            "contexts: [{name: a, context: {cluster: a, user: a}}]",
+            "users:",
+            "- name: a  # from the portal",
+            "  user:",
+            "    auth-provider:",
+            "      name: oidc",
+            "      config:",
+            f"        idp-issuer-url: {issuer}",
+            "        client-id: a",
+        ]
+        tokens = [f"        {stale}", "        refresh-token: first"]
+        (tmp_path / "config").write_text("\n".join(lines + tokens))
+        kube.connect(tmp_path / "config", "a").http.get("/")
+    text = (tmp_path / "config").read_text()
+    assert text.startswith("\n".join(lines))
+    stored = yaml.safe_load(text)["users"][0]["user"]["auth-provider"]["config"]
+    assert (stored["id-token"], stored["refresh-token"]) == ("new", "second")

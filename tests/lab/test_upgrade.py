@@ -1,6 +1,7 @@
-"""A node that the first release tuned. The tests are steps, in order, on one node."""
+"""A node that an earlier release tuned. For each release, the tests are steps on one node."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.lab.node import FINGERPRINT, GPU, manifest
+from tests.stand_ins import checkpoints
 
-RELEASE = "91e23f0"
+RELEASES = ("91e23f0", "fa8ce68")
 CHECKOUT = Path(__file__).parents[2]
 UNDISTURBED = """
 cat /proc/sys/kernel/random/boot_id; systemctl show -p InvocationID kubelet containerd
@@ -22,19 +24,22 @@ def untuned(lab):
     return lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")
 
 
-@pytest.fixture(scope="module")
-def pods(lab, untuned, tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def pods(lab, untuned, tmp_path_factory, request):
     """Tunes the node with the release, and returns the cgroups of the pods that then start."""
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this clone lacks the commit {RELEASE}")
+        pytest.skip(f"this clone lacks the commit {request.param}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    # An install would have left the libraries for the release's zipapp there.
+    shutil.copytree(CHECKOUT / "build", folder / "build")
     subprocess.run(
         [sys.executable, "-m", "nodetune.cli", "apply", lab.inventory, "--reboot", "--yes"],
         env={**os.environ, "PYTHONPATH": str(folder / "src")},
         check=True,
     )
+    lab.run(f"rm -f {checkpoints.DEVICES}")  # that of the release before
     lab.start_device_plugin()
     started = [manifest("batch", tier="batch"), manifest("trainer", tier="critical", resources=GPU)]
     return dict(zip(["batch", "trainer"], lab.start_pods(*started), strict=True))

@@ -6,12 +6,14 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import yaml
 
 from nodetune.errors import NodetuneError
 from nodetune.kube import config, tls
+from nodetune.text_files import read_text
 
 _EARLY_S = 10
 
@@ -33,9 +35,13 @@ def id_token(target: config.Target) -> tuple[str, float]:
         entry = next(user for user in content["users"] if user["name"] == target.user_name)
         stored = entry["user"]["auth-provider"].setdefault("config", {})
         if _expires_s(stored.get("id-token", "")) < time.time():
-            stored |= _refresh(stored, target.user_file.parent)
+            tokens = _refresh(stored, target.user_file.parent)
             # A refresh token may work only once, so kubectl needs the new one.
-            _replace(target.user_file.resolve(), yaml.safe_dump(content))
+            text = read_text(target.user_file)
+            for key, token in tokens.items():
+                text = _with_token(text, content["users"].index(entry), key, token)
+            _replace(target.user_file.resolve(), text)
+            stored |= tokens
         settings |= stored
     return settings["id-token"], _expires_s(settings["id-token"])
 
@@ -71,8 +77,26 @@ def _refresh(settings: dict[str, str], folder: Path) -> dict[str, str]:
         raise NodetuneError(f"cannot refresh the kubeconfig's OIDC token: {cause}") from None
 
 
+def _with_token(text: str, user: int, key: str, token: str) -> str:
+    """Return the kubeconfig with one token set, and all its other text as it was."""
+    # JSON may be indented with tabs, which YAML refuses.
+    settings = _value(yaml.compose(text.replace("\t", " ")), "users").value[user]
+    for name in ("user", "auth-provider", "config"):
+        settings = _value(settings, name)
+    if any(name.value == key for name, _ in settings.value):
+        old = _value(settings, key)
+        return text[: old.start_mark.index] + json.dumps(token) + text[old.end_mark.index :]
+    last = settings.value[-1][0].start_mark
+    separator = ", " if settings.flow_style else "\n" + " " * last.column
+    return f'{text[: last.index]}"{key}": {json.dumps(token)}{separator}{text[last.index :]}'
+
+
+def _value(mapping: yaml.Node, key: str) -> Any:
+    return next(value for name, value in mapping.value if name.value == key)
+
+
 def _replace(path: Path, text: str) -> None:
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         file.write(text)
     shutil.copymode(path, file.name)
     Path(file.name).replace(path)
