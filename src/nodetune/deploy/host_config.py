@@ -11,6 +11,7 @@ from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
+from nodetune.monitoring import secrets
 from nodetune.planning import make_plan
 from nodetune.platforms.platform import Platform
 
@@ -71,8 +72,9 @@ class HostConfig:
 
     def tuning(self, node: Platform) -> list[Step]:
         require_root(node)
+        given = secrets.for_nodes(self.profile.metrics) if self.profile else {}
         desired = DesiredState(
-            self.plan(node), bundle.zipapp(), node.switched_off, self.allow_no_fallback
+            self.plan(node), bundle.zipapp(), node.switched_off, self.allow_no_fallback, given
         )
         require_no_problems(preflight.problems(node, desired))
         return schedule(node, desired, self._consent)

@@ -19,6 +19,7 @@ from nodetune.platforms.platform import Platform
 # Modules load before their settings are written, irqbalance is told before IRQs move, and the
 # agent attaches before the kubelet restarts.
 _MODULES = (
+    "metrics_secrets",
     "boot_args",
     "first_boot",
     "modules",

@@ -17,6 +17,8 @@ class DesiredState:
     program: bytes | None = None  # the zipapp; None leaves the installed one
     switched_off: bool = False
     allow_no_fallback: bool = False  # kernel arguments may change where they can get no trial boot
+    # Their texts, by path. Only the controller has them; with none, the node keeps its own.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def partition(self) -> Plan | None:

@@ -41,6 +41,20 @@ class Write:
 
 
 @dataclass
+class WriteSecret:
+    """A file that only root reads. It is no `Write`, so that no diff, preview or image has it."""
+
+    path: str
+    text: str = field(repr=False)
+    seen: str | None
+    record: Entry
+    disturbs: Disturbs = Disturbs.NOTHING
+
+    def __str__(self) -> str:
+        return f"write the secret {self.path}"
+
+
+@dataclass
 class Remove:
     path: str
     read_by: list[str] = field(default_factory=list)
@@ -128,7 +142,7 @@ class Reboot:
         return f"reboot {self.reason}"
 
 
-Change = Union[Write, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub, Reboot]
+Change = Union[Write, WriteSecret, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub, Reboot]
 _KINDS = {kind.__name__: kind for kind in get_args(Change) if kind is not Reboot}
 
 

@@ -124,20 +124,21 @@ class Executor:
         return Work.read(self._tree, self._programs)
 
     def _require_as_planned(self, changes: list[Change]) -> None:
-        of_files = [c for c in changes if isinstance(c, (kinds.Write, kinds.Remove))]
-        for change in of_files:
-            self._require_plain_file(change.path)
-            if isinstance(change, kinds.Write):
+        for change in changes:
+            if isinstance(change, (kinds.Write, kinds.WriteSecret, kinds.Remove)):
+                self._require_plain_file(change.path)
+            if isinstance(change, (kinds.Write, kinds.WriteSecret)):
                 self._require_unchanged(change)
+        of_files = [c for c in changes if isinstance(c, (kinds.Write, kinds.Remove))]
         if any(c.needs_no_pods for c in of_files) and self._work().pods:
             raise NodetuneError("the kubelet started pods during this run", hint="run again")
 
     def _record(self, changes: list[Change]) -> None:
         """Save what the changes will replace, before any of them is made."""
         for change in changes:
-            if isinstance(change, kinds.Write):
+            if isinstance(change, (kinds.Write, kinds.WriteSecret)):
                 self._ledger.folders += self._missing_folders(change.path)
-            if isinstance(change, (kinds.Write, kinds.Set)) and change.record:
+            if isinstance(change, (kinds.Write, kinds.WriteSecret, kinds.Set)) and change.record:
                 self._ledger.record(change.path, change.record)
         self._save_ledger()
 
@@ -170,6 +171,14 @@ class Executor:
             if change.check:
                 self._run([aside if word == "{}" else word for word in change.check])
             self._stamp_stale(change.read_by)
+
+    def _do_writesecret(self, change: kinds.WriteSecret) -> None:
+        target = self._real(change.path)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        files.write_private(target, to_bytes(change.text))
+        # The folder goes with the secrets, also where they were there before they were recorded.
+        if posixpath.dirname(change.path) == paths.METRICS_FOLDER:
+            self._ledger.folders.append(paths.METRICS_FOLDER)
 
     def _do_remove(self, change: kinds.Remove) -> None:
         target = self._real(change.path)
@@ -270,7 +279,7 @@ class Executor:
                 f"{path} leads to {target}, which is not a file", hint="unmask or remove it"
             )
 
-    def _require_unchanged(self, change: kinds.Write) -> None:
+    def _require_unchanged(self, change: kinds.Write | kinds.WriteSecret) -> None:
         if text_digest(self._text(change.path)) != change.seen:
             raise NodetuneError(f"{change.path} changed during this run", hint="run again")
 

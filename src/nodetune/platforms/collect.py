@@ -60,7 +60,7 @@ def collect(tree: Tree, reads: Reads, programs: Programs | None = None) -> Snaps
         snapshot.add(tree, *Plan.load(snapshot.files.get(paths.PLAN, "")).profile.kernel_files)
     with contextlib.suppress(InputError):
         ledger = Ledger.read(snapshot.files.get, "")
-        snapshot.add(tree, *(path for path in ledger.entries if path not in snapshot.files))
+        snapshot.add(tree, *(path for path in ledger.readable_paths if path not in snapshot.files))
     snapshot.facts["work"] = asdict(Work.read(tree, programs))
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)
