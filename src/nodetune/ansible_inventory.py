@@ -39,6 +39,23 @@ _SSH_OPTIONS = (
     *("proxyjump", "proxycommand", "stricthostkeychecking", "userknownhostsfile", "identityfile"),
     *("identityagent", "forwardagent", "connecttimeout", "user", "port", "include"),
 )
+# Jumps are printed, so only those of these forms carry over: no part of them can be a password.
+_HOP = r"(ssh://)?([\w.%@-]+@)?([\w.%-]+|\[[\w.:%]+\])(:\d+)?"
+_HOPS = rf"{_HOP}(,{_HOP})*"
+_WORD = r"[\w.%@~/+-]+"
+_JUMP_OPTIONS = (
+    *("batchmode", "certificatefile", "connecttimeout", "controlmaster", "controlpath"),
+    *("controlpersist", "forwardagent", "identitiesonly", "identityfile", "loglevel", "port"),
+    *("serveralivecountmax", "serveraliveinterval", "stricthostkeychecking", "user"),
+    "userknownhostsfile",
+)
+_JUMP_FLAG = (
+    rf"-[46AaCqTx]+|-[Filp] ?{_WORD}|-J ?{_HOPS}|-o ?(?i:{'|'.join(_JUMP_OPTIONS)})[= ]{_WORD}"
+    r"|-[46AaCqTx]*W ?(%h|\[%h\]):%p"
+)
+_PLAIN_JUMP = rf"(/usr/bin/)?ssh( ({_JUMP_FLAG}))* (?!-){_HOP}( ({_JUMP_FLAG}))*"
+# The variables that nodetune reads. Any other could hold a secret.
+_OWN_VARIABLE = r"nodetune(_profile|_machine|_cluster|_allow_\w+)?"
 _SSH_CONNECTIONS = ("ssh", "smart", "paramiko", "paramiko_ssh")
 _SECRET = re.compile(
     r"pass(w(or)?d|phrase)?($|_)|secret|token|^vault_|_private_key$", re.IGNORECASE
@@ -231,8 +248,10 @@ def _data(variables: _Variables, warnings: list[str]) -> dict[str, Any]:
     elif data.get("ssh_user") != "root":
         warnings.append('nodetune needs root, and ansible_become is not set: add "_sudo": True')
     for name in variables.given:
-        if re.fullmatch(r"nodetune(_\w+)?", name) and not _SECRET.search(name):
+        if re.fullmatch(_OWN_VARIABLE, name):
             data[name] = variables.get(name)
+        elif name.startswith("nodetune_"):
+            warnings.append(f"{name} is left out, since nodetune does not read it")
     return data
 
 
@@ -261,14 +280,7 @@ def _ssh_config(variables: _Variables, data: Mapping[str, Any]) -> str:
                 options.setdefault(key.lower(), " ".join(value.split()))
     if not options:
         return ""
-    secrets = [v for k, v in variables.given.items() if _SECRET.search(k) and isinstance(v, str)]
-    command = options.get("proxycommand", "")
-    inline = re.search(r"sshpass\s+-p|SSHPASS=|--proxy-auth|://[^/\s]+:[^/\s]+@", command)
-    if inline or any(secret and secret in command for secret in secrets):
-        raise InputError(
-            f"the ProxyCommand of {variables.host} holds a password",
-            hint="move it to ~/.ssh/config",
-        )
+    _require_plain_jumps(variables.host, options)
     usual = options.pop("include", "~/.ssh/config")
     # The options are not for the jump hosts, which pyinfra looks up in the same file.
     hops = re.findall(r"(?:^|,)(?:[^,]*@)?([^,:]+)", options.get("proxyjump", ""))
@@ -278,6 +290,22 @@ def _ssh_config(variables: _Variables, data: Mapping[str, Any]) -> str:
     patterns = " ".join(["*", *(f"!{hop}" for hop in hops)])
     lines = [f"{key} {value}" for key, value in options.items()]
     return "\n".join([f"Host {patterns}", *lines, "Host *", f"Include {usual}"])
+
+
+def _require_plain_jumps(host: str, options: Mapping[str, str]) -> None:
+    """Refuse a way to the host that could hold a password, without quoting it."""
+    command = options.get("proxycommand", "none")
+    unquoted = re.sub("['\"]", "", command)
+    if command != "none" and not (re.fullmatch(_PLAIN_JUMP, unquoted) and ":%p" in unquoted):
+        raise InputError(
+            f"the ProxyCommand of {host} is not a plain `ssh -W %h:%p`, and could hold a password",
+            hint="move it to ~/.ssh/config",
+        )
+    if not re.fullmatch(_HOPS, options.get("proxyjump", "none")):
+        raise InputError(
+            f"the ProxyJump of {host} is not [USER@]HOST[:PORT], and could hold a password",
+            hint="move it to ~/.ssh/config",
+        )
 
 
 def _is_free_name(name: str) -> bool:

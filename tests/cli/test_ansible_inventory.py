@@ -12,6 +12,10 @@ from nodetune.ansible_inventory import convert
 from nodetune.errors import InputError
 
 PASSWORD = "hunter2-s3cret"
+KUBESPRAY = (
+    "ssh -F /dev/null -o ControlMaster=auto -o ControlPersist=30m -o StrictHostKeyChecking=no "
+    "-W %h:%p -p 22 ops@192.0.2.1 -i ~/.ssh/id_rsa"
+)
 INI = f"""
 [gpu-nodes]
 gpu-[01:02] ansible_host="{{{{ inventory_hostname }}}}.lan" ansible_password={PASSWORD}
@@ -137,12 +141,41 @@ def test_what_cannot_be_carried_over_is_named(variables, cause):
         ("-J bastion", "proxyjump bastion"),
         ("-oProxyJump=b,c", "proxyjump b,c"),
         ('-o ProxyCommand="ssh -W %h:%p -q me@b"', "proxycommand ssh -W %h:%p -q me@b"),
+        (f"-o ProxyCommand='{KUBESPRAY}'", f"proxycommand {KUBESPRAY}"),
+        ("""-o ProxyCommand="ssh b -qW '[%h]:%p'" """, "proxycommand ssh b -qW '[%h]:%p'"),
         ("-o 'proxyjump b'", "proxyjump b"),
         ("-F ssh.cfg", "Include ssh.cfg"),
     ],
 )
 def test_each_spelling_of_a_jump_host_is_read(arguments, line):
     assert line in one_host(ansible_ssh_extra_args=arguments).ssh_configs["a"].splitlines()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "ProxyCommand=sshpass -v -p SECRET ssh -W %h:%p jump",
+        "ProxyCommand=socat - PROXY:proxy:%h:%p,proxyauth=ops:SECRET",
+        "ProxyCommand=cloudflared access ssh --hostname %h --secret SECRET",
+        "ProxyCommand=TOKEN=SECRET ssh -W %h:%p jump",
+        "ProxyCommand=ssh -W %h:%p jump SECRET",
+        "ProxyCommand=ssh -W %h:%p ops:SECRET@jump",
+        "ProxyCommand=ssh -W %h:%p -o SetEnv=TOKEN=SECRET jump",
+        "ProxyCommand=ssh -W %h:%p jump; echo SECRET",
+        "ProxyCommand=ssh jump connect --key SECRET %h:%p",
+        "ProxyJump=ops:SECRET@jump",
+    ],
+)
+def test_any_other_way_to_a_host_is_refused_without_quoting_it(option):
+    with pytest.raises(InputError, match=r"the Proxy\w+ of a is not") as raised:
+        one_host(ansible_ssh_common_args=f"-o '{option.replace('SECRET', PASSWORD)}'")
+    assert PASSWORD not in str(raised.value)
+
+
+def test_a_variable_that_nodetune_does_not_read_is_left_out_by_name():
+    converted = one_host(nodetune_registry_login=PASSWORD, nodetune_allow_local=True)
+    assert converted.hosts["a"] == {"nodetune_allow_local": True}
+    assert any("nodetune_registry_login is left out" in said for said in converted.warnings)
 
 
 def test_names_stay_text():
