@@ -1,7 +1,9 @@
 """pyinfra's connector for `@kubernetes/NODE` and `@kubernetes/LABEL=VALUE`."""
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypedDict
+from urllib.parse import unquote
 
 from pyinfra.api import Host, QuoteString, State, StringCommand
 from pyinfra.api.exceptions import ConnectError, InventoryError
@@ -10,8 +12,8 @@ from pyinfra.api.util import get_file_io
 from pyinfra.connectors import util
 from pyinfra.connectors.base import BaseConnector, DataMeta
 
-from nodetune.connectors import PREFIX
-from nodetune.errors import NodetuneError
+from nodetune.connectors import PREFIX, entries, host_list
+from nodetune.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
     from nodetune.connectors.session import Completed, Route, Session
@@ -27,6 +29,7 @@ class Connector(BaseConnector):
     """Runs commands as root on a node, through a short-lived privileged pod."""
 
     handles_execution = True
+    hides_passwords = True  # it sends none
     data_cls = Data
     data_meta = {  # noqa: RUF012
         "kubernetes_node": DataMeta("The Node's name"),
@@ -35,6 +38,10 @@ class Connector(BaseConnector):
     }
 
     def __init__(self, state: State, host: Host) -> None:
+        try:
+            host.inventory.host_data[host.name].update(entries.merged_data(host.name, host.groups))
+        except NodetuneError as error:
+            raise InventoryError(str(error)) from None
         super().__init__(state, host)
         self.route: Route | None = None  # in place of a pod
         self.session: Session | None = None
@@ -43,12 +50,16 @@ class Connector(BaseConnector):
     def make_names_data(name: str | None) -> Iterator[tuple[str, dict[str, str], list[str]]]:
         from nodetune.connectors.node_pod import node_names
 
+        selector = unquote(name or "")  # `deploy.fleet` hides its commas from pyinfra
+        text, by_name = f"{PREFIX}{selector}", not host_list.is_selector(selector)
         try:
-            names = node_names(name or "")
+            _require_whole(text)
+            names = node_names(selector)
         except NodetuneError as error:
             raise InventoryError(str(error)) from None
         for node in names:
-            yield f"{PREFIX}{node}", {"kubernetes_node": node}, ["@kubernetes"]
+            data = {"kubernetes_node": node}
+            yield f"{PREFIX}{node}", data, [entries.Entry.of(text, data, by_name=by_name)]
 
     def connect(self) -> None:
         from nodetune.connectors.node_pod import NodePod
@@ -60,11 +71,16 @@ class Connector(BaseConnector):
             self.session = self.session or Session(self.route or NodePod(*where))
             self.session.open()
         except NodetuneError as error:
-            if is_new:
-                self.disconnect()
-            raise ConnectError(str(error)) from None
+            said = str(error)
+            try:
+                if is_new:
+                    self.disconnect()
+            except NodetuneError as removal:
+                said += f"; {removal}"
+            raise ConnectError(said) from None
 
     def disconnect(self) -> None:
+        """End the session. Raises NodetuneError where its pod may remain."""
         session, self.session = self.session, None
         if session:
             session.close()
@@ -135,7 +151,7 @@ class Connector(BaseConnector):
         timeout_s = util.extract_control_arguments(settings).get("_timeout")
         # It is root already, and many cloud images have no sudo.
         settings["_sudo"] = bool(settings.get("_sudo") and settings.get("_sudo_user"))
-        settings["_sudo_password"] = None
+        settings["_sudo_password"] = settings["_su_password"] = None
         line = util.make_unix_command_for_host(self.state, self.host, command, **settings)
         if print_input:
             echo(f"{self.host.print_prefix}>>> {line}", err=True)
@@ -146,3 +162,13 @@ class Connector(BaseConnector):
         except NodetuneError as error:
             # pyinfra fails one host for this, and every host for an error that it does not know.
             raise ConnectionError(str(error)) from None
+
+
+def _require_whole(entry: str) -> None:
+    """Refuse the first part of a selector, which would reach more nodes than the whole."""
+    for argument in sys.argv[1:]:
+        if entry in argument.split(",") and entry not in host_list.split(argument):
+            raise InputError(
+                f"pyinfra has split the selector in {argument} at its commas",
+                hint="put it in an inventory file",
+            )

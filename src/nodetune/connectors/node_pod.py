@@ -1,26 +1,31 @@
 """The short-lived privileged pod through which a node is reached."""
 
 import contextlib
-import json
 import os
 import re
 import secrets
-from functools import cache
-from http import HTTPStatus
 from typing import Any
 
 import httpx2
 import yaml
 
-from nodetune import kube, rendering
-from nodetune.connectors import CONTEXT_VARIABLE
+from nodetune import rendering
+from nodetune.connectors import api, host_list
+from nodetune.connectors.created_pod import CreatedPod, delete
 from nodetune.connectors.session import RELAY
 from nodetune.errors import InputError, NodetuneError
 from nodetune.kube.exec_stream import ExecStream
+from nodetune.model.node_labels import is_unasked_control_plane
 from nodetune.node.session import UNIT_PREFIX
 from nodetune.packing import NODE_PYTHON
 
-IMAGE, NAMESPACE = "busybox:1.37", "kube-system"
+# It runs as root on the node, and a tag can move. The digest is that of the multi-architecture
+# index, from repos/busybox/remote/1.37.0.md of docker-library/repo-info.
+IMAGE = (
+    "docker.io/library/busybox:1.37.0"
+    "@sha256:9db7b59979c38555a39def84a31fb98b5296952f9e3afd4f6f11f05b07adfab0"
+)
+NAMESPACE = "kube-system"
 _LABEL = "nodetune.io/connector"
 _POD_PREFIX = "nodetune-connector-"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -29,18 +34,12 @@ _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImag
 _WITHOUT_PYTHON = re.compile("Bottlerocket|Talos")
 # How the pod's own script ends where it finds no Python.
 _NO_PYTHON_STATUS = 39
-_REMOVAL_S = 10
-
-
-@cache
-def _http() -> httpx2.Client:
-    """One for all nodes, so that a credential plugin runs once."""
-    return kube.connect(None, os.environ.get(CONTEXT_VARIABLE) or None).http
+_SWEEP_S = 10
 
 
 def node_names(selector: str) -> list[str]:
-    """Return the node of this name, or the Linux nodes that match LABEL=VALUE."""
-    if "=" not in selector:
+    """Return the node of this name, or the Linux workers that match a label selector."""
+    if not host_list.is_selector(selector):
         if not re.fullmatch(_NAME, selector.lower()):
             raise InputError(
                 f"{selector!r:.60} names no node",
@@ -51,15 +50,18 @@ def node_names(selector: str) -> list[str]:
     query = {"labelSelector": selector, "limit": "500", "continue": ""}
     while True:
         try:
-            page = _call("GET", "/api/v1/nodes", _namespace(None), params=query)
+            page = api.call("GET", "/api/v1/nodes", _namespace(None), params=query)
         except OSError as error:
             raise NodetuneError(f"cannot list the Nodes: {error}") from None
-        names += [node["metadata"]["name"] for node in page["items"] if not _is_windows(node)]
+        for node in page["items"]:
+            labels = node["metadata"].get("labels", {})
+            if not (_is_windows(node) or is_unasked_control_plane(labels, selector)):
+                names.append(node["metadata"]["name"])
         query["continue"] = page["metadata"].get("continue", "")
         if not query["continue"]:
             break
     if not names:
-        raise InputError(f"the cluster has no Linux node with {selector}")
+        raise InputError(f"the cluster has no Linux node with {selector}, the control plane aside")
     return names
 
 
@@ -71,13 +73,14 @@ class NodePod:
         self._image = image or os.environ.get("NODETUNE_KUBERNETES_IMAGE") or IMAGE
         self._namespace = _namespace(namespace)
         self._pods = f"/api/v1/namespaces/{self._namespace}/pods"
-        self._name = ""  # of our pod
+        self._created: list[CreatedPod] = []  # the last is the one in use
+        self._closed = False
         self.pod_uid = ""
         self._has_run = False  # whether one of our pods has
         self._last_end = ""  # why the one before ended, as the end of a message
 
     def open(self, session: str) -> ExecStream:
-        if not (self._name or self._has_run):
+        if not (self._created or self._has_run):
             self._require_usable_node()
         status = self._status()
         if status is None or status.get("phase") in _ENDED:
@@ -90,25 +93,32 @@ class NodePod:
             raise ConnectionError(f"its pod is starting{self._last_end}")
         self._require_running(status)
         try:
-            stream = ExecStream(_http(), f"{self._pods}/{self._name}", RELAY)
+            stream = ExecStream(api.http(), self._created[-1].path, RELAY)
         except httpx2.HTTPStatusError as error:
-            raise _failure(error.response, self._namespace, may_pass=True) from None
+            raise api.failure(error.response, self._namespace, may_pass=True) from None
         except httpx2.HTTPError as error:
             raise ConnectionError(f"the API server: {error or type(error).__name__}") from None
         self._has_run = True
         return stream
 
     def close(self) -> None:
-        """Remove our pod, and any that a run which died has left on this node."""
-        if not self._name:
-            return
-        self._remove(self._name)
-        query = {"labelSelector": _LABEL, "fieldSelector": f"spec.nodeName={self._node}"}
+        """Remove our pods. Raises NodetuneError, with their names, where any may remain."""
+        self._closed = True
+        problems = [problem for pod in self._created if (problem := pod.remove())]
+        if problems:
+            raise NodetuneError("; ".join(problems))
+        if self._created:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Remove the ended pods that runs which died have left on this node."""
+        query = {"labelSelector": f"{_LABEL}=true", "fieldSelector": f"spec.nodeName={self._node}"}
+        # They run nothing any more, and the next run tries again.
         with contextlib.suppress(OSError, NodetuneError):
-            for pod in self._call("GET", self._pods, params=query, timeout=_REMOVAL_S)["items"]:
+            for pod in self._call("GET", self._pods, params=query, timeout=_SWEEP_S)["items"]:
                 if pod["status"].get("phase") in _ENDED:
-                    self._remove(pod["metadata"]["name"])
-        self._name = ""
+                    name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+                    delete(self._namespace, name, uid, _SWEEP_S)
 
     def _require_usable_node(self) -> None:
         node = self._call("GET", f"/api/v1/nodes/{self._node}", absent_ok=True)
@@ -126,7 +136,7 @@ class NodePod:
             )
 
     def _status(self) -> dict[str, Any] | None:
-        pod = self._name and self._call("GET", f"{self._pods}/{self._name}", absent_ok=True)
+        pod = self._created[-1].read() if self._created else None
         if not pod:
             return None
         self.pod_uid = pod["metadata"]["uid"]
@@ -141,7 +151,7 @@ class NodePod:
             )
         if status.get("phase") != "Running":
             said = waiting.get("message") or waiting.get("reason") or "the kubelet has not taken it"
-            pod = f"{self._namespace}/{self._name}"
+            pod = self._created[-1]
             raise ConnectionError(f"its pod {pod} is not running: {said}{self._last_end}")
 
     def _why_it_ended(self, status: dict[str, Any]) -> NodetuneError:
@@ -157,13 +167,16 @@ class NodePod:
         )
 
     def _replace(self, session: str) -> None:
-        if self._name:
-            self._remove(self._name)
-        # Named first, since a request can take effect although its answer is lost.
-        self._name = f"{_POD_PREFIX}{secrets.token_hex(5)}"
+        # One that may yet appear is asked for again, under its name, so that there is only one.
+        if not (self._created and self._created[-1].may_yet_appear):
+            self._created = [pod for pod in self._created if not pod.try_to_remove()]
+            if self._closed:
+                raise NodetuneError("the connection is closed")
+            self._created.append(CreatedPod(self._namespace, _POD_PREFIX + secrets.token_hex(5)))
+        pod = self._created[-1]
         text = rendering.render(
             "cluster/connector-pod.yaml",
-            name=self._name,
+            name=pod.name,
             label=_LABEL,
             node=self._node,
             image=self._image,
@@ -171,16 +184,10 @@ class NodePod:
             no_python_status=_NO_PYTHON_STATUS,
             session_folder=f"/run/{UNIT_PREFIX}{session}",
         )
-        self._call("POST", self._pods, json=yaml.safe_load(text))
-
-    def _remove(self, name: str) -> None:
-        # The pod ends by itself soon after its session, and the next run removes it.
-        with contextlib.suppress(OSError, NodetuneError):
-            at_once = {"gracePeriodSeconds": 0}
-            self._call("DELETE", f"{self._pods}/{name}", params=at_once, timeout=_REMOVAL_S)
+        pod.create(yaml.safe_load(text))
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        return _call(method, path, self._namespace, **options)
+        return api.call(method, path, self._namespace, **options)
 
 
 def _namespace(chosen: str | None) -> str:
@@ -188,41 +195,6 @@ def _namespace(chosen: str | None) -> str:
     if not re.fullmatch(_NAME, name):
         raise InputError(f"{name!r:.60} cannot be the name of a namespace")
     return name
-
-
-def _call(method: str, path: str, namespace: str, absent_ok: bool = False, **options: Any) -> Any:
-    try:
-        response = _http().request(method, path, **options)
-    except httpx2.HTTPError as error:
-        raise ConnectionError(f"the API server: {error or type(error).__name__}") from None
-    if absent_ok and response.status_code == HTTPStatus.NOT_FOUND:
-        return None
-    if not response.is_success:
-        raise _failure(response, namespace)
-    return response.json()
-
-
-def _failure(response: httpx2.Response, namespace: str, may_pass: bool = False) -> Exception:
-    """Return the error for a refusal. With `may_pass`, only a lack of rights is final."""
-    status = response.status_code
-    try:
-        said = str(json.loads(response.text)["message"])
-    except (ValueError, KeyError, TypeError):
-        said = f"HTTP {status} {response.text[:200]}".strip()
-    if status == HTTPStatus.FORBIDDEN and "violates PodSecurity" in said:
-        return NodetuneError(
-            f"Pod Security admission allows no privileged pod in the namespace {namespace}",
-            hint="name another in NODETUNE_KUBERNETES_NAMESPACE, or run `kubectl label namespace "
-            f"{namespace} pod-security.kubernetes.io/enforce=privileged --overwrite`",
-        )
-    if status == HTTPStatus.FORBIDDEN and re.search(r"cannot \w+ resource", said):
-        roles = rendering.render("cluster/connector-roles.yaml", namespace=namespace)
-        return NodetuneError(f"{said}; have these bound to you:\n{roles}")
-    refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-    passing = may_pass or response.is_server_error or status == HTTPStatus.TOO_MANY_REQUESTS
-    if passing and not refused:
-        return ConnectionError(said)
-    return NodetuneError(f"the API server refused: {said}")
 
 
 def _container_state(status: dict[str, Any]) -> dict[str, Any]:

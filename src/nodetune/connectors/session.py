@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ class Route(Protocol):
         """Start a relay. Raise OSError where a later try may work, and else NodetuneError."""
 
     def close(self) -> None:
-        """Remove whatever `open` has made."""
+        """Remove whatever `open` has made, or raise a NodetuneError that names it."""
 
 
 class Completed(NamedTuple):
@@ -71,7 +72,7 @@ class Session:
         with self._turn:
             first = not self._instance
             if first:
-                atexit.register(self.close)
+                atexit.register(self._close_at_exit)
             self._attach(CONNECT_S)
             if first:
                 threading.Thread(target=self._keep_alive, daemon=True).start()
@@ -97,16 +98,29 @@ class Session:
             stream.close()
 
     def close(self) -> None:
-        """End the session, once any running command has finished. It cannot be opened again."""
-        atexit.unregister(self.close)
+        """End the session, once any running command has finished. It cannot be opened again.
+
+        Raises NodetuneError where the route leaves something behind.
+        """
+        atexit.unregister(self._close_at_exit)
         self._closed.set()
-        with self._turn:
-            try:
-                with contextlib.suppress(OSError):
-                    self._ask({"end": True}, POLL_S)
-                self.drop()
-            finally:
-                self._route.close()
+        try:
+            # The keep-alive can be waiting on a stream that has gone silent.
+            if self._turn.acquire(timeout=POLL_S):
+                try:
+                    with contextlib.suppress(OSError):
+                        self._ask({"end": True}, POLL_S)
+                finally:
+                    self._turn.release()
+            self.drop()
+        finally:
+            self._route.close()
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except NodetuneError as error:
+            print(f"Error: {error}", file=sys.stderr)
 
     def _result(self, job: dict[str, Any]) -> dict[str, Any]:
         self._jobs += 1

@@ -7,6 +7,9 @@ from testinfra.backend.base import BaseBackend, CommandResult
 
 from nodetune.connectors.node_pod import NodePod, node_names
 from nodetune.connectors.session import Session
+from nodetune.errors import NodetuneError
+
+_sessions: list[Session] = []
 
 
 class Backend(BaseBackend):  # type: ignore[misc]
@@ -16,6 +19,7 @@ class Backend(BaseBackend):  # type: ignore[misc]
         # Commands run as root already.
         super().__init__(name, **{**options, "sudo": bool(options.get("sudo_user"))})
         self._session = Session(NodePod(name, namespace=namespace))
+        _sessions.append(self._session)
 
     @classmethod
     def get_hosts(cls, host: str | None, **options: Any) -> list[str]:
@@ -26,3 +30,14 @@ class Backend(BaseBackend):  # type: ignore[misc]
         self._session.open()
         done = self._session.run(line)
         return self.result(done.status, line.encode(), done.stdout, done.stderr)
+
+
+def close_all() -> list[NodetuneError]:
+    """End every session. Return an error for each whose pod may remain."""
+    errors = []
+    while _sessions:
+        try:
+            _sessions.pop().close()
+        except NodetuneError as error:
+            errors.append(error)
+    return errors

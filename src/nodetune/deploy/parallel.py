@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import gevent
-from gevent.pool import Pool
+from gevent.pool import Group, Pool
 
 from nodetune.deploy import interrupt
 from nodetune.deploy.interrupt import Interrupted
@@ -30,11 +30,17 @@ def each(
     """Run `work` on the hosts, up to `parallel` at a time, and close each connection afterwards.
 
     Any exception is that host's result, and stops no other host. After Ctrl-C or SIGTERM, the
-    result of each unfinished host is `Interrupted`.
+    result of each unfinished host is `Interrupted`, and the connections are still closed.
     """
     queue = list(remotes)
     results: dict[str, Result | NodetuneError] = {}
-    pool = Pool(parallel)
+    pool, closing = Pool(parallel), Group()
+
+    def close(remote: Remote) -> None:
+        try:
+            remote.close()
+        except Exception as error:
+            results[remote.name] = _failing_too(results.get(remote.name), as_failure(error))
 
     def attempt(remote: Remote) -> None:
         try:
@@ -45,7 +51,8 @@ def each(
             results[remote.name] = as_failure(error)
         finally:
             if not keep_open or isinstance(results.get(remote.name), NodetuneError):
-                remote.close()
+                # Outside the pool, so that a signal cannot cut short the removal of a pod.
+                closing.spawn(close, remote).join()
 
     def attempt_all() -> None:
         for remote in queue:
@@ -63,6 +70,7 @@ def each(
                     left = [remote.name for remote in queue if remote.name not in results]
                     progress(_progress_line(left, queue))
             pool.kill()
+            closing.join()
     not_started = Interrupted("not started, because the run was interrupted")
     return {remote.name: results.get(remote.name, not_started) for remote in queue}
 
@@ -74,6 +82,14 @@ def as_failure(error: Exception) -> NodetuneError:
     # A traceback would keep the host's snapshot and socket alive.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return error
+
+
+def _failing_too(result: object, error: NodetuneError) -> NodetuneError:
+    """Return a host's result with a later error. An earlier one keeps its kind."""
+    if not isinstance(result, NodetuneError):
+        return error
+    result.args = (f"{result}; {error}",)
+    return result
 
 
 def _progress_line(left: list[str], queue: list[Remote]) -> str:

@@ -1,0 +1,72 @@
+"""The connector's requests to the API server.
+
+A failure that may pass raises ConnectionError, and any other NodetuneError.
+"""
+
+import json
+import os
+import re
+from functools import cache
+from http import HTTPStatus
+from typing import Any
+
+import httpx2
+
+from nodetune import kube, rendering
+from nodetune.connectors import CONTEXT_VARIABLE
+from nodetune.errors import NodetuneError
+
+
+class Unanswered(ConnectionError):
+    """The request was sent and has no answer, so it may still take effect."""
+
+
+class Conflict(ConnectionError):
+    """The name is taken, or a precondition does not hold."""
+
+
+@cache
+def http() -> httpx2.Client:
+    """One for all nodes, so that a credential plugin runs once."""
+    return kube.connect(None, os.environ.get(CONTEXT_VARIABLE) or None).http
+
+
+def call(method: str, path: str, namespace: str, absent_ok: bool = False, **options: Any) -> Any:
+    try:
+        response = http().request(method, path, **options)
+    except httpx2.HTTPError as error:
+        unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+        kind = ConnectionError if unsent else Unanswered
+        raise kind(f"the API server: {str(error) or type(error).__name__}") from None
+    if absent_ok and response.status_code == HTTPStatus.NOT_FOUND:
+        return None
+    if not response.is_success:
+        raise failure(response, namespace)
+    return response.json()
+
+
+def failure(response: httpx2.Response, namespace: str, may_pass: bool = False) -> Exception:
+    """Return the error for a refusal. With `may_pass`, only a lack of rights is final."""
+    status = response.status_code
+    try:
+        said = str(json.loads(response.text)["message"])
+    except (ValueError, KeyError, TypeError):
+        said = f"HTTP {status} {response.text[:200]}".strip()
+    if status == HTTPStatus.FORBIDDEN and "violates PodSecurity" in said:
+        return NodetuneError(
+            f"Pod Security admission allows no privileged pod in the namespace {namespace}",
+            hint="name another in NODETUNE_KUBERNETES_NAMESPACE, or run `kubectl label namespace "
+            f"{namespace} pod-security.kubernetes.io/enforce=privileged --overwrite`",
+        )
+    if status == HTTPStatus.FORBIDDEN and re.search(r"cannot \w+ resource", said):
+        roles = rendering.render("cluster/connector-roles.yaml", namespace=namespace)
+        return NodetuneError(f"{said}; have these bound to you:\n{roles}")
+    if status == HTTPStatus.GATEWAY_TIMEOUT:
+        return Unanswered(said)
+    if status == HTTPStatus.CONFLICT:
+        return Conflict(said)
+    refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+    passing = may_pass or response.is_server_error or status == HTTPStatus.TOO_MANY_REQUESTS
+    if passing and not refused:
+        return ConnectionError(said)
+    return NodetuneError(f"the API server refused: {said}")

@@ -1,0 +1,139 @@
+"""A stand-in API server on loopback, for the connector: Nodes, pods and `exec`.
+
+A pod runs as soon as it is created. Its `exec` runs nothing, and says that each command succeeded.
+"""
+
+import contextlib
+import json
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+from wsproto import events
+from wsproto.connection import Connection, ConnectionType
+
+
+class StandInPodApi(ThreadingHTTPServer):
+    """`nodes` has each Node's labels. `before(method, pod_name)` may wait, or return a status."""
+
+    def __init__(self, folder, nodes):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.nodes, self.pods, self.created, self.greeted = nodes, {}, [], []
+        self.before = lambda method, name: None
+        self.kubeconfig = folder / "kubeconfig"
+        server = f"http://127.0.0.1:{self.server_port}"
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": server}}],
+            "users": [{"name": "c", "user": {"token": "t"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+            "current-context": "c",
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def add_pod(self, name, node, phase, labels):
+        metadata = {"name": name, "uid": str(uuid.uuid4()), "labels": labels}
+        pod = {"metadata": metadata, "spec": {"nodeName": node}, "status": {"phase": phase}}
+        self.pods[name] = pod
+        return pod
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        api, url = self.server, urlsplit(self.path)
+        query = {key: value for key, [value, *_] in parse_qs(url.query).items()}
+        *_, kind, name = url.path.split("/")
+        if name == "exec":
+            return self._exec()
+        if name == "nodes":
+            found = [_node(*pair) for pair in api.nodes.items()]
+        elif name == "pods":
+            node = query["fieldSelector"].removeprefix("spec.nodeName=")
+            found = [pod for pod in list(api.pods.values()) if pod["spec"]["nodeName"] == node]
+        elif kind == "nodes":
+            return self._answer(200, _node(name, api.nodes[name]))
+        else:
+            return self._answer(200, api.pods[name]) if name in api.pods else self._answer(404)
+        items = [item for item in found if _matches(item, query["labelSelector"])]
+        return self._answer(200, {"metadata": {}, "items": items})
+
+    def do_POST(self):
+        api, asked = self.server, self._body()
+        name, labels = asked["metadata"]["name"], asked["metadata"]["labels"]
+        if status := api.before("POST", name) or (name in api.pods and 409):
+            return self._answer(status)
+        pod = api.add_pod(name, asked["spec"]["nodeName"], "Running", labels)
+        pod["spec"] = asked["spec"]
+        api.created.append(pod)
+        return self._answer(201, pod)
+
+    def do_DELETE(self):
+        api, name = self.server, urlsplit(self.path).path.rpartition("/")[2]
+        uid = self._body().get("preconditions", {}).get("uid")
+        if status := api.before("DELETE", name) or (name not in api.pods and 404):
+            return self._answer(status)
+        if uid not in (None, api.pods[name]["metadata"]["uid"]):
+            return self._answer(409)
+        return self._answer(200, api.pods.pop(name))
+
+    def _body(self):
+        return json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+
+    def _answer(self, status, body=None):
+        content = json.dumps(body or {"kind": "Status", "message": f"status {status}"}).encode()
+        with contextlib.suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    def _exec(self):
+        self.send_response(101)
+        self.send_header("Connection", "Upgrade")
+        self.send_header("Upgrade", "websocket")
+        self.end_headers()
+        self.close_connection = True
+        socket, received = Connection(ConnectionType.SERVER), b""
+        while content := self.connection.recv(1 << 16):
+            socket.receive_data(content)
+            for event in socket.events():
+                received += event.data  # each message begins with its stream's number, 0
+            *lines, received = received.split(b"\n")
+            for line in lines:
+                if answer := self._session_answer(json.loads(line.replace(b"\0", b""))):
+                    message = b"\1" + json.dumps(answer).encode() + b"\n"
+                    self.wfile.write(socket.send(events.BytesMessage(message)))
+
+    def _session_answer(self, request):
+        if isinstance(request, str):  # the relay's program
+            return None
+        if "pod_uid" in request:
+            self.server.greeted.append(request["pod_uid"])
+        if "command" in request:
+            return {"status": 0, "stdout": "", "stderr": ""}
+        return {"instance": "one"}
+
+
+def _node(name, labels):
+    status = {"conditions": [{"type": "Ready", "status": "True"}]}
+    return {"metadata": {"name": name, "labels": labels}, "status": status}
+
+
+def _matches(item, selector):
+    """Knows the terms `key` and `key=value`."""
+    labels = item["metadata"]["labels"]
+    terms = [term.partition("=") for term in selector.split(",")]
+    return all(key in labels and (not sign or labels[key] == value) for key, sign, value in terms)
