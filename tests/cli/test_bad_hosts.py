@@ -90,9 +90,9 @@ def test_an_unexpected_exception_is_one_hosts_failure(status):
 
 
 @pytest.mark.parametrize("sudo", [{}, {"_sudo": True, "_sudo_password": "secret"}])
-def test_login_noise_and_a_freeze_at_closing_lose_no_answer(status, sudo):
-    hosts = status({fault: f"n+{fault}" for fault in ("title", "latin-1", "frozen-close")}, **sudo)
-    assert [host["error"] for host in hosts.values()] == [None] * 3
+def test_login_noise_loses_no_answer(status, sudo):
+    hosts = status({fault: f"n+{fault}" for fault in ("title", "latin-1")}, **sudo)
+    assert [host["error"] for host in hosts.values()] == [None] * 2
 
 
 def test_a_long_step_may_outlast_the_timeout_while_its_host_answers(fleet, tmp_path):

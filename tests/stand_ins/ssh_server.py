@@ -33,7 +33,6 @@ NOISE = {
     "title": b"\x1b]0;ops@gpu-1\x07",
     "latin-1": "Willkommen, gr\xfc\xdf Gott\n".encode("latin-1"),
 }
-ASKPASS = "/tmp/pyinfra-sudo-askpass-abcdef"
 
 
 def freeze():
@@ -69,6 +68,7 @@ class Host(paramiko.ServerInterface):
     def check_auth_publickey(self, username, key):
         self.node, _, self.fault = username.partition("+")
         self.freeze_at("auth")
+        self.record(login=username)
         return paramiko.AUTH_SUCCESSFUL
 
     def check_channel_request(self, kind, chanid):
@@ -89,6 +89,11 @@ class Host(paramiko.ServerInterface):
         gevent.spawn(self.respond, channel, command.decode())
         return True
 
+    def record(self, **event):
+        if self.fault == "recorded":
+            with (FOLDER / "record").open("a") as file:
+                print(json.dumps(event), file=file)
+
     def freeze_at(self, stage):
         if self.fault == f"frozen-{stage}":
             freeze()
@@ -96,17 +101,15 @@ class Host(paramiko.ServerInterface):
     def respond(self, channel, command):
         with contextlib.suppress(OSError, EOFError):
             self.freeze_at("stdin")
-            while channel.recv(1 << 20):
-                pass
+            stdin = b"".join(iter(lambda: channel.recv(1 << 20), b""))
+            self.record(command=command, stdin=stdin.decode())
             self.freeze_at("output")
             target = target_of(command)
             if target and self.fault == f"frozen-{target.partition(':')[2]}":
                 (FOLDER / "frozen").touch()
                 freeze()
-            if "rm -f" in command[:200]:
-                self.freeze_at("close")
             self.misbehave(channel)
-            if echoed := re.search(r"sh -c 'echo (\S+) &&", command[:400]):
+            if echoed := re.search(r"(?:sh -c '|&& )echo (\S+) &&", command[:400]):
                 channel.sendall(f"{echoed[1]}\n".encode())
             channel.sendall(self.output(command, target))
             channel.shutdown_write()
@@ -130,8 +133,6 @@ class Host(paramiko.ServerInterface):
 
     def output(self, command, target):
         if target is None:
-            return f"{ASKPASS}\n".encode() if "mktemp" in command else b""
-        if "SUDO_ASKPASS" in command[:400] and f"SUDO_ASKPASS={ASKPASS} " not in command[:400]:
             return b""
         privileged = "sudo -H" in command[:400]
         node = f"{self.node}-as-root" if self.fault == "needs-sudo" and privileged else self.node

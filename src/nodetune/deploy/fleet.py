@@ -11,12 +11,15 @@ import shlex
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, cast
+from urllib.parse import quote
 
 from pyinfra.api import Config, Inventory, State
 from pyinfra.api.exceptions import InventoryError
 from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 from pyinfra_cli.util import exec_file
 
+from nodetune.connectors import PREFIX, host_list
+from nodetune.deploy import host_keys
 from nodetune.deploy.remote import TIMEOUT_S, Remote
 from nodetune.errors import InputError
 
@@ -25,6 +28,7 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
     # Their failures reach the user as our errors.
     for name in ("pyinfra", "paramiko"):
         logging.getLogger(name).addHandler(logging.NullHandler())
+    host_keys.enforce()
     state, config = State(), Config(CONNECT_TIMEOUT=20)
     ctx_state.set(state)
     ctx_config.set(config)
@@ -34,7 +38,7 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
         raise InputError(f"there is no inventory file {source}")
     inventory = _read(source)
     ctx_inventory.set(inventory)
-    state.init(inventory, config)
+    _run(f"the inventory {source}", lambda: state.init(inventory, config))
     hosts = list(inventory)
     if not hosts:
         raise InputError(f"the inventory {source} has no hosts")
@@ -48,8 +52,10 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
 
 
 def _read(source: str) -> Inventory:
+    given = source if os.path.exists(source) else _with_whole_selectors(source)
+
     def read() -> Any:
-        return _run(f"the inventory {source}", lambda: make_inventory(source, cwd=os.getcwd()))
+        return _run(f"the inventory {source}", lambda: make_inventory(given, cwd=os.getcwd()))
 
     if source.endswith(".py") or not os.path.exists(source):
         return cast(Inventory, read())
@@ -62,6 +68,12 @@ def _read(source: str) -> Inventory:
         hint=f"if it is Ansible's, run `nodetune inventory --ansible {shlex.quote(source)} "
         "> hosts.py`",
     )
+
+
+def _with_whole_selectors(hosts: str) -> str:
+    """Escape the commas of label selectors, at which pyinfra would split them."""
+    entries = host_list.split(hosts)
+    return ",".join(quote(e, safe="@/=") if e.startswith(PREFIX) else e for e in entries)
 
 
 def _run(what: str, load: Callable[[], Any]) -> Any:

@@ -7,13 +7,21 @@ from pyinfra.api import FactBase, Host, State, StringCommand
 from pyinfra.api.arguments import ConnectorArguments
 
 from nodetune import bundle
+from nodetune.deploy import passwords
 from nodetune.deploy.remote import execute_arguments
 from nodetune.model.changes import Change
 
 
-class NodeCall(FactBase[Any]):
-    """Returns the result of `module:function`. An error raises NodetuneError, and fails no host."""
+def call(host: Host, target: str, arguments: dict[str, Any]) -> Any:
+    """Return the result of `module:function`, or None where pyinfra has failed the host.
 
+    The function's own error raises NodetuneError, and fails no host.
+    """
+    with passwords.on_stdin(host):
+        return host.get_fact(NodeCall, target=target, arguments=arguments)
+
+
+class NodeCall(FactBase[Any]):
     def command(self, target: str, arguments: dict[str, Any]) -> str:
         return f"{bundle.command(target, arguments)} 2>&1 || true"
 
@@ -33,7 +41,8 @@ class Execute(StringCommand):
         self.held: list[Change] = []  # the changes that would have disturbed a pod
 
     def execute(self, state: State, host: Host, connector_arguments: ConnectorArguments) -> Any:
-        self.succeeded, output = super().execute(state, host, connector_arguments)
+        with passwords.on_stdin(host):
+            self.succeeded, output = super().execute(state, host, connector_arguments)
         if self.succeeded and (result := bundle.answer(output.stdout)):
             self.held = [self._changes[index] for index in result["held"]]
         return self.succeeded, output

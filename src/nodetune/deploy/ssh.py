@@ -11,6 +11,7 @@ from pyinfra.api import Host, StringCommand
 from pyinfra.connectors import util
 from pyinfra.connectors.ssh import SSHConnector
 
+from nodetune.deploy import passwords
 from nodetune.errors import NodetuneError, Unreachable
 
 MAX_OUTPUT_MIB = 16
@@ -32,6 +33,8 @@ class NoAnswer(BaseException):
 
 
 class Connector(SSHConnector):
+    hides_passwords = True
+
     def __init__(self, host: Host, timeout_s: float) -> None:
         super().__init__(host.state, host)
         self._timeout_s = timeout_s
@@ -62,13 +65,14 @@ class Connector(SSHConnector):
         **arguments: Any,
     ) -> tuple[bool, util.CommandOutput]:
         settings: Any = arguments
-        stdin = str(util.extract_control_arguments(settings).get("_stdin") or "")
         settings["_shell_executable"] = settings.get("_shell_executable") or "sh"
         marked = StringCommand("echo", _START, "&&", command)
 
         def execute() -> tuple[int, util.CommandOutput]:
-            line = util.make_unix_command_for_host(self.state, self.host, marked, **settings)
-            return self._execute(line.get_raw_value(), stdin)
+            rest: Any
+            line, rest = passwords.move_to_stdin(self.host, marked, settings)
+            stdin = str(util.extract_control_arguments(rest).get("_stdin") or "")
+            return self._execute(util.make_unix_command(line, **rest).get_raw_value(), stdin)
 
         status, output = util.execute_command_with_sudo_retry(self.host, settings, execute)
         return status == 0, output
