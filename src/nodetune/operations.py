@@ -15,7 +15,7 @@ from pyinfra.context import host, state
 
 from nodetune.deploy import baking, remote
 from nodetune.deploy.host_config import HostConfig
-from nodetune.deploy.node_call import Execute, NodeCall
+from nodetune.deploy.node_call import Execute, call
 from nodetune.errors import NodetuneError
 from nodetune.knobs import Step, image, toolkit
 from nodetune.knobs.reads import snapshot_arguments
@@ -124,7 +124,7 @@ def _node(config: HostConfig) -> Platform:
 
 
 def _snapshot(target: str, config: HostConfig) -> Platform:
-    taken = host.get_fact(NodeCall, target=target, arguments=snapshot_arguments(config.profile))
+    taken = call(host, target, snapshot_arguments(config.profile))
     if taken is None:  # pyinfra has logged why
         raise NodetuneError("the host could not be read")
     return Platform(Snapshot(**taken))

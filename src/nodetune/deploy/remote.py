@@ -10,11 +10,10 @@ from pyinfra.api import Host, StringCommand
 from pyinfra.api.arguments import CONNECTOR_ARGUMENT_KEYS, pop_global_arguments
 from pyinfra.api.exceptions import PyinfraError
 from pyinfra.connectors.ssh import SSHConnector
-from pyinfra.connectors.util import clear_askpass_cache
 
 from nodetune import bundle
 from nodetune.connectors import kubernetes
-from nodetune.deploy import ssh
+from nodetune.deploy import passwords, ssh
 from nodetune.errors import NodetuneError, Unreachable
 from nodetune.knobs.reads import snapshot_arguments
 from nodetune.model.changes import Change, encode
@@ -107,15 +106,16 @@ class Remote:
         )
 
     def close(self) -> None:
-        if self._pod:  # also where connecting was cut short, so that no pod is left
-            with contextlib.suppress(ssh.NoAnswer), ssh.deadline(self.timeout_s, "closing"):
+        """Close the connection. Raises NodetuneError where a connector's pod may remain."""
+        try:
+            if self._pod:  # also where connecting was cut short
                 self._pod.disconnect()
-        elif self.host.connected:
-            # This removes pyinfra's sudo helper from the host, which may have frozen since.
-            failures = (ssh.NoAnswer, PyinfraError, SSHException, OSError, EOFError)
-            with contextlib.suppress(*failures), ssh.deadline(_CLOSE_S, "closing"):
-                self.host.disconnect()
-        self._drop_connection()
+            elif self.host.connected:
+                failures = (ssh.NoAnswer, PyinfraError, SSHException, OSError, EOFError)
+                with contextlib.suppress(*failures), ssh.deadline(_CLOSE_S, "closing"):
+                    self.host.disconnect()
+        finally:
+            self._drop_connection()
 
     def _run(self, command: str, stdin: str, takes_s: float) -> tuple[bool, str, str]:
         try:
@@ -123,7 +123,8 @@ class Remote:
             settings, _ = pop_global_arguments(self.host.state, self.host, {})
             arguments = {k: v for k, v in settings.items() if k in CONNECTOR_ARGUMENT_KEYS}
             arguments |= {"_stdin": stdin, "_timeout": None, "_get_pty": False}
-            with ssh.deadline(self.timeout_s + takes_s, "running a command"):
+            deadline = ssh.deadline(self.timeout_s + takes_s, "running a command")
+            with deadline, passwords.on_stdin(self.host):
                 succeeded, output = self.host.run_shell_command(StringCommand(command), **arguments)
         except EOFError:
             if self._connection_is_lost():
@@ -166,5 +167,3 @@ class Remote:
             self._pod.session.drop()
         self.host.connected = False
         self._no_answer = None
-        # pyinfra keeps its sudo helper in /tmp, which a reboot may empty.
-        clear_askpass_cache(self.host)
