@@ -61,6 +61,7 @@ def test_an_argument_with_two_readings_is_refused(api):
         ["@kubernetes/x=1,y in (a,b)", "root@a", "b"],
         ["@kubernetes/y notin (a,b),x=1", "@local"],
         ["@kubernetes/gpu-0", "a"],
+        ["@kubernetes/x=1", "ssh://a?timeout=5"],
     ],
 )
 def test_a_list_splits_between_its_entries(entries):

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from nodetune.connectors.node_pod import IMAGE
 from tests.lab.control_plane import ControlPlane, eventually
 
 PODS = "/api/v1/namespaces/kube-system/pods"
@@ -81,7 +82,7 @@ def test_pod_security_admission_is_named_with_the_way_out(errors, plane):
     [
         (
             container("Pending", waiting={"reason": "ErrImagePull", "message": "not found"}),
-            "cannot pull busybox:1.37: not found",
+            f"cannot pull {IMAGE}: not found",
         ),
         (container("Failed", terminated={"exitCode": 39}), "there is no /usr/bin/python3"),
         (

@@ -25,8 +25,8 @@ def split(argument: str) -> list[str]:
     for part in _COMMA.split(argument):
         last = entries[-1] if entries else ""
         after_selector = last.startswith(PREFIX) and is_selector(last)
-        # No label has an @, so `@connector` and `user@host` begin an entry.
-        if "@" in part or not (after_selector or is_selector(part)):
+        # No selector has an @ or a colon, so `@local`, `user@host` and `ssh://host` are entries.
+        if "@" in part or ":" in part or not (after_selector or is_selector(part)):
             entries.append(part)
         elif after_selector and is_selector(part):
             entries[-1] += f",{part}"
