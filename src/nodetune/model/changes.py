@@ -93,6 +93,17 @@ class Forget:
 
 
 @dataclass
+class Require:
+    """Ends the run where a file that an earlier change should have brought is absent."""
+
+    path: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"look for {self.path}"
+
+
+@dataclass
 class Enable:
     unit: str
     enabled: bool
@@ -142,7 +153,9 @@ class Reboot:
         return f"reboot {self.reason}"
 
 
-Change = Union[Write, WriteSecret, Remove, Set, Forget, Enable, Restart, Run, RebuildGrub, Reboot]
+Change = Union[
+    Write, WriteSecret, Remove, Set, Forget, Require, Enable, Restart, Run, RebuildGrub, Reboot
+]
 _KINDS = {kind.__name__: kind for kind in get_args(Change) if kind is not Reboot}
 
 
@@ -154,14 +167,14 @@ def flatten(changes: list[Change]) -> list[Change]:
 
 
 def disturbance(change: Change) -> Disturbs:
-    if isinstance(change, (Forget, Enable, RebuildGrub)):
+    if isinstance(change, (Forget, Require, Enable, RebuildGrub)):
         return Disturbs.NOTHING
     return Disturbs.NODE if isinstance(change, Reboot) else change.disturbs
 
 
 def disturbing(change: Change, disturbs: Disturbs) -> Change:
     """Return the change with another `disturbs`, if it is of a kind that has one."""
-    if isinstance(change, (Forget, Enable, RebuildGrub, Reboot)):
+    if isinstance(change, (Forget, Require, Enable, RebuildGrub, Reboot)):
         return change
     return replace(change, disturbs=disturbs)
 

@@ -219,6 +219,10 @@ class Executor:
     def _do_forget(self, change: kinds.Forget) -> None:
         """Do nothing, since `_apply` drops the ledger's entry."""
 
+    def _do_require(self, change: kinds.Require) -> None:
+        if self._text(change.path) is None:
+            raise NodetuneError(change.problem)
+
     def _do_enable(self, change: kinds.Enable) -> None:
         # The link that `systemctl enable` makes, without the daemon-reload that it brings.
         folder, name = posixpath.split(paths.enabling_link(change.unit, change.wanted_by))

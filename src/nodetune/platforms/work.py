@@ -33,10 +33,11 @@ _POD_CGROUPS = [
 ]
 _OWN_PODS = "/run/nodetune-session-*/pod-uid"
 _CONTAINER_CGROUP = re.compile(
-    r"(?:(?:docker|libpod|nerdctl|cri-containerd|crun|runc)-)?([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?"
-    r"|(?:machine|apptainer|singularity)-(.+)\.scope|lxc\.payload\.(.+)|systemd-nspawn@(.+)\.service"
+    r"(?!.*-conmon-)(?:[\w-]+-)?([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?"
+    r"|(?:docker|libpod(?!-conmon)|nerdctl|machine|apptainer|singularity)-(.+)\.scope"
+    r"|lxc\.payload\.(.+)|systemd-nspawn@(.+)\.service"
 )
-_HOLDS_CGROUPS = re.compile(r"(?!.*kubepods).*\.slice|user@\d+\.service|docker|libpod_parent")
+_HOLDS_CGROUPS = re.compile(r"(?!.*kubepods).*\.(slice|service)|docker|libpod_parent")
 _CONTAINERD_TASKS = "/run/containerd/io.containerd.runtime.v2.task/*/*"
 # CUDA makes no context without this module, and each context holds a reference to it.
 _CUDA_MODULE = "/sys/module/nvidia_uvm"
@@ -186,7 +187,7 @@ def _slurm_jobs(tree: Tree) -> list[Workload]:
 
 def _other_containers(tree: Tree) -> list[Workload]:
     """Return the containers and virtual machines that are no pod's."""
-    names = set(_container_cgroups(tree, _CGROUPS))
+    names = set(container_cgroups(tree).values())
     for task in tree.glob(_CONTAINERD_TASKS):
         *_, namespace, name = task.split("/")
         if namespace != "k8s.io":
@@ -194,14 +195,24 @@ def _other_containers(tree: Tree) -> list[Workload]:
     return [Workload(CONTAINER, name, name) for name in sorted(names)]
 
 
-def _container_cgroups(tree: Tree, parent: str) -> Iterator[str]:
-    for name in tree.names(parent):
-        cgroup = f"{parent}/{name}"
-        if match := _CONTAINER_CGROUP.fullmatch(name):
-            if not _is_empty(tree, cgroup):
-                yield next(filter(None, match.groups()))
+def container_cgroups(tree: Tree, parent: str = "") -> dict[str, str]:
+    """Return the name of each container that is no pod's, by its cgroup below the root."""
+    found = {}
+    for name in tree.names(f"{_CGROUPS}/{parent}"):
+        match = _CONTAINER_CGROUP.fullmatch(name)
+        if match or _is_a_runtimes_scope(tree, name):
+            if not _is_empty(tree, f"{_CGROUPS}/{parent}{name}"):
+                found[parent + name] = next(filter(None, match.groups())) if match else name
         elif _HOLDS_CGROUPS.fullmatch(name):
-            yield from _container_cgroups(tree, cgroup)
+            found |= container_cgroups(tree, f"{parent}{name}/")
+    return found
+
+
+def _is_a_runtimes_scope(tree: Tree, unit: str) -> bool:
+    """Whatever a runtime calls a container's scope, it has systemd delegate that to it."""
+    if not unit.endswith(".scope") or slurm.holds_jobs(unit) or "-conmon-" in unit:
+        return False
+    return "Delegate=yes" in _text(tree, f"/run/systemd/transient/{unit}")
 
 
 def _gpu_processes(tree: Tree, programs: Programs | None) -> tuple[dict[str, str], list[Workload]]:
