@@ -109,3 +109,9 @@ def test_a_command_that_ends_runs_once_to_warm_up_and_once_in_each_arm_and_round
     done = bench("--command", f"echo >> {tmp_path}/starts", "--arm", "control")
     assert "ran to its end once in each arm" in " ".join(done.stdout.split())
     assert (tmp_path / "starts").read_text() == "\n" * 5
+
+
+def test_a_baseline_with_none_of_the_cases_is_an_error(bench, tmp_path):
+    (baseline := tmp_path / "baseline.json").write_text('{"version": 1, "results": []}')
+    done = bench("--command", "true", "--arm", "control", "--baseline", baseline)
+    assert (done.returncode, "nothing was compared" in done.stderr) == (1, True)

@@ -119,6 +119,10 @@ def bench(
     for row in rows:
         if before := earlier.get(_case(row)):
             row["baseline_ratio"] = round(row["median"] / before, 3)
+    compared = {row["host"] for row in rows if "baseline_ratio" in row}
+    for host in measured:
+        if baseline and host not in compared:
+            errors[host] = f"{baseline} has none of this host's cases, so nothing was compared"
     if as_json:
         click.echo(documents.dump({"results": rows, "errors": errors}), nl=False)
     else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,8 +54,7 @@ def compare(
     samples: dict[Case, list[dict[str, float]]] = {case: [] for case in cases}
     with Arena() as arena:
         for round_number in range(1, rounds + 1):
-            # Over SSH this write is also how a lost connection ends the run.
-            print(f"round {round_number} of {rounds}", file=sys.stderr, flush=True)
+            arena.start_round(round_number, rounds)
             for case in cases:
                 groups = lay_out(case, arena.cpus)
                 samples[case].append(arena.run(groups, known[case.workload].run, seconds))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -13,13 +14,14 @@ from multiprocessing.connection import Connection, Pipe
 
 from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.tree import Folder
 from nodetune.node import files
+from nodetune.node.bench import admission
 from nodetune.node.bench.hierarchy import Hierarchy
 from nodetune.node.bench.layout import Group
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.workloads import Window
 from nodetune.node.cgroups import ROOT
-from nodetune.node.probes.jitter import held_by_tenants
 from nodetune.tiers import BATCH, CRITICAL, NORMAL
 
 _LEAST_CPUS = 2
@@ -28,10 +30,14 @@ _LEAST_CPUS = 2
 class Arena:
     """A context manager that holds the benchmark's cgroups and the CPUs to run cases on."""
 
-    def __init__(self, cpus: int | None = _LEAST_CPUS) -> None:
-        """With None, it takes every load-balanced CPU that no pod holds."""
+    def __init__(self, cpus: int | None = _LEAST_CPUS, root: str = "") -> None:
+        """With None, it takes every load-balanced CPU that no pod holds.
+
+        It raises NodetuneError on a node that has work.
+        """
+        self._root, self._tree = root, Folder(root or "/")
         self._hierarchy = Hierarchy()
-        self.cpus = self._choose_cpus(cpus)
+        self.cpus = self._choose_cpus(cpus, held=admission.admit(self._tree))
         self._groups: dict[str, Group] = {}
         self._neighbours: dict[int, str] = {}  # each process's load
 
@@ -51,6 +57,12 @@ class Arena:
         os.close(self._cleanup_pipe)
         os.waitpid(self._cleanup_pid, 0)
         self._reap_neighbours()
+
+    def start_round(self, number: int, rounds: int) -> None:
+        """Report progress. It raises NodetuneError if the node has been given work meanwhile."""
+        admission.require_nothing_scheduled(self._tree)
+        # Over SSH this write is also how a lost connection ends the run.
+        print(f"round {number} of {rounds}", file=sys.stderr, flush=True)
 
     def arrange(self, groups: list[Group], load: str | None = None) -> None:
         """Create or change the cgroups, and let only the neighbours with that load run."""
@@ -152,12 +164,12 @@ class Arena:
         finally:
             os._exit(0)
 
-    def _choose_cpus(self, count: int | None) -> list[int]:
+    def _choose_cpus(self, count: int | None, held: CpuSet) -> list[int]:
         # A login on a tuned node is held on housekeeping CPUs, and a top-level cgroup is not.
-        everywhere = CpuSet.parse(files.read(f"{ROOT}/cpuset.cpus.effective"))
+        everywhere = CpuSet.parse(files.read(f"{self._root}{ROOT}/cpuset.cpus.effective"))
         usable = everywhere or CpuSet.of(os.sched_getaffinity(0))
-        unbalanced = CpuSet.parse(files.read("/sys/devices/system/cpu/isolated"))
-        free = list(usable - unbalanced - held_by_tenants("/var/lib/kubelet/cpu_manager_state"))
+        unbalanced = CpuSet.parse(files.read(f"{self._root}/sys/devices/system/cpu/isolated"))
+        free = list(usable - unbalanced - held)
         count = count or max(len(free), _LEAST_CPUS)
         if len(free) < count:
             raise NodetuneError(

@@ -6,7 +6,6 @@ import os
 import random
 import re
 import statistics
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -130,8 +129,7 @@ def alternate(
         measure = subject.window if method == WINDOWS else subject.whole_run
         rounds = rounds or ROUNDS[method]
         for number in range(1, rounds + 1):
-            # Over SSH this write is also how a lost connection ends the run.
-            print(f"round {number} of {rounds}", file=sys.stderr, flush=True)
+            arena.start_round(number, rounds)
             for key in random.sample(list(arms), len(arms)):
                 arena.arrange(arms[key].groups, arms[key].load)
                 sample = measure()
