@@ -9,6 +9,7 @@ from nodetune.model import paths
 from nodetune.model.example import example_snapshot
 from nodetune.model.hardware import collect_hardware
 from nodetune.model.tree import Folder
+from nodetune.tiers.weights import settings
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
@@ -65,7 +66,7 @@ def _gpu_health(node: StandInNode) -> dict:
 def _audit(node: StandInNode, pods: list[dict], isolated: str) -> dict:
     host = StandInHost(node)
     tiered = {pod["cgroup"]: tiers.TieredPod(pod["tier"], pod["qos"], _WEIGHT) for pod in pods}
-    due = tiers.settings(tiered, tiers.RAISE)
+    due = settings(tiered, tiers.RAISE, len(node.platform().machine.online))
     host.audit |= {
         "irqbalance_ban": isolated,
         "pods": pods,
@@ -83,8 +84,10 @@ def _audit(node: StandInNode, pods: list[dict], isolated: str) -> dict:
             pod["cgroup"]: {
                 **{key: pod[key] for key in ("name", "tier", "qos")},
                 "kubelet_weight": _WEIGHT,
-                "live": due.get(pod["cgroup"], tiers.Setting(_WEIGHT)),
+                "live": due[pod["cgroup"]],
                 "resizing": False,
+                "stopping": False,
+                "starved_threads": 0,
             }
             for pod in pods
         },

@@ -9,6 +9,7 @@ from nodetune.checking.calls import Call
 from nodetune.model import paths
 from nodetune.node.pods import describe_placement
 from nodetune.tiers import kubelet
+from nodetune.tiers.weights import settings
 
 REREADS, REREAD_WINDOW_S = 3, 2
 
@@ -126,19 +127,32 @@ def _wrong_settings(tiered, observed):
         return [f"neither agent nor runtime knows the pod in {cgroup}" for cgroup in unknown]
     if unread := [cgroup for cgroup, pod in pods.items() if pod["live"] is None]:
         return [f"cannot read cpu.weight in /sys/fs/cgroup/{cgroup}" for cgroup in unread]
-    inputs = {
-        cgroup: tiers.TieredPod(pod["tier"], pod["qos"], pod["kubelet_weight"])
-        for cgroup, pod in pods.items()
-    }
-    wanted, faults = tiers.settings(inputs, _mode(tiered, observed)), []
+    # A normal pod's weight follows its CPU use, between the least and all of it.
+    lowest, highest = (_settings(tiered, observed, kept) for kept in (0, 1))
+    faults = []
     for cgroup, pod in pods.items():
-        has = tiers.Setting(*pod["live"])
-        due = wanted.get(cgroup, tiers.Setting(pod["kubelet_weight"]))
+        has, least, most = tiers.Setting(*pod["live"]), lowest[cgroup], highest[cgroup]
         if pod["resizing"]:
-            due = tiers.WHILE_RESIZING
-        if has.in_force != due.in_force:
+            least = most = tiers.WHILE_RESIZING
+        if not least.in_force <= has.in_force <= most.in_force:
+            due = str(least) if least == most else f"{least} to {most.weight}"
             faults.append(f"the {pod['tier']} pod {pod['name']} has {has}, not {due}")
     return faults
+
+
+def _settings(tiered, observed, kept):
+    pods = {
+        cgroup: tiers.TieredPod(
+            pod["tier"],
+            pod["qos"],
+            pod["kubelet_weight"],
+            kept,
+            pod["stopping"],
+            pod["starved_threads"],
+        )
+        for cgroup, pod in observed["tier_settings"].items()
+    }
+    return settings(pods, _mode(tiered, observed), len(tiered.node.machine.online))
 
 
 def _skip_without_nri(tiered):

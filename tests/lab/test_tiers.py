@@ -1,11 +1,22 @@
 """The agent, with real pods under a real kubelet."""
 
+import itertools
+import json
+import re
+import shlex
+from pathlib import Path
+
 import pytest
 
+from nodetune import tiers
 from nodetune.lab.access import HOST
 from nodetune.model import paths
+from nodetune.model.pod import Pod
+from nodetune.tiers import weights
+from nodetune.tiers.kubelet import weight_of_request
+from nodetune.tiers.protection import PodState, rate
 from tests.lab.control_plane import ControlPlane
-from tests.lab.node import SPIN, manifest
+from tests.lab.node import MANIFESTS, SPIN, manifest
 
 AGENT = paths.AGENT_UNIT
 ATTACHED = f"test -e {paths.AGENT_ATTACHED}"
@@ -16,6 +27,11 @@ CLAIMS_1_36 = f"""#!/bin/bash
 [ "$1" = --version ] && echo Kubernetes v1.36.0 && exit
 exec -a {KUBELET} {REAL_KUBELET} "$@"
 """
+CPUS = range(8)
+MODES = (tiers.RAISE, tiers.LOWER, tiers.LOWER_NO_IDLE)
+RELEASE = "/proc/sys/kernel/osrelease"
+FILL = f"for n in 1 2 4 8 10 20 40 80; do taskset $n sh -c '{SPIN}' & done; wait"
+GATE = "until [ -e /notes/go ]; do sleep 1; done; "
 
 
 def cpu(request, limit=None):
@@ -28,6 +44,160 @@ def pair(lab):
 
 def settings(lab, cgroups):
     return [lab.setting(cgroup) for cgroup in cgroups]
+
+
+def resources(qos, cpus):
+    request = {"cpu": str(cpus), "memory": "200Mi"}
+    return {
+        "Guaranteed": {"requests": request, "limits": request},
+        "Burstable": {"requests": request},
+        "BestEffort": {},
+    }[qos]
+
+
+def container_of(lab, pod):
+    """Returns the cgroup of its container, which unlike its sandbox has the pod's UID."""
+    has_uid = "grep -qa UID_= /proc/`head -1 $c/cgroup.procs`/environ"
+    return lab.run(f"for c in {pod}/*.scope; do if {has_uid}; then echo $c; fi; done").strip()
+
+
+def spin(lab, threads, settle_s, seconds):
+    """Returns the CPUs that each cgroup got. See spinners.py."""
+    argument = shlex.quote(json.dumps([settle_s, seconds, threads]))
+    program = Path(__file__).with_name("spinners.py").read_text()
+    return json.loads(lab.run(f"python3 -S - {argument}", program))
+
+
+def use_mode(lab, mode):
+    """Restarts the agent in that mode, by hiding the kubelet's version and the kernel's."""
+    steps = [f"systemctl stop {AGENT}", f"umount -q {KUBELET} {RELEASE} || true"]
+    if mode == "stock":
+        lab.run(" && ".join([*steps, "nodetune-node release"]))
+        return
+    if mode != tiers.RAISE:
+        steps.append(f"mount --bind /dev/null {KUBELET}")
+    if mode == tiers.LOWER_NO_IDLE:
+        steps.append(f"echo 6.8.0 > /run/osrelease && mount --bind /run/osrelease {RELEASE}")
+    lab.run(" && ".join([*steps, f"systemctl start {AGENT}"]))
+    lab.wait_for(f'{ATTACHED} && grep -F \'"mode": ["{mode}"\' {paths.AGENT_STATUS}', 90)
+
+
+@pytest.mark.parametrize(
+    ("critical_qos", "normal_qos", "request_cpus"),
+    [
+        ("Burstable", "Burstable", 1.9),
+        ("Burstable", "Burstable", 0.5),
+        ("Burstable", "Guaranteed", 1.9),
+        ("Guaranteed", "Burstable", 1.9),
+        ("Guaranteed", "Guaranteed", 1.9),
+        ("BestEffort", "Burstable", 1.9),
+        ("BestEffort", "Guaranteed", 1.9),
+    ],
+)
+def test_a_normal_pod_gets_its_request_beside_a_critical_pod_on_every_cpu(
+    tuned, critical_qos, normal_qos, request_cpus
+):
+    critical_cpus = 3.9 if critical_qos == "Guaranteed" else 0.5
+    pods = tuned.start_pods(
+        manifest("critical", tier="critical", resources=resources(critical_qos, critical_cpus)),
+        manifest("normal", resources=resources(normal_qos, request_cpus)),
+    )
+    critical, normal = (container_of(tuned, pod) for pod in pods)
+    # Only there does the agent move a weight, which takes it some seconds.
+    is_lowered = critical_qos == normal_qos == "Burstable"
+    got = {}
+    try:
+        for mode in ("stock", *reversed(MODES)):
+            use_mode(tuned, mode)
+            settle_s = 7 if is_lowered and mode != "stock" else 1
+            for count in (1, len(CPUS)):
+                threads = {critical: list(CPUS), normal: [None] * count}
+                got[mode, count] = spin(tuned, threads, settle_s, 5)
+                case = f"{critical_qos} beside {normal_qos} of {request_cpus}, {mode}, {count}x"
+                print(case + ": critical {:.2f}, normal {:.2f}".format(*got[mode, count]))
+    except BaseException:
+        use_mode(tuned, tiers.RAISE)
+        raise
+    for mode, count in itertools.product(MODES, (1, len(CPUS))):
+        due = min(request_cpus, got["stock", count][1])
+        assert got[mode, count][1] >= 0.9 * due, (mode, count)
+        if is_lowered and count > 1:
+            assert got[mode, count][0] >= 0.8 * (sum(got[mode, count]) - due), (mode, count)
+
+
+def test_a_rating_is_no_better_than_the_measured_share(tuned):
+    top, neighbours, too_good = "/sys/fs/cgroup/ratings", 2, []
+    folders = {"Guaranteed": "", "Burstable": "burstable/", "BestEffort": "besteffort/"}
+
+    def state(name, tier, qos, cpus):
+        weight = 1 if qos == "BestEffort" else weight_of_request(cpus)
+        return PodState(Pod(name, "default", name, folders[qos] + name, {}), tier, weight)
+
+    pairings = itertools.product(MODES, ("Burstable", "Guaranteed"), folders)
+    for mode, critical_qos, batch_qos in pairings:
+        pods = [state("critical", tiers.CRITICAL, critical_qos, 0.5)]
+        pods += [state(f"batch-{n}", tiers.BATCH, batch_qos, 0.5) for n in range(neighbours)]
+        tiered = {p.pod.cgroup: tiers.TieredPod(p.tier, p.pod.qos, p.weight) for p in pods}
+        burstable = sum(p.weight for p in pods if p.pod.qos == "Burstable")
+        groups = {"burstable": tiers.Setting(burstable or 1), "besteffort": tiers.Setting(1)}
+        groups |= weights.settings(tiered, mode, len(CPUS))
+        steps = [f"mkdir -p {top}/burstable {top}/besteffort", f"cd {top}"]
+        steps.append("echo +cpu | tee cgroup.subtree_control */cgroup.subtree_control")
+        for path, (weight, idle) in groups.items():
+            value = f"1 > {path}/cpu.idle" if idle else f"{weight} > {path}/cpu.weight"
+            steps.append(f"mkdir -p {path} && echo {value}")
+        tuned.run(" && ".join(steps))
+        # The worst case on Linux 6.12: its weight is split over every CPU, and theirs is not.
+        threads = {f"{top}/{p.pod.cgroup}": [CPUS[-1]] for p in pods}
+        threads[f"{top}/{pods[0].pod.cgroup}"] = list(CPUS)
+        try:
+            lost = sum(spin(tuned, threads, 0.5, 2.5)[1:])
+        finally:
+            tuned.run(f"find {top} -depth -type d -exec rmdir {{}} +")
+        rating = rate(pods[0], pods, mode, len(CPUS))
+        stated = int(re.search(r"up to (\d+)%", rating.reason)[1]) / 100
+        line = f"{critical_qos} beside {batch_qos}, {mode}: {rating.protection}"
+        print(f"{line}, up to {stated:.0%}; measured {lost:.1%}")
+        # A time slice is 0.2% of the window, and the emulator stretches some.
+        if lost > stated + 0.03:
+            too_good.append(line)
+    assert not too_good
+
+
+def test_deleted_batch_pods_are_gone_soon_after_their_grace_period(tuned):
+    grace_s, spinners = 5, f"for n in 1 2 3 4 5 6 7 8; do {SPIN} & done; wait"
+    batch = [
+        manifest(qos.lower(), GATE + spinners, "batch", resources(qos, 0.5))
+        for qos in ("Burstable", "Guaranteed", "BestEffort")
+    ]
+    for pod in batch:
+        pod["spec"]["terminationGracePeriodSeconds"] = grace_s
+    # This one has to be killed.
+    command = batch[0]["spec"]["containers"][0]["command"]
+    command[-1] = command[-1].replace("trap exit TERM", "")
+    fill = "until [ -e /notes/fill ]; do sleep 1; done; " + FILL
+    _, *cgroups = tuned.start_pods(manifest("critical", fill, "critical", cpu("2")), *batch)
+    tuned.run("touch /run/notes/go; sleep 3; touch /run/notes/fill; sleep 5")
+    files = " ".join(f"{MANIFESTS}/{pod['metadata']['name']}.json" for pod in batch)
+    events = " ".join(f"{cgroup}/cgroup.events" for cgroup in cgroups)
+    running = f"grep -qs 'populated 1' {events}"
+    now = "cut -d' ' -f1 /proc/uptime"
+    wait = f'timeout 120 sh -c "while {running}; do sleep 0.5; done"'
+    deleted_at, gone_at = map(float, tuned.run(f"{now}; rm {files}; {wait}; {now}").split())
+    print(f"gone {gone_at - deleted_at - grace_s:.1f} s after the grace period")
+    assert gone_at - deleted_at <= grace_s + 10
+
+
+def test_a_starved_batch_thread_gets_a_turn_within_a_minute(tuned):
+    on_7 = f"taskset 80 sh -c '{SPIN}'"
+    _, batch = tuned.start_pods(
+        manifest("critical", GATE + on_7, "critical", cpu("2")), manifest("batch", on_7, "batch")
+    )
+    usage = f"grep usage_usec {batch}/cpu.stat"
+    seen = tuned.run(f"touch /run/notes/go; for n in `seq 16`; do sleep 5; {usage}; done")
+    longest_s = 5 * max(len(list(same)) for _, same in itertools.groupby(seen.splitlines()))
+    print(f"it waited for up to {longest_s} s", seen.split()[1::2])
+    assert longest_s < 60
 
 
 def test_30_of_30_containers_find_their_tier_set(tuned):
@@ -43,12 +213,11 @@ def test_under_contention_critical_wins_system_is_served_and_limits_hold(tuned):
         f"taskset 80 sh -c '{SPIN}'",
         f"for n in 1 2 3 4 5 6 7 8; do {SPIN} & done; wait",
     )
-    gate = "until [ -e /notes/go ]; do sleep 1; done; "
     critical, batch, system, limited, _ = tuned.start_pods(
-        manifest("critical", gate + on_7, "critical", cpu("2"), NVIDIA_VISIBLE_DEVICES="GPU-1"),
-        manifest("batch", gate + f"for n in 1 2 3 4; do {on_7} & done; wait", "batch", cpu("3")),
-        manifest("system", gate + on_7, namespace="kube-system"),
-        manifest("limited", gate + f"taskset 20 sh -c '{SPIN}'", "critical", cpu("300m", "300m")),
+        manifest("critical", GATE + on_7, "critical", cpu("2"), NVIDIA_VISIBLE_DEVICES="GPU-1"),
+        manifest("batch", GATE + f"for n in 1 2 3 4; do {on_7} & done; wait", "batch", cpu("3")),
+        manifest("system", GATE + on_7, namespace="kube-system"),
+        manifest("limited", GATE + f"taskset 20 sh -c '{SPIN}'", "critical", cpu("300m", "300m")),
         manifest("flood", f"until [ -e /notes/flood ]; do sleep 1; done; {everywhere}", "critical"),
     )
     usage = (
@@ -86,15 +255,15 @@ def test_an_upgraded_kubelet_finds_no_raised_weight(tuned):
         manifest("batch", on_7, "batch"),
     )
     critical, system, normal, batch = cgroups
-    assert settings(tuned, cgroups) == [10000, 4 * 10000 // 79, 20, "idle"]
-    lowered = [79, 4, 3, "idle"]
+    assert settings(tuned, cgroups) == [10000, 4 * 10000 // 79, 2532, "idle"]
+    lowered = [79, 4, 20, "idle"]
     try:
         tuned.write({f"{KUBELET}.new": CLAIMS_1_36})
         tuned.run(
             f"mkdir -p `dirname {REAL_KUBELET}`; ln {KUBELET} {REAL_KUBELET}; "
             f"chmod +x {KUBELET}.new; mv {KUBELET}.new {KUBELET}"
         )
-        tuned.wait_for(f"grep -x 79 {critical}/cpu.weight && grep -x 3 {normal}/cpu.weight", 60)
+        tuned.wait_for(f"grep -x 79 {critical}/cpu.weight && grep -x 20 {normal}/cpu.weight", 60)
         tuned.run("systemctl restart kubelet")
         tuned.wait_for(f"grep 'kubelet 1.36' {paths.AGENT_STATUS}")
         tuned.wait_for_kubelet()
@@ -118,7 +287,7 @@ def test_an_upgraded_kubelet_finds_no_raised_weight(tuned):
     finally:
         tuned.run(f"mv {REAL_KUBELET} {KUBELET}; sleep 1; systemctl restart kubelet")
         tuned.wait_for_kubelet()
-    tuned.wait_for(f"grep -x 10000 {critical}/cpu.weight && grep -x 20 {normal}/cpu.weight", 60)
+    tuned.wait_for(f"grep -x 10000 {critical}/cpu.weight && grep -x 2532 {normal}/cpu.weight", 60)
 
 
 def test_verify_passes_with_no_raised_weight(tuned):

@@ -37,7 +37,7 @@ def test_it_attaches_at_the_socket_that_apply_has_named(make_runtime):
 def test_a_pods_tier_is_set_by_the_time_of_the_reply(runtime):
     assert runtime.setting(runtime.run_pod(20, tier="batch")) == "idle"
     assert runtime.setting(runtime.run_pod(20, tier="critical")) == 10000
-    assert runtime.setting(runtime.run_pod(20)) == 20
+    assert runtime.setting(runtime.run_pod(10)) == 5000
     newer = runtime.make_pod(5, tier="batch")
     runtime.call("RunPodSandbox", "PodCall", pod=newer)
     assert runtime.setting(newer) == "idle"

@@ -1,8 +1,7 @@
 """The agent under kubelets that read weights back, and through an upgrade to one."""
 
 import json
-import os
-import shutil
+import time
 
 import pytest
 
@@ -31,10 +30,10 @@ def settings(runtime, started):
 @pytest.mark.parametrize(
     ("versions", "expected"),
     [
-        ({"kubelet": "v1.35.0"}, [10000, 10000, 80, "idle"]),
-        ({"kubelet": "v1.36.0"}, [80, 80, 3, "idle"]),
-        ({"kubelet": None}, [80, 80, 3, "idle"]),
-        ({"kubelet": "v1.36.0", "kernel": "6.8.0"}, [80, 80, 10, 1]),
+        ({"kubelet": "v1.35.0"}, [10000, 10000, 10000, "idle"]),
+        ({"kubelet": "v1.36.0"}, [80, 80, 80, "idle"]),
+        ({"kubelet": None}, [80, 80, 80, "idle"]),
+        ({"kubelet": "v1.36.0", "kernel": "6.8.0"}, [80, 80, 80, 1]),
     ],
 )
 def test_the_kubelet_and_the_kernel_decide_what_is_set(make_runtime, versions, expected):
@@ -47,10 +46,10 @@ def test_weights_come_down_when_a_new_kubelet_is_installed_before_it_starts(make
     started = start_one_of_each(runtime)
     runtime.kubelet.install("v1.36.0")
     wait_until(lambda: runtime.status()["mode"][0] == "lower")
-    assert settings(runtime, started) == [80, 80, 3, "idle"]
+    assert settings(runtime, started) == [80, 80, 80, "idle"]
     runtime.kubelet.start()
     wait_until(lambda: "kubelet 1.36" in runtime.status()["mode"][1])
-    assert settings(runtime, started) == [80, 80, 3, "idle"]
+    assert settings(runtime, started) == [80, 80, 80, "idle"]
 
 
 def test_weights_are_raised_once_an_old_kubelet_has_started(make_runtime):
@@ -59,7 +58,7 @@ def test_weights_are_raised_once_an_old_kubelet_has_started(make_runtime):
     runtime.kubelet.install("v1.34.0")
     runtime.kubelet.start()
     wait_until(lambda: runtime.status()["mode"][0] == "raise")
-    assert settings(runtime, started) == [10000, 10000, 80, "idle"]
+    assert settings(runtime, started) == [10000, 10000, 10000, "idle"]
 
 
 def test_an_earlier_releases_weights_come_down_without_waiting_for_the_runtime(make_runtime):
@@ -76,27 +75,29 @@ def test_an_earlier_releases_weights_come_down_without_waiting_for_the_runtime(m
     assert settings(runtime, [critical, batch]) == [39, 1]
 
 
-def test_normal_pods_get_their_weight_back_when_the_critical_pod_ends(make_runtime):
-    runtime = attached(make_runtime(kubelet="v1.36.0"))
-    critical, _, normal, _ = start_one_of_each(runtime)
-    shutil.rmtree(runtime.cgroup(critical))
-    runtime.wait_until_reported(pods=3)
-    wait_until(lambda: (runtime.cgroup(normal) / "cpu.weight").read_text() == "80\n")
+def test_a_normal_pod_is_lowered_while_it_takes_more_than_its_request(make_runtime):
+    runtime = make_runtime(kubelet="v1.36.0")
+    runtime.kubelet.write("/sys/devices/system/cpu/online", "0-15\n")
+    _, _, normal, _ = start_one_of_each(attached(runtime))
+    folder = runtime.cgroup(normal)
+
+    def weight_while_it_uses(cpus):
+        (folder / "new").write_text(f"usage_usec {int(cpus * time.monotonic() * 1e6)}\n")
+        (folder / "new").replace(folder / "cpu.stat")
+        return (folder / "cpu.weight").read_text().strip()
+
+    wait_until(lambda: weight_while_it_uses(12) == "24")
+    wait_until(lambda: weight_while_it_uses(0) == "80")
 
 
-def test_status_gives_the_mode_and_warns_of_a_starved_pod(make_runtime, monkeypatch):
+def test_status_gives_the_mode_and_a_stopping_pod(make_runtime):
     runtime = attached(make_runtime(kubelet="v1.36.0"))
-    started = start_one_of_each(runtime)
-    runtime.wait_until_reported(pods=4)
-    for pod in started:
-        (runtime.cgroup(pod) / "cgroup.threads").write_text(f"{os.getpid()}\n")
-    # A thread that is always runnable, and whose counters never move.
-    monkeypatch.setattr("nodetune.node.pod_usage._read_thread", lambda thread: (1, 5, 5, 0))
-    observer = pods.Observer(str(runtime.root))
-    observer.observe(agent_running=True)
-    (runtime.cgroup(started[0]) / "cpu.stat").write_text("usage_usec 2000000\n")
-    observed = observer.observe(agent_running=True)
-    assert (observed["tier_mode"], observed["pods_changed"]) == ("lower", False)
+    *_, batch = start_one_of_each(runtime)
+    runtime.kubelet.write("/proc/77/status", "Name:\tsh\nShdPnd:\t0000000000000100\n")
+    (runtime.cgroup(batch) / "cgroup.procs").write_text("77\n")
+    wait_until(lambda: runtime.status().get("stopping"))
+    observed = pods.Observer(str(runtime.root)).observe(agent_running=True)
+    assert observed["tier_mode"] == "lower"
     assert "kubelet 1.36 reports a pod's weight" in " ".join(pods.notes(observed))
-    [warned] = [pod for pod in observed["pods"] if pod["warning"]]
-    assert (warned["tier"], "of the 2.0 CPUs" in warned["warning"]) == ("normal", True)
+    [stopping] = [pod for pod in observed["tier_settings"].values() if pod["stopping"]]
+    assert (stopping["tier"], stopping["live"]) == ("batch", (80, False))

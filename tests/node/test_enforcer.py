@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import signal
 import uuid
 from pathlib import Path
 
@@ -21,8 +22,13 @@ class StandInKernel:
     """After sched_group_set_idle and sched_group_set_shares in kernel/sched/fair.c."""
 
     def __init__(self, root):
-        self.cgroups = Cgroups(str(root))
+        self.root, self.cgroups = root, Cgroups(str(root))
+        self.put("sys/devices/system/cpu/online", "0-63")
         self.weights = {}  # every weight that each cgroup has had
+
+    def put(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
 
     def write(self, path, value):
         folder = Path(path).parent
@@ -72,7 +78,22 @@ def originals_of(kernel):
 
 def enforcer_of(kernel, mode):
     cgroups = kernel.cgroups
-    return Enforcer(Tiers(), cgroups, originals_of(kernel), UnitWeights(cgroups), mode)
+    return Enforcer(
+        Tiers(), cgroups, originals_of(kernel), UnitWeights(cgroups), mode, cgroups.root
+    )
+
+
+def use_cpus(kernel, enforcer, pod, cpus):
+    for now in range(1, 5):
+        kernel.put(f"{pod.cgroup}/cpu.stat", f"usage_usec {now * cpus * 10**6}")
+        enforcer.follow_demand(now)
+
+
+def beside_a_critical_pod(kernel, tier, mode=RAISE):
+    pods = [kernel.make_pod(80, "critical"), kernel.make_pod(40, tier)]
+    enforcer = enforcer_of(kernel, mode)
+    enforcer.synchronized(pods)
+    return enforcer, *pods
 
 
 @pytest.mark.parametrize("mode", [LOWER, LOWER_NO_IDLE])
@@ -88,18 +109,61 @@ def test_no_weight_is_ever_above_the_kubelets_through_starts_and_a_restart(kerne
         started.append(kernel.make_pod(weight, tier))
         enforcer.pod_changed(started[-1])
         enforcer.settle()
+    use_cpus(kernel, enforcer, started[1], 60)
     enforcer_of(kernel, mode).synchronized(started)
     assert any(min(weights) < weights[0] for weights in kernel.weights.values())
     assert all(max(weights) == weights[0] for weights in kernel.weights.values())
 
 
 def test_a_lowered_pod_that_is_resized_never_gets_its_old_weight_back(kernel):
-    critical, normal = kernel.make_pod(2000, "critical"), kernel.make_pod(400, "normal")
-    enforcer = enforcer_of(kernel, LOWER)
-    enforcer.synchronized([critical, normal])
+    enforcer, _, normal = beside_a_critical_pod(kernel, "normal", LOWER)
+    use_cpus(kernel, enforcer, normal, 60)
     assert kernel.resize(normal, 20)
-    enforcer.set_mode(RAISE)
-    assert kernel.weights[f"pod{normal.uid}"] == [400, 80, 20]
+    use_cpus(kernel, enforcer, normal, 0)
+    assert kernel.weights[f"pod{normal.uid}"] == [40, 2, 20]
+
+
+def test_no_pod_is_lowered_while_no_critical_pod_waits(kernel):
+    enforcer, critical, normal = beside_a_critical_pod(kernel, "normal", LOWER)
+    kernel.put(f"{critical.cgroup}/cpu.pressure", "some avg10=0.00 total=500\n")
+    for now in range(0, 100, 10):
+        kernel.put(f"{normal.cgroup}/cpu.stat", f"usage_usec {now * 60 * 10**6}")
+        enforcer.follow_demand(now)
+    assert kernel.cgroups.read(normal.cgroup) == Setting(40)
+
+
+@pytest.mark.parametrize(
+    ("pids", "pending", "setting"),
+    [
+        ("77\t9", signal.SIGKILL, Setting(5000)),
+        ("77\t1", signal.SIGTERM, Setting(5000)),
+        ("77\t9", signal.SIGTERM, Setting(1, idle=True)),
+        ("77\t1", signal.SIGCHLD, Setting(1, idle=True)),
+    ],
+)
+def test_a_batch_pod_that_is_being_stopped_gets_the_cpu_to_end(kernel, pids, pending, setting):
+    enforcer, _, batch = beside_a_critical_pod(kernel, "batch")
+    kernel.put(f"{batch.cgroup}/main/cgroup.procs", "77\n")
+    kernel.put("proc/77/status", f"Name:\tsh\nNSpid:\t{pids}\nShdPnd:\t{1 << pending - 1:016x}\n")
+    enforcer.follow_demand(1)
+    assert kernel.cgroups.read(batch.cgroup) == setting
+    kernel.put(f"{batch.cgroup}/main/cgroup.procs", "")
+    enforcer.follow_demand(40)
+    live = kernel.cgroups.read(batch.cgroup)
+    assert (live.idle, originals_of(kernel).of(batch.cgroup, live)) == (True, Setting(40))
+
+
+def test_a_starved_batch_thread_gets_a_turn_and_then_yields_again(kernel):
+    enforcer, _, batch = beside_a_critical_pod(kernel, "batch")
+    kernel.put(f"{batch.cgroup}/main/cgroup.threads", "77\n78\n")
+    for thread, state in ((77, "R"), (78, "S")):
+        kernel.put(f"proc/{thread}/status", f"Name:\tsh\nState:\t{state}\n")
+    seen = []
+    for now, ran_ns in ((0, 500), (15, 500), (30, 900)):
+        kernel.put("proc/77/schedstat", f"{ran_ns} 0 0\n")
+        enforcer.follow_demand(now)
+        seen.append(kernel.cgroups.read(batch.cgroup).in_force)
+    assert seen == [0.3, 10, 0.3]
 
 
 def test_an_idle_pod_can_be_resized_at_the_kubelets_next_try(kernel):

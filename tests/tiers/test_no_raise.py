@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from nodetune import tiers
 from nodetune.tiers import LOWER, LOWER_NO_IDLE, RAISE, Setting, TieredPod
 from nodetune.tiers.kubelet import lowering_mode
+from nodetune.tiers.weights import settings
 from tests.stand_ins.kubelet import scheduled_millicpus, weight_for
 
 REQUESTS = st.lists(
@@ -14,19 +15,22 @@ REQUESTS = st.lists(
         st.sampled_from(["critical", "system", "normal", "batch"]),
         st.sampled_from(["Guaranteed", "Burstable"]),
         st.integers(1, 200_000),
+        st.floats(0, 1),
+        st.booleans(),
+        st.integers(0, 5000),
     )
 )
 
 
 def pods_of(requests):
     return {
-        str(n): TieredPod(tier, qos, weight_for(millicpus))
-        for n, (tier, qos, millicpus) in enumerate(requests)
+        str(n): TieredPod(tier, qos, weight_for(millicpus), *demand)
+        for n, (tier, qos, millicpus, *demand) in enumerate(requests)
     }
 
 
 def test_a_raised_pod_is_scheduled_as_256_cpus():
-    [raised] = tiers.settings(pods_of([("critical", "Burstable", 500)]), RAISE).values()
+    [raised] = settings(pods_of([("critical", "Burstable", 500)]), RAISE, 8).values()
     assert scheduled_millicpus(500, *raised) == 256_000
 
 
@@ -38,7 +42,7 @@ def test_an_idle_pod_is_scheduled_as_more_than_any_node_has_before_linux_6_12():
 @given(requests=REQUESTS)
 def test_the_scheduler_counts_what_it_would_without_tiers(kernel, requests):
     pods = pods_of(requests)
-    wanted = tiers.settings(pods, lowering_mode("{}.{}.0-1-generic".format(*kernel)))
+    wanted = settings(pods, lowering_mode("{}.{}.0-1-generic".format(*kernel)), 256)
     for key, setting in wanted.items():
         request, weight = requests[int(key)][2], pods[key].weight
         assert 1 <= setting.weight <= weight
@@ -51,23 +55,17 @@ def test_the_scheduler_counts_what_it_would_without_tiers(kernel, requests):
 @given(requests=REQUESTS)
 def test_system_and_critical_pods_keep_the_kubelets_weight(mode, requests):
     pods = pods_of(requests)
-    assert {pods[key].tier for key in tiers.settings(pods, mode)} <= {"normal", "batch"}
+    for key, setting in settings(pods, mode, 256).items():
+        assert pods[key].tier in ("normal", "batch") or setting == Setting(pods[key].weight)
 
 
-def test_normal_pods_are_lowered_only_beside_a_critical_sibling():
-    normal = {"a": TieredPod("normal", "Burstable", 400), "b": TieredPod("normal", "Burstable", 80)}
-    critical = TieredPod("critical", "Burstable", 500)
-    assert tiers.settings(normal, LOWER) == {}
-    assert tiers.settings({**normal, "c": critical._replace(qos="Guaranteed")}, LOWER) == {}
-    assert tiers.settings({**normal, "c": critical}, LOWER) == {"a": Setting(20), "b": Setting(4)}
-
-
-@pytest.mark.parametrize("mode", [LOWER, LOWER_NO_IDLE])
-def test_lowered_normal_pods_stay_well_above_batch_pods(mode):
-    pods = pods_of([("critical", "Burstable", 1000), ("normal", "Burstable", 4000)])
-    pods |= {f"batch-{n}": TieredPod("batch", "Burstable", 40) for n in range(4)}
-    wanted = tiers.settings(pods, mode)
-    assert wanted["1"].in_force >= 10 * 4 * wanted["batch-0"].in_force
+@pytest.mark.parametrize(
+    ("tier", "qos", "weight"),
+    [("system", "Burstable", 400), ("critical", "Guaranteed", 400), ("critical", "Burstable", 96)],
+)
+def test_a_normal_pod_is_lowered_only_beside_a_critical_sibling(tier, qos, weight):
+    pods = {"normal": TieredPod("normal", "Burstable", 400, 0), "other": TieredPod(tier, qos, 500)}
+    assert settings(pods, LOWER, 64)["normal"] == Setting(weight)
 
 
 def test_an_unknown_kernel_gets_no_idle_pod():

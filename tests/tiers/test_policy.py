@@ -2,8 +2,6 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nodetune import tiers
 from nodetune.model.pod import Pod, cgroup_of_parent, uid_of_cgroup
@@ -38,26 +36,6 @@ def test_tiers_come_from_labels_namespaces_and_gpus(namespace, label, traits, ti
     assert tiers.tier_of(pod, RULES) == tier
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["critical", "system", "normal", "batch"]), st.integers(1, 10000))
-    )
-)
-def test_raising_lowers_no_pod_but_a_batch_one(pods):
-    tier, weight = ({str(i): pod[part] for i, pod in enumerate(pods)} for part in (0, 1))
-    wanted = tiers.settings(
-        {key: tiers.TieredPod(tier[key], "Burstable", weight[key]) for key in tier}, tiers.RAISE
-    )
-    assert {pod for pod, setting in wanted.items() if setting.idle} == {
-        p for p in tier if tier[p] == "batch"
-    }
-    others = [pod for pod in wanted if tier[pod] != "batch"]
-    assert not [pod for pod in others if tier[pod] == "normal" or wanted[pod].weight < weight[pod]]
-    raised = sorted((weight[pod], s.weight) for pod, s in wanted.items() if not s.idle)
-    assert [after for _, after in raised] == sorted(after for _, after in raised)
-    assert (raised[-1][1] if raised else None) == (10000 if "critical" in tier.values() else None)
-
-
 def placed(qos, tier, weight=157, **traits):
     return PodState(
         Pod(f"{qos}-{tier}", "n", tier, f"kubepods/{qos.lower()}/p", {}), tier, weight, **traits
@@ -69,7 +47,7 @@ def placed(qos, tier, weight=157, **traits):
 )
 def test_every_pairing_with_a_batch_pod_is_rated(ours, theirs):
     subject = placed(ours, "critical")
-    rating = rate(subject, [subject, placed(theirs, "batch")], tiers.RAISE)
+    rating = rate(subject, [subject, placed(theirs, "batch", 20)], tiers.RAISE, 2)
     assert rating.protection == ("unprotected" if ours == "BestEffort" else "protected")
 
 
@@ -91,14 +69,17 @@ def test_every_pairing_with_a_batch_pod_is_rated(ours, theirs):
     ],
 )
 def test_partial_protection_comes_with_its_fix(subject, other, fix):
-    rating = rate(subject, [subject, other], tiers.RAISE)
+    rating = rate(subject, [subject, other], tiers.RAISE, 2)
     assert (rating.protection, fix in rating.fix) == ("partial", True)
 
 
 @pytest.mark.parametrize(
     ("mode", "subject", "neighbour", "count", "protection"),
     [
-        ("lower", ("Burstable", 20), ("Burstable", "batch", 4), 16, "protected"),
+        ("lower", ("Burstable", 20), ("Burstable", "batch", 4), 4, "protected"),
+        ("lower", ("Burstable", 20), ("Burstable", "batch", 4), 16, "partial"),
+        ("raise", ("Burstable", 20), ("Burstable", "normal", 4), 1, "partial"),
+        ("raise", ("Guaranteed", 20), ("Burstable", "normal", 4), 1, "partial"),
         ("lower", ("Burstable", 4), ("Burstable", "batch", 4), 16, "partial"),
         ("lower-no-idle", ("Burstable", 20), ("Burstable", "batch", 4), 16, "partial"),
         ("lower", ("Burstable", 20), ("Burstable", "normal", 4), 16, "partial"),
@@ -107,13 +88,22 @@ def test_partial_protection_comes_with_its_fix(subject, other, fix):
         ("lower", ("Guaranteed", 63), ("Guaranteed", "batch", 4), 4, "protected"),
     ],
 )
-def test_an_unraised_pod_is_rated_by_what_its_siblings_keep(
-    mode, subject, neighbour, count, protection
-):
+def test_a_pod_is_rated_by_what_its_siblings_keep(mode, subject, neighbour, count, protection):
     critical, other = placed(subject[0], "critical", subject[1]), placed(*neighbour)
     others = [other._replace(pod=replace(other.pod, uid=str(n))) for n in range(count)]
-    rating = rate(critical, [critical, *others], mode)
+    rating = rate(critical, [critical, *others], mode, 2)
     assert (rating.protection, bool(rating.fix)) == (protection, protection == "partial")
+
+
+def test_a_rating_allows_for_a_weight_that_is_split_over_every_cpu():
+    critical, batch = placed("Burstable", "critical", 4), placed("Burstable", "batch", 4)
+    rating = rate(critical, [critical, batch], tiers.LOWER, 8)
+    assert (rating.protection, "up to 38%" in rating.reason) == ("partial", True)
+
+
+def test_the_rating_says_where_a_request_wins():
+    critical, normal = placed("Guaranteed", "critical"), placed("Burstable", "normal")
+    assert "requests come first" in rate(critical, [critical, normal], tiers.RAISE, 8).reason
 
 
 def test_both_cgroup_drivers_name_the_same_pod():

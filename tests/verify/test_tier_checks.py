@@ -13,6 +13,7 @@ CHECK = "pods_have_their_tier_settings"
 
 def pod(tier, kubelet_weight, weight, idle=False, **changed):
     row = {"name": f"a/{tier}", "tier": tier, "qos": "Burstable", "resizing": False}
+    row |= {"stopping": False, "starved_threads": 0}
     return {**row, "kubelet_weight": kubelet_weight, "live": [weight, idle], **changed}
 
 
@@ -38,7 +39,9 @@ def verdict(host, first):
         (reading(pod("batch", 39, 39)), "a/batch has cpu.idle 0 and cpu.weight 39, not cpu.idle 1"),
         (reading(pod("normal", 39, 1, idle=True)), "a/normal has cpu.idle 1"),
         (reading(pod("critical", 39, 10000), mode="lower"), "not cpu.idle 0 and cpu.weight 39"),
-        (reading(pod("critical", 39, 39), pod("normal", 39, 39), mode="lower"), "a/normal has"),
+        (reading(pod("critical", 39, 39), pod("normal", 39, 40), mode="lower"), "6 to 39"),
+        (reading(pod("critical", 20, 2702), pod("normal", 74, 74)), "a/normal has"),
+        (reading(pod("batch", 39, 1, idle=True, stopping=True)), "a/batch has cpu.idle 1"),
         (reading(pod("batch", 39, 1, idle=True), mode="lower-no-idle"), "has cpu.idle 1, not"),
         (reading(pod("critical", None, None, live=None)), "cannot read cpu.weight in"),
         (reading(unidentified=["kubepods/pod9"]), "knows the pod in kubepods/pod9"),
@@ -52,8 +55,9 @@ def test_a_wrong_or_missing_setting_fails(host, observed, fault):
 @pytest.mark.parametrize(
     "observed",
     [
-        reading(pod("critical", 39, 10000), pod("normal", 9, 9), pod("batch", 9, 1, idle=True)),
-        reading(pod("critical", 39, 39), pod("normal", 39, 1), mode="lower"),
+        reading(pod("critical", 39, 10000), pod("normal", 9, 900), pod("batch", 9, 1, True)),
+        reading(pod("critical", 39, 39), pod("normal", 39, 39), mode="lower"),
+        reading(pod("batch", 39, 39, stopping=True)),
         reading(pod("batch", 39, 1, resizing=True)),
     ],
 )

@@ -52,11 +52,21 @@ class Cgroups:
         return [folder[len(self.root) + 1 :] for folder, _, _ in os.walk(f"{self.root}/{cgroup}")]
 
     def threads(self, cgroup: str) -> list[int]:
+        return self._members(cgroup, "cgroup.threads")
+
+    def processes(self, cgroup: str) -> list[int]:
+        return self._members(cgroup, "cgroup.procs")
+
+    def _members(self, cgroup: str, listing: str) -> list[int]:
         return [
-            int(thread)
+            int(member)
             for group in self.with_descendants(cgroup)
-            for thread in files.read(f"{self.root}/{group}/cgroup.threads").split()
+            for member in files.read(f"{self.root}/{group}/{listing}").split()
         ]
+
+
+def online_cpus(root: str = "") -> CpuSet:
+    return CpuSet.parse(files.read(f"{root}/sys/devices/system/cpu/online"))
 
 
 def is_runnable(thread: int) -> bool:

@@ -8,35 +8,51 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, NodetuneError
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
+from nodetune.model.tree import Folder
 from nodetune.node import files, runtime
 from nodetune.node.agent.originals import Originals
 from nodetune.node.agent.status_file import AgentStatus
-from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.node.cgroups import ROOT, Cgroups, online_cpus
 from nodetune.node.locality import Locality
 from nodetune.node.pod_usage import PodUsage
 from nodetune.node.tier_mode import ModeDetector
-from nodetune.tiers import BATCH, CRITICAL, RAISE, Setting, TieredPod, tier_of
+from nodetune.platforms.work import Work
+from nodetune.tiers import BATCH, CRITICAL, RAISE, tier_of
 from nodetune.tiers.placement import Placement
 from nodetune.tiers.protection import UNPROTECTED, PodState, Rating, rate
-from nodetune.tiers.starvation import PodLoad, starvation_warning
 
 # A pod that waits this share of the time in which it wants a CPU is named as starved.
 _WAITING_PERCENT = 10
 _BUSY_CPUS = 0.05
 
 
-def observe_window(seconds: float = 2.0) -> dict[str, Any]:
-    observer = Observer()
-    running = os.path.islink(paths.invocation_link(paths.AGENT_UNIT))
+def observe_window(seconds: float = 2.0, root: str = "") -> dict[str, Any]:
+    """Watch the pods. `unseen_pods` has the UIDs of those that ran throughout and have no row."""
+    observer, tree = Observer(root), Folder(root or "/")
+    running = os.path.islink(root + paths.invocation_link(paths.AGENT_UNIT))
+    pods_before = set(Work.read(tree).pods)
     observer.observe(agent_running=running)
     time.sleep(seconds)
-    return observer.observe(agent_running=running)
+    observed = observer.observe(agent_running=running)
+    unseen = pods_before.intersection(Work.read(tree).pods)
+    unseen -= {row["uid"] for row in observed["pods"]}
+    cgroups = Cgroups(root + ROOT)
+    without_threads = {uid_of_cgroup(pod) for pod in cgroups.of_pods() if not cgroups.threads(pod)}
+    return {**observed, "unseen_pods": sorted(unseen - without_threads)}
+
+
+def require_all_seen(observed: dict[str, Any]) -> None:
+    if unseen := observed.get("unseen_pods"):
+        raise NodetuneError(
+            f"cannot judge {len(unseen)} of the running pods, such as the one with UID {unseen[0]}",
+            hint="a pod must be in the state of containerd or CRI-O, and under cgroup v2",
+        )
 
 
 def notes(observed: dict[str, Any]) -> list[str]:
@@ -90,13 +106,14 @@ class Observer:
         live = {pod.cgroup: self._cgroups.read(pod.cgroup) for pod, _ in pods}
         weights = {key: originals.of(key, has).weight for key, has in live.items() if has}
         running = [
-            (PodState(pod, tier, weights[pod.cgroup]), has)
+            PodState(pod, tier, weights[pod.cgroup])
             for pod, tier in pods
-            if (has := live[pod.cgroup]) and self._cgroups.threads(pod.cgroup)
+            if live[pod.cgroup] and self._cgroups.threads(pod.cgroup)
         ]
         runnable = re.search(r"(\d+)/\d+", files.read("/proc/loadavg"))
         present = self._cgroups.of_pods()
-        inputs = (present, {pod.cgroup: tier for pod, tier in pods}, weights)
+        stopping, starved = (status.stopping, status.starved_threads) if status else ([], {})
+        inputs = (present, {pod.cgroup: tier for pod, tier in pods}, weights, stopping, starved)
         pods_changed, self._policy_inputs = inputs != self._policy_inputs, inputs
         warnings += [*(status.warnings if status else []), *originals.warnings]
         rows = self._rows(running, status, plan.housekeeping if plan else CpuSet())
@@ -127,6 +144,8 @@ class Observer:
                     "kubelet_weight": weights.get(pod.cgroup),
                     "live": live[pod.cgroup],
                     "resizing": bool(status and pod.cgroup in status.resizing),
+                    "stopping": pod.cgroup in stopping,
+                    "starved_threads": starved.get(pod.cgroup, 0),
                 }
                 for pod, tier in pods
                 if self._cgroups.exists(pod.cgroup)
@@ -176,26 +195,26 @@ class Observer:
         return [(pod, tier_of(pod, rules)) for pod in self._finder.find(known)]
 
     def _rows(
-        self, running: list[tuple[PodState, Setting]], status: AgentStatus | None, reserved: CpuSet
+        self, running: list[PodState], status: AgentStatus | None, reserved: CpuSet
     ) -> list[dict[str, Any]]:
-        pods = [each.pod for each, _ in running]
+        pods = [each.pod for each in running]
         self._usage = {
             pod.cgroup: self._usage.get(pod.cgroup) or PodUsage(self._cgroups, pod.cgroup)
             for pod in pods
         }
         figures = {cgroup: usage.measure() for cgroup, usage in self._usage.items()}
         exclusive = self._exclusive(pods, reserved)
-        placed, loads = [], []
-        for (pod, tier, weight, *_), live in running:
-            measured = figures[pod.cgroup]
-            limits = (pod.cgroup in exclusive, measured["throttled_percent"] > 0)
-            cpus = (measured["used_cpus"], measured["wanted_cpus"])
-            placed.append(PodState(pod, tier, weight, *limits))
-            loads.append(PodLoad(TieredPod(tier, pod.qos, weight), live, *cpus, *limits))
-        rows = []
-        for subject, load in zip(placed, loads):
+        placed = [
+            each._replace(
+                exclusive=each.pod.cgroup in exclusive,
+                throttled=figures[each.pod.cgroup]["throttled_percent"] > 0,
+            )
+            for each in running
+        ]
+        rows, cpus = [], len(online_cpus(self._root))
+        for subject in placed:
             pod = subject.pod
-            rating = _rating(subject, placed, status) if subject.tier == CRITICAL else None
+            rating = _rating(subject, placed, status, cpus) if subject.tier == CRITICAL else None
             rows.append(
                 {
                     "uid": pod.uid,
@@ -206,7 +225,7 @@ class Observer:
                     "gpu": pod.has_gpu,
                     "tier": subject.tier,
                     "exclusive": subject.exclusive,
-                    "warning": starvation_warning(load, loads),
+                    "warning": None,  # a documented key of `status --json`
                     **(rating._asdict() if rating else dict.fromkeys(Rating._fields)),
                     **figures[pod.cgroup],
                 }
@@ -234,10 +253,12 @@ class Observer:
         }
 
 
-def _rating(subject: PodState, pods: list[PodState], status: AgentStatus | None) -> Rating:
+def _rating(
+    subject: PodState, pods: list[PodState], status: AgentStatus | None, cpus: int
+) -> Rating:
     if files.read("/sys/kernel/sched_ext/state").strip() == "enabled":
         return Rating(UNPROTECTED, "a sched_ext scheduler ignores cgroup tiers", "unload it")
     if status is None:
         fix = "run `nodetune apply` with this node's `--profile`"
         return Rating(UNPROTECTED, "the tier agent is not running", fix)
-    return rate(subject, pods, status.mode.name)
+    return rate(subject, pods, status.mode.name, cpus)

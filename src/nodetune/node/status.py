@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 
-from nodetune.errors import InputError
+from nodetune.errors import InputError, NodetuneError
 from nodetune.knobs import first_boot
 from nodetune.model import paths
 from nodetune.model.plan import Plan
@@ -13,7 +13,7 @@ from nodetune.node import files, pods
 
 
 def print_status() -> None:
-    _print_plan()
+    has_read_plan = _print_plan()
     if os.path.exists(paths.SWITCHED_OFF):
         print("switched off: `nodetune-node on` tunes it again")
     for pattern in (paths.left_out("*"), paths.start_error("*")):
@@ -34,19 +34,23 @@ def print_status() -> None:
     for pod in observed["pods"]:
         if placement := pods.describe_placement(pod):
             print(f"{pod['namespace']}/{pod['name']} has {placement}")
-        if pod["warning"]:
-            print(f"{pod['namespace']}/{pod['name']} {pod['warning']}")
+    pods.require_all_seen(observed)
+    if not has_read_plan:
+        raise NodetuneError(
+            f"{paths.PLAN} cannot be read", hint="`nodetune apply --profile` replaces it"
+        )
 
 
-def _print_plan() -> None:
+def _print_plan() -> bool:
+    """Return False if the node has a plan that cannot be read."""
     if not os.path.exists(paths.PLAN):
         print("this node has no plan")
-        return
+        return True
     try:
         plan = Plan.load(files.read(paths.PLAN))
     except InputError:
-        print("this node's plan cannot be read")
-        return
+        return False
     print(f"housekeeping {plan.housekeeping}, isolated {plan.isolated or 'none'}")
     if os.path.exists(paths.ARGUMENTS_DUE):
         print(first_boot.explain_missing_arguments(plan))
+    return True

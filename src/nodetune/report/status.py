@@ -47,7 +47,11 @@ class Status:
         outcome.warnings += [*node.start_notes(), *node.start_notes(paths.start_error)]
         if observed:
             outcome.notes += pods.notes(observed)
-            outcome.warnings += _warnings(observed)
+            outcome.warnings += observed.get("warnings", [])
+            try:
+                pods.require_all_seen(observed)
+            except NodetuneError as error:
+                outcome.error = error
         if outcome.failure:
             status.state = "failed"
         elif outcome.changes or damaged or node.start_notes():
@@ -106,12 +110,6 @@ def _drift(node: Platform) -> Outcome:
     outcome.notes += filter(None, [why_missing, node.snapshot.value(paths.KUBELET_UNDONE)])
     outcome.compact()
     return outcome
-
-
-def _warnings(observed: dict[str, Any]) -> list[str]:
-    warned = [pod for pod in observed["pods"] if pod.get("warning")]
-    of_pods = [f"{pod['namespace']}/{pod['name']}: {pod['warning']}" for pod in warned]
-    return [*observed.get("warnings", []), *of_pods]
 
 
 def _versions(node: Platform) -> dict[str, str | None]:

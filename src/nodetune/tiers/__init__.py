@@ -1,9 +1,8 @@
-"""Assigns pods to tiers, and works out their cgroup settings."""
+"""The tiers and modes, and which tier a pod is in. `weights` has the policy that uses them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ MIN_WEIGHT, MAX_WEIGHT = 1, 10000
 # The modes: raise critical and system pods, or lower the others with or without cpu.idle.
 RAISE, LOWER, LOWER_NO_IDLE = "raise", "lower", "lower-no-idle"
 _IDLE_WEIGHT = 0.3  # the kernel gives an idle group 3 where a weight of 100 is 1024
-_NORMAL_OVER_BATCH = 10
+CPUS_PER_WEIGHT = 256 / MAX_WEIGHT  # as the kubelet converts a request, which it rounds up
 
 
 class Setting(NamedTuple):
@@ -41,6 +40,14 @@ class TieredPod(NamedTuple):
     tier: str
     qos: str
     weight: int  # the kubelet's
+    kept: float = 1.0  # the part of its weight that a normal pod needs to get its request
+    stopping: bool = False
+    starved_threads: int = 0
+
+    @property
+    def yields(self) -> bool:
+        """Whether it gets only the CPU that nobody else uses."""
+        return self.tier == BATCH and not (self.stopping or self.starved_threads)
 
 
 def tier_of(pod: Pod, rules: Tiers) -> str:
@@ -61,41 +68,8 @@ def tier_of(pod: Pod, rules: Tiers) -> str:
     return NORMAL
 
 
-def settings(pods: Mapping[str, TieredPod], mode: str) -> dict[str, Setting]:
-    """Return the settings of the pods that tiers change. The others keep the kubelet's."""
-    wanted = {key: batch_setting(mode) for key, pod in pods.items() if pod.tier == BATCH}
-    critical_classes = {pod.qos for pod in pods.values() if pod.tier == CRITICAL}
-    if not critical_classes:
-        return wanted
-    # One factor for all keeps the proportions that the pods' requests asked for.
-    favoured = {key: pod.weight for key, pod in pods.items() if pod.tier in (CRITICAL, SYSTEM)}
-    largest = max(favoured.values())
-    if mode == RAISE:
-        wanted.update({key: Setting(w * MAX_WEIGHT // largest) for key, w in favoured.items()})
-    elif "Burstable" in critical_classes:
-        # Weights count between siblings. In another class, a lower one helps no critical pod.
-        siblings = {key: pod for key, pod in pods.items() if pod.qos == "Burstable"}
-        wanted.update(_lower_normal_pods(siblings, largest, mode))
-    return wanted
-
-
 def batch_setting(mode: str) -> Setting:
     return Setting(MIN_WEIGHT, idle=mode != LOWER_NO_IDLE)
-
-
-def _lower_normal_pods(
-    siblings: Mapping[str, TieredPod], largest: int, mode: str
-) -> dict[str, Setting]:
-    """Divide normal pods' weights by the factor that raising would multiply `largest` by."""
-    normal = {key: pod.weight for key, pod in siblings.items() if pod.tier == NORMAL}
-    batch_pods = sum(pod.tier == BATCH for pod in siblings.values())
-    # Batch pods can go no lower, so normal pods stop at a total well above theirs.
-    total = sum(normal.values())
-    least_total = min(total, batch_pods * round(_NORMAL_OVER_BATCH * batch_setting(mode).in_force))
-    return {
-        key: Setting(math.ceil(max(weight * largest / MAX_WEIGHT, weight * least_total / total)))
-        for key, weight in normal.items()
-    }
 
 
 def _among(namespace: str, patterns: Iterable[str]) -> bool:

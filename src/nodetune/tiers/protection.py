@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from nodetune.model.pod import Pod
-from nodetune.tiers import (
-    BATCH,
-    CRITICAL,
-    MIN_WEIGHT,
-    NORMAL,
-    RAISE,
-    Setting,
-    TieredPod,
-    batch_setting,
-    settings,
-)
+from nodetune.tiers import BATCH, CRITICAL, MIN_WEIGHT, NORMAL, Setting, TieredPod
+from nodetune.tiers.weights import settings
 
 PROTECTED, PARTIAL, UNPROTECTED = "protected", "partial", "unprotected"
 _MOST_LEAK = 0.03
@@ -39,10 +31,8 @@ class Rating(NamedTuple):
     fix: str = ""
 
 
-_YIELDED_TO = Rating(PROTECTED, "its neighbours yield to it")
-
-
-def rate(subject: PodState, others: Sequence[PodState], mode: str) -> Rating:
+def rate(subject: PodState, others: Sequence[PodState], mode: str, cpus: int) -> Rating:
+    """Rate a critical pod by the worst that its neighbours can do. `others` includes it."""
     if subject.pod.qos == "BestEffort":
         return Rating(
             UNPROTECTED,
@@ -69,51 +59,53 @@ def rate(subject: PodState, others: Sequence[PodState], mode: str) -> Rating:
             return Rating(
                 PARTIAL,
                 f"the Guaranteed pod {name} competes with the whole Burstable class",
-                f"make this pod Guaranteed, or put {name} in the batch tier",
+                f"make this pod Guaranteed in whole cores, or put {name} in the batch tier",
             )
-    if subject.pod.qos == "Burstable" and (leak := _leak_from_burstable(others, mode)) > _MOST_LEAK:
-        return Rating(
-            PARTIAL,
-            f"batch and BestEffort pods outside its QoS class keep {leak:.0%} of a contended CPU",
-            "raise its CPU request, or make it Guaranteed",
-        )
-    return _YIELDED_TO if mode == RAISE else _rate_unraised(subject, others, mode)
+    return _rate_by_weights(subject, others, mode, cpus)
 
 
-def _leak_from_burstable(pods: Sequence[PodState], mode: str) -> float:
-    """Return the CPU share that batch and BestEffort pods keep from the Burstable class."""
-    # An idle group's share is tiny but not zero, which matters if the class requests little.
-    burstable = sum(placed.weight for placed in pods if placed.pod.qos == "Burstable")
-    batch = [p for p in pods if p.pod.qos == "Guaranteed" and p.tier == BATCH and not p.exclusive]
-    outside = batch_setting(mode).in_force * len(batch)
-    outside += any(placed.pod.qos == "BestEffort" for placed in pods)
-    return outside / (outside + burstable) if outside else 0.0
+def _rate_by_weights(subject: PodState, pods: Sequence[PodState], mode: str, cpus: int) -> Rating:
+    contests = _contests(subject, pods, mode, cpus)
+    share = share_at_wake_up = 1.0
+    for own, rivals in contests:
+        # Linux 6.12 splits a weight over the CPUs on which its group is busy. At worst the pod is
+        # busy on all, and its neighbours on one. Later kernels give it more.
+        on_one_cpu = own / max(cpus, 1)
+        share *= on_one_cpu / (on_one_cpu + sum(rival.in_force for rival in rivals))
+        not_idle = sum(rival.weight for rival in rivals if not rival.idle)
+        share_at_wake_up *= on_one_cpu / (on_one_cpu + not_idle)
+    if share == 1:
+        return Rating(PROTECTED, "its neighbours yield to it")
+
+    kept = f"keep up to {math.ceil(100 * (1 - share))}% of a CPU that it wants all the time"
+    whole_cores = "make it Guaranteed in whole cores, under the static CPU manager policy"
+    if 1 - share_at_wake_up <= _MOST_LEAK and 1 - share <= _MOST_IDLE_LEAK:
+        return Rating(PROTECTED, f"its neighbours yield to it, but {kept}")
+    if any(p.tier == NORMAL and p.pod.qos != "BestEffort" and not p.exclusive for p in pods):
+        reason = f"normal pods' requests come first, so its neighbours {kept}"
+        return Rating(PARTIAL, reason, f"put them in the batch tier, or {whole_cores}")
+    reason = f"its weight is too close to its neighbours', which {kept}"
+    return Rating(PARTIAL, reason, f"raise its CPU request, or {whole_cores}")
 
 
-def _rate_unraised(subject: PodState, pods: Sequence[PodState], mode: str) -> Rating:
-    """Rate a pod that has only the kubelet's weight, by what its sibling cgroups keep."""
-    wanted = settings({p.pod.uid: TieredPod(p.tier, p.pod.qos, p.weight) for p in pods}, mode)
-    rivals = [p for p in pods if p.tier in (NORMAL, BATCH) and not p.exclusive]
-    siblings = [
-        wanted.get(p.pod.uid, Setting(p.weight)) for p in rivals if p.pod.qos == subject.pod.qos
-    ]
-    fix = "raise its CPU request, or make it Guaranteed in whole cores"
-    if subject.pod.qos == "Guaranteed":
-        classes = {p.pod.qos for p in rivals}
-        if "Burstable" in classes:
-            siblings.append(Setting(sum(p.weight for p in pods if p.pod.qos == "Burstable")))
-        if "BestEffort" in classes:
-            siblings.append(Setting(MIN_WEIGHT))
-        fix = "give it whole cores, under the static CPU manager policy"
-    if not siblings:
-        return _YIELDED_TO
-    weight = sum(setting.in_force for setting in siblings)
-    not_idle = sum(setting.weight for setting in siblings if not setting.idle)
-    leak = weight / (weight + subject.weight)
-    kept = f"keep up to {leak:.0%} of a CPU that it wants all the time"
-    if not_idle / (not_idle + subject.weight) > _MOST_LEAK:
-        reason = f"its weight is not raised, so its neighbours delay its wake-ups and {kept}"
-        return Rating(PARTIAL, reason, fix)
-    if leak > _MOST_IDLE_LEAK:
-        return Rating(PARTIAL, f"its weight is not raised, so batch pods {kept}", fix)
-    return Rating(PROTECTED, f"its neighbours yield to it, but {kept}")
+def _contests(
+    subject: PodState, pods: Sequence[PodState], mode: str, cpus: int
+) -> list[tuple[int, list[Setting]]]:
+    """Return, for each level of cgroups, the subject's weight and those of its rivals there."""
+    tiered = {each.pod.uid: TieredPod(each.tier, each.pod.qos, each.weight) for each in pods}
+    wanted = settings(tiered, mode, cpus)
+    rivals: dict[str, list[Setting]] = {"Guaranteed": [], "Burstable": [], "BestEffort": []}
+    for each in pods:
+        if each.tier in (NORMAL, BATCH) and not each.exclusive:
+            rivals[each.pod.qos].append(wanted[each.pod.uid])
+
+    own = wanted[subject.pod.uid].weight
+    burstable_class = sum(each.weight for each in pods if each.pod.qos == "Burstable")
+    at_top = list(rivals["Guaranteed"])
+    if rivals["BestEffort"]:
+        at_top.append(Setting(MIN_WEIGHT))
+    if subject.pod.qos == "Burstable":
+        return [(burstable_class, at_top), (own, rivals["Burstable"])]
+    if rivals["Burstable"]:
+        at_top.append(Setting(burstable_class))
+    return [(own, at_top)]

@@ -8,11 +8,13 @@ from dataclasses import replace
 from nodetune import tiers
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
+from nodetune.node.agent.demand import Demand
 from nodetune.node.agent.originals import Originals
 from nodetune.node.agent.resizes import RETRY_WITHIN_S, ResizeWatcher
 from nodetune.node.agent.systemd import UnitWeights
-from nodetune.node.cgroups import Cgroups
+from nodetune.node.cgroups import Cgroups, online_cpus
 from nodetune.tiers import LOWER_NO_IDLE, RAISE, WHILE_RESIZING, Setting, TieredPod
+from nodetune.tiers.weights import settings
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +23,28 @@ class Enforcer:
     """Applies tiers to pods. They are keyed by cgroup, which outlives any one sandbox."""
 
     def __init__(
-        self, rules: Tiers, cgroups: Cgroups, originals: Originals, units: UnitWeights, mode: str
+        self,
+        rules: Tiers,
+        cgroups: Cgroups,
+        originals: Originals,
+        units: UnitWeights,
+        mode: str,
+        root: str = "",
     ) -> None:
         self._rules = rules
         self._cgroups = cgroups
         self._originals = originals
         self._units = units
         self._mode = mode
+        self._root = root
+        self._cpus = len(online_cpus(root))
         self._resizes = ResizeWatcher(cgroups.root)
         # An agent that was killed may not have told systemd, so these are written once anyway.
         self._inherited = set(originals.cgroups())
         self._live: dict[str, Setting] = {}
+        self._tiered: dict[str, TieredPod] = {}  # as the policy last saw them
         self._settled = True
+        self.demand = Demand(cgroups, root)
         self.pods: dict[str, Pod] = {}
         self.tiers: dict[str, str] = {}
         self.resizing: dict[str, float] = {}  # batch pods that are not idle, and until when
@@ -67,6 +79,7 @@ class Enforcer:
             self._settled = True
 
     def reconcile(self) -> None:
+        self._cpus = len(online_cpus(self._root))
         for cgroup in list(self.pods):
             self._observe(cgroup)
         self._settled = False
@@ -81,6 +94,13 @@ class Enforcer:
         for cgroup in [cgroup for cgroup in self.pods if not self._cgroups.exists(cgroup)]:
             self._observe(cgroup)
         self.settle()
+
+    def follow_demand(self, now: float) -> None:
+        """Keep normal pods' requests, and give batch pods the CPU to end or to take a turn."""
+        self.settle()
+        if self.demand.measure(self._tiered, self._mode, self._cpus, now):
+            self._settled = False
+            self.settle()
 
     def allow_resizes(self, now: float) -> None:
         """Swap cpu.idle for the lowest weight on pods that the kubelet is failing to resize."""
@@ -157,13 +177,10 @@ class Enforcer:
     def _due(self, cgroups: list[str]) -> tuple[dict[str, Setting], dict[str, Setting]]:
         """Return the settings that these cgroups lack, and every pod's original."""
         originals = {key: self._originals.of(key, live) for key, live in self._live.items()}
-        pods = {
-            key: TieredPod(self.tiers[key], pod.qos, originals[key].weight)
-            for key, pod in self.pods.items()
-        }
+        self._tiered = self._tiered_pods(originals)
         wanted = {
             **originals,
-            **tiers.settings(pods, self._mode),
+            **settings(self._tiered, self._mode, self._cpus),
             **dict.fromkeys(self.resizing, WHILE_RESIZING),
         }
         due = {
@@ -172,6 +189,20 @@ class Enforcer:
             if wanted[key].in_force != self._live[key].in_force or key in self._inherited
         }
         return due, originals
+
+    def _tiered_pods(self, originals: dict[str, Setting]) -> dict[str, TieredPod]:
+        stopping = self.demand.stopping
+        return {
+            cgroup: TieredPod(
+                self.tiers[cgroup],
+                pod.qos,
+                originals[cgroup].weight,
+                self.demand.kept.get(cgroup, 1.0),
+                cgroup in stopping,
+                self.demand.starved_threads.get(cgroup, 0),
+            )
+            for cgroup, pod in self.pods.items()
+        }
 
     def _apply(self, due: dict[str, Setting], originals: dict[str, Setting]) -> None:
         for cgroup, setting in due.items():

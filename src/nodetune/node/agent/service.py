@@ -106,7 +106,7 @@ class Agent:
         self._detector = ModeDetector(root)
         self._mode = self._detector.detect()
         self._enforcer = Enforcer(
-            profile.tiers, self._cgroups, self._originals, self._units, self._mode.name
+            profile.tiers, self._cgroups, self._originals, self._units, self._mode.name, root
         )
         self._placer: placer.Placer | None = None
         if profile.tiers.places_pods:
@@ -135,6 +135,7 @@ class Agent:
             self._enforcer.set_mode(self._mode.name)
             self._enforcer.forget_ended_pods()
             self._enforcer.allow_resizes(time.monotonic())
+            self._enforcer.follow_demand(time.monotonic())
             self._report()
             self._reconcile()
             self._place()
@@ -209,12 +210,15 @@ class Agent:
         enforcer = self._enforcer
         warnings = [*self._warnings, *self._originals.warnings, *self._units.warnings]
         warnings += self._placer.warnings if self._placer else []
-        state = (self.attached, enforcer.revision, self._mode, warnings)
+        stopping, starved = sorted(enforcer.demand.stopping), enforcer.demand.starved_threads
+        state = (self.attached, enforcer.revision, self._mode, warnings, stopping, starved)
         if state != self._reported:
             self._reported = state
             pods = [(pod, enforcer.tiers[cgroup]) for cgroup, pod in enforcer.pods.items()]
             resizing = list(enforcer.resizing)
-            self._reporter.publish(AgentStatus(self.attached, pods, self._mode, resizing, warnings))
+            self._reporter.publish(
+                AgentStatus(self.attached, pods, self._mode, resizing, warnings, stopping, starved)
+            )
         if self._ready_at and (self.attached or time.monotonic() > self._ready_at):
             self._ready_at = None
             systemd.notify("READY=1")

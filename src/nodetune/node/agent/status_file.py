@@ -22,6 +22,8 @@ class AgentStatus:
     mode: Mode
     resizing: list[str] = field(default_factory=list)  # cgroups
     warnings: list[str] = field(default_factory=list)
+    stopping: list[str] = field(default_factory=list)  # batch pods' cgroups
+    starved_threads: dict[str, int] = field(default_factory=dict)  # by batch pods' cgroups
 
     @classmethod
     def load(cls, text: str) -> AgentStatus | None:
@@ -35,8 +37,10 @@ class AgentStatus:
                 Mode(*stored.get("mode", _UNSTATED_MODE)),
                 list(stored.get("resizing", [])),
                 list(stored.get("warnings", [])),
+                list(stored.get("stopping", [])),
+                dict(stored.get("starved_threads", {})),
             )
-        except (InputError, AttributeError, KeyError, TypeError):
+        except (InputError, AttributeError, KeyError, TypeError, ValueError):
             return None
 
     def dump(self) -> str:

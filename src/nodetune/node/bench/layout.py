@@ -10,6 +10,7 @@ from nodetune.model.profile import Tiers
 from nodetune.tiers import Setting, TieredPod
 from nodetune.tiers.kubelet import weight_of_request
 from nodetune.tiers.protection import PodState, rate
+from nodetune.tiers.weights import settings
 
 ALONE, CONTROL = "alone", "control"
 MOST_NEIGHBOURS = 16
@@ -47,7 +48,8 @@ def lay_out(case: Case, cpus: list[int]) -> list[Group]:
     weights = {path: weight_of_request(case.scale * request) for path, request in requests.items()}
     tier_of = {path: tiers.tier_of(_pod(path), Tiers()) for path in requests}
     pods = {path: TieredPod(tier_of[path], _pod(path).qos, weights[path]) for path in requests}
-    wanted = tiers.settings(pods, _MODE_OF_ARM[case.arm]) if case.arm in _MODE_OF_ARM else {}
+    mode = _MODE_OF_ARM.get(case.arm)
+    wanted = settings(pods, mode, case.scale * len(cpus)) if mode else {}
     burstable = sum(request for path, request in requests.items() if _pod(path).qos == "Burstable")
     groups = [
         Group("burstable", Setting(weight_of_request(case.scale * burstable))),
@@ -72,7 +74,7 @@ def protection(case: Case, cpus: list[int]) -> str | None:
         PodState(_pod(path), tiers.tier_of(_pod(path), Tiers()), weight_of_request(request))
         for path, request in _requests(case, case.scale * len(cpus)).items()
     ]
-    return rate(placed[0], placed, _MODE_OF_ARM[case.arm]).protection
+    return rate(placed[0], placed, _MODE_OF_ARM[case.arm], case.scale * len(cpus)).protection
 
 
 def _requests(case: Case, cpus: int) -> dict[str, float]:
