@@ -8,6 +8,13 @@ from typing import Any, Literal, Optional
 from nodetune.model import paths
 
 LOADED_MODULES = "/proc/modules"
+_ABOUT_MODULES = (
+    LOADED_MODULES,
+    "/proc/sys/kernel/modules_disabled",
+    "/lib/modules/*/modules.builtin",
+    "/lib/modules/*/modules.dep",
+    *(f"{base}/modprobe.d/*.conf" for base in ("/etc", "/run", "/lib")),
+)
 SYSTEM_NAMESPACES = (
     "kube-system",
     "gpu-operator",
@@ -153,7 +160,8 @@ class Profile:
         return [
             *map(sysctl_path, kernel.sysctls),
             *kernel.sysfs,
-            *([LOADED_MODULES, "/lib/modules/*/modules.builtin"] if kernel.modules else []),
+            *(_ABOUT_MODULES if kernel.modules else ()),
+            *(f"/sys/module/{name}/initstate" for name in kernel.modules),
             *([] if self.gpu.persistence_mode is None else [paths.GPU_PERSISTENCE]),
         ]
 
