@@ -39,7 +39,9 @@ def monitoring(
     pairs = dict(label.split("=", 1) for label in labels)
     settings, private = profiles.load(profile) or Profile(), out / "secrets"
     asked = Monitoring(settings, private, targets, selector, namespace, pairs)
-    asked.files({"token": "", "ca.crt": ""})  # bad input is refused before anything is written
+    # Bad input is refused before anything is written.
+    for name in asked.files({"token": "", "ca.crt": ""}):
+        shared.require_apart(out / name, [profile] if profile else [])
     for name, text in asked.files(secrets.ensure(private)).items():
         if (out / name).parent == private:
             secrets.save(out / name, text)

@@ -1,18 +1,19 @@
 """Options and helpers that the commands share."""
 
 import json
+import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from nodetune.connectors import CONTEXT_VARIABLE
-from nodetune.errors import failing_as
+from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 from nodetune.report.text import console, plain
 
@@ -44,6 +45,49 @@ timeout_option = _with_default(
     metavar="SECONDS",
     help="How long a host may leave one step unanswered.",
 )
+
+
+def output_option(flag: str, name: str = "", *, help: str) -> Decorator:
+    """Return an option for a file to write. It may not be one that another parameter names."""
+    name = name or flag.removeprefix("--")
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(command)
+        def checked(*arguments: Any, **options: Any) -> Any:
+            require_apart(options[name], _files_named_beside(name))
+            return command(*arguments, **options)
+
+        return file_option(flag, name, help=help)(checked)
+
+    return decorate
+
+
+def require_apart(output: Path | None, others: Iterable[Path]) -> None:
+    """Refuse an output that is one of these files, under any name."""
+    for other in others:
+        if output and _is_same_file(output, other):
+            raise InputError(
+                f"{output} is the same file as {other}, which writing it would destroy",
+                hint="write to another file",
+            )
+
+
+def _files_named_beside(name: str) -> Iterator[Path]:
+    """Yield the paths in the running command's other parameters. Any argument may be a path."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        may_be_a_path = isinstance(parameter, click.Argument) or parameter.type is PATH
+        given = context.params.get(parameter.name or "")
+        if given and may_be_a_path and parameter.name != name:
+            yield from map(Path, given if isinstance(given, tuple) else [given])
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    try:
+        # A terminal or /dev/null can take any number of outputs.
+        return one.samefile(other) and one.is_file()
+    except OSError:  # it is yet to be written
+        return os.path.realpath(one) == os.path.realpath(other)
 
 
 def number_option(flag: str, default: int, metavar: str, summary: str) -> Decorator:
