@@ -1,15 +1,17 @@
 """`compare`, on captures of stand-in servers."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from nodetune import bundle
-from nodetune.comparison import compare
-from nodetune.comparison.traits import traits_of
+from nodetune.comparison import compare, sources
+from nodetune.comparison.traits import of_kubelet, traits_of
 from nodetune.model import archive
 from nodetune.model.hardware import collect_hardware
+from nodetune.model.snapshot import Snapshot
 from tests.stand_ins.gpu_server import CPU, MI300X, PCI, RDMA, StandInServer
 
 MACHINES = Path(__file__).parents[3] / "shared/machines"
@@ -181,3 +183,112 @@ def test_this_machine_is_read_live_and_from_its_capture(nodetune, tmp_path):
     assert nodetune("capture", "@local", "--out", tmp_path).returncode == 0
     assert json.loads(nodetune("compare", tmp_path, "--json").stdout) == live
     assert archive.manifest(tmp_path / "@local.tar.gz")["traits"]["kernel.release"]
+
+
+def booted_with(words, serial=0):
+    return StandInServer(serial=serial).replace("/proc/cmdline", " ro ", f" ro {words} ")
+
+
+def save(folder, **servers):
+    for name, server in servers.items():
+        (folder / f"{name}.tgz").write_bytes(server.as_tar())
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *("rootpw=S3CRET", "tailscale.authkey=S3CRET", "systemd.setenv=DB_PASSWORD=S3CRET"),
+        *('"motd=a S3CRET"', 'motd="a S3CRET"', "ops:S3CRET@host"),
+    ],
+)
+def test_of_an_unknown_argument_only_that_it_is_set_is_stored_or_shown(word):
+    nodes = {name: traits_of(StandInServer().details()) for name in "ab"}
+    nodes["c"] = traits_of(booted_with(word).details())
+    assert "S3CRET" not in json.dumps(nodes)
+    assert [(host, value) for (_, host), value in found_in(nodes).items()] == [("c", "set")]
+
+
+def test_an_unknown_kubelet_settings_text_is_not_stored():
+    settings = {"maxPods": 110, "tracing": {"endpoint": "ops:S3CRET@collector:4317"}}
+    stored = of_kubelet("", settings)["kubelet.settings"]
+    assert (stored["maxPods"], "S3CRET" in stored["tracing.endpoint"]) == ("110", False)
+
+
+def test_an_unknown_argument_that_differs_is_reported_without_its_values(nodetune, tmp_path):
+    save(tmp_path, **{name: booted_with(f"rootpw=S3CRET{name == 'b'}") for name in "abc"})
+    done = nodetune("compare", tmp_path, "--html", tmp_path / "page.html")
+    assert "\nb\n  kernel.args.rootpw is another value (usually set)" in done.stdout
+    assert "S3CRET" not in done.stdout + (tmp_path / "page.html").read_text()
+
+
+def test_captures_of_other_runs_and_releases_differ_in_no_hidden_value(nodetune, tmp_path):
+    server = booted_with("rootpw=S3CRET hugepages=16")
+    save(tmp_path, files=server)
+    new = traits_of(server.details())
+    # As fa8ce68 stored them.
+    words = {"ro": "set", "rootpw": "S3CRET", "hugepages": "32", "iommu": "pt", "asset": "A0"}
+    old = {**new, "kernel.args": {**words, "join_token": "set"}}
+    for name, stored in {"new": new, "old": old}.items():
+        (tmp_path / f"{name}.tgz").write_bytes(archive.pack(collect_hardware(server), stored))
+    [only] = json.loads(nodetune("compare", tmp_path, "--json").stdout)["differences"]
+    assert (only["key"], only["hosts"]) == ("kernel.args.hugepages", {"old": "32"})
+
+
+def test_the_secret_in_an_earlier_releases_capture_is_not_shown(nodetune, tmp_path):
+    for name, words in {"a": {}, "b": {}, "c": {"rootpw": "S3CRET"}}.items():
+        stored = {**traits(), "kernel.args": words}
+        (tmp_path / f"{name}.tgz").write_bytes(archive.pack(Snapshot(), stored))
+    assert "kernel.args.rootpw is set (usually not set)" in nodetune("compare", tmp_path).stdout
+
+
+@pytest.mark.parametrize(("others", "odd"), [(0, {"16", "32"}), (7, {"16", "32", "64"})])
+def test_three_values_of_one_argument_are_a_difference(others, odd):
+    nodes = fleet((others, traits(kernel_args={})))
+    nodes |= {count: traits(kernel_args={"hugepages": count}) for count in ("16", "32", "64")}
+    assert found_in(nodes) == {("kernel.args.hugepages", count): count for count in odd}
+
+
+@pytest.fixture
+def with_verify(nodetune, tmp_path):
+    def run(failures, *options):
+        save(tmp_path, **{"gpu-1": StandInServer(), "gpu-2": StandInServer()})
+        hosts = {
+            host: {
+                "checks": [{"id": id, "status": "fail", "detail": "down"} for id in ids],
+                "measurements": {},
+            }
+            for host, ids in failures.items()
+        }
+        (tmp_path / "verify.json").write_text(json.dumps({"version": 1, "hosts": hosts}))
+        return nodetune("compare", ".", "--verify=verify.json", *options, cwd=tmp_path)
+
+    return run
+
+
+def test_every_host_with_a_failed_check_is_in_each_format(with_verify, tmp_path):
+    failures = {"gpu-1": ["a"], "gpu-2": [], "gpu-9": ["b"]}
+    done = with_verify(failures, "--json", "--html=page.html")
+    assert json.loads(done.stdout)["failed_checks"] == {
+        "gpu-1": [{"id": "a", "detail": "down"}],
+        "gpu-9": [{"id": "b", "detail": "down"}],
+    }
+    assert (done.returncode, "gpu-9" in (tmp_path / "page.html").read_text()) == (1, True)
+    assert with_verify(failures).stdout.startswith("2 nodes to look at, among 3 nodes")
+
+
+def test_results_of_other_hosts_are_refused_with_both_sets_of_names(with_verify):
+    done = with_verify({"@kubernetes/gpu-1": ["a"]})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert ("@kubernetes/gpu-1" in done.stderr, "gpu-2" in done.stderr) == (True, True)
+
+
+def test_a_kubelet_that_could_not_be_read_is_no_agreement(nodetune, node, tmp_path):
+    details = asdict(StandInServer().details())
+    node.facts["root"] = False
+    for name in "ab":
+        stored = sources.read_host(lambda _: details, node.platform())
+        (tmp_path / f"{name}.tgz").write_bytes(archive.pack(Snapshot(), stored))
+    done = nodetune("compare", tmp_path, "--json")
+    document = json.loads(done.stdout)
+    assert (done.returncode, document["shapes"][0]["hosts"]) == (1, ["a", "b"])
+    assert "need root" in document["errors"]["a"]

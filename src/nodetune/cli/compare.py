@@ -1,6 +1,6 @@
 """`nodetune compare`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +10,10 @@ from nodetune import comparison
 from nodetune.checking.baseline import saved_json
 from nodetune.cli import shared
 from nodetune.comparison import sources
-from nodetune.comparison.traits import Traits, of_jitter
-from nodetune.errors import NodetuneError
+from nodetune.comparison.traits import UNREAD, Traits, of_jitter
+from nodetune.errors import InputError, NodetuneError
 from nodetune.model import documents
+from nodetune.report import groups
 from nodetune.report.comparison import FleetReport
 from nodetune.report.outcome import PENDING_STATUS, worst
 from nodetune.report.text import console
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 @click.option("--jitter", is_flag=True, help="Also run the jitter probe, which loads each host.")
 @shared.file_option("--verify", "saved", help="Add the failures and jitter of a verify --json.")
 @shared.timeout_option
-@shared.file_option("--html", help="Write a self-contained report.")
+@shared.output_option("--html", help="Write a self-contained report.")
 @shared.json_option
 def compare(
     nodes: Sequence[str],
@@ -42,22 +43,29 @@ def compare(
     failed_checks, measured = _read_verify(saved) if saved else ({}, {})
     found: dict[str, Any]
     if len(nodes) == 1 and not sources.is_capture(Path(nodes[0])):
-        found = _read_hosts(shared.connect(nodes[0], limit, timeout_s), jitter)
+        remotes = shared.connect(nodes[0], limit, timeout_s)
+        names = _node_names(measured, {remote.name for remote in remotes}, saved)
+        found = _read_hosts(remotes, jitter)
     elif limit or jitter:
         raise click.UsageError("--limit and --jitter need an INVENTORY")
     else:
-        found = sources.read_captures(sources.find_captures([Path(node) for node in nodes]))
+        captures = sources.find_captures([Path(node) for node in nodes])
+        shared.require_apart(html, captures.values())
+        names = _node_names(measured, captures, saved)
+        found = sources.read_captures(captures)
     errors = {name: error for name, error in found.items() if isinstance(error, NodetuneError)}
-    # A capture's name is its host's, made safe for a file.
-    names = {host: shared.file_name(host) if host not in found else host for host in measured}
     extra = {names[host]: traits for host, traits in measured.items()}
     traits = {
         name: {**extra.get(name, {}), **t} for name, t in found.items() if isinstance(t, dict)
     }
+    for name, own in traits.items():
+        if unread := own.pop(UNREAD, None):
+            errors[name] = NodetuneError(unread)
     report = FleetReport(
         comparison.compare(traits),
         {name: str(error) for name, error in errors.items()},
-        {names[host]: checks for host, checks in failed_checks.items() if names[host] in found},
+        {names[host]: checks for host, checks in failed_checks.items() if checks},
+        has_checks=saved is not None,
     )
     if as_json:
         click.echo(documents.dump(report.as_json()), nl=False)
@@ -67,7 +75,24 @@ def compare(
     if html:
         shared.save(html, report.page().encode())
     differs = PENDING_STATUS if report.comparison.differences else 0
-    return worst([differs, *(error.exit_status for error in errors.values())])
+    failed = 1 if report.failed_checks else 0
+    return worst([differs, failed, *(error.exit_status for error in errors.values())])
+
+
+def _node_names(
+    hosts: Collection[str], nodes: Collection[str], saved: Path | None
+) -> dict[str, str]:
+    """Return the report's name for each host of the saved verify, which must be of these nodes."""
+    # A capture's name is its host's, made safe for a file.
+    names = {host: name if (name := shared.file_name(host)) in nodes else host for host in hosts}
+    names |= {host: host for host in hosts if host in nodes}
+    if saved and not any(name in nodes for name in names.values()):
+        there, here = groups.names(sorted(hosts)) or "none", groups.names(sorted(nodes))
+        raise InputError(
+            f"{saved} is about none of these nodes: it has {there}, and they are {here}",
+            hint="verify and compare the same inventory, and keep the captures' names",
+        )
+    return names
 
 
 def _read_hosts(remotes: "list[Remote]", jitter: bool) -> dict[str, Traits | NodetuneError]:

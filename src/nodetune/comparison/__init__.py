@@ -2,11 +2,12 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from nodetune.comparison.shapes import Shape, group
+from nodetune.comparison.sharing import SET, hidden
 from nodetune.comparison.traits import JITTER, MEMORY, Traits
 
 # Firmware and the kernel reserve a little more or less. One DIMM of 48 is over 2%.
@@ -14,7 +15,7 @@ _MEMORY_SHARE, _MEMORY_GIB = 0.015, 0.5
 _JITTER_FACTOR, _JITTER_US = 2, 20
 # These follow from another, and would say the same thing twice.
 _FOLLOWS = {"gpus.numa_nodes": ("gpus.count", "numa_nodes"), "rdma.active_ports": ("nics.count",)}
-_FEWEST_FOR_AN_IDENTIFIER = 3
+_ANOTHER = "another value"
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,8 @@ def _columns(nodes: Mapping[str, Traits]) -> Iterator[tuple[str, dict[str, Any]]
         tables = {name: value for name, value in known.items() if isinstance(value, dict)}
         if not tables:
             yield key, known
-        for entry, holders in sorted(Counter(e for t in tables.values() for e in t).items()):
-            values = {name: table.get(entry) for name, table in tables.items()}
-            # A value of each node's own, such as a name, has no usual one.
-            given = {value for value in values.values() if value is not None}
-            if holders < _FEWEST_FOR_AN_IDENTIFIER or len(given) < holders:
-                yield f"{key}.{entry}", values
+        for entry in sorted({entry for table in tables.values() for entry in table}):
+            yield f"{key}.{entry}", {name: table.get(entry) for name, table in tables.items()}
 
 
 def _outliers(key: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -73,9 +70,28 @@ def _outliers(key: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         usual = statistics.median_low(values.values())
         limit = _JITTER_FACTOR * usual + _JITTER_US
         return usual, {name: micros for name, micros in values.items() if micros > limit}
-    counts = Counter(values.values())
-    usual = max(counts, key=lambda value: (counts[value], _rank(value)))
-    return usual, {name: value for name, value in values.items() if value != usual}
+    shown = {name: SET if hidden(value) else value for name, value in values.items()}
+    usual = _most_common(shown.values())
+    if usual == SET:
+        shown |= dict.fromkeys(_with_another_hidden_value(values), _ANOTHER)
+    return usual, {name: value for name, value in shown.items() if value != usual}
+
+
+def _with_another_hidden_value(values: dict[str, Any]) -> Iterator[str]:
+    """Yield the nodes whose value is not the usual one of those that were read in the same run."""
+    runs: dict[str, dict[str, str]] = {}
+    for name, value in values.items():
+        if found := hidden(value):
+            runs.setdefault(found.run, {})[name] = found.digest
+    for digests in runs.values():
+        # A tie goes to the first node's, since the order of digests is chance.
+        [(usual, _)] = Counter(digests[name] for name in sorted(digests)).most_common(1)
+        yield from (name for name, digest in digests.items() if digest != usual)
+
+
+def _most_common(values: Iterable[Any]) -> Any:
+    counts = Counter(values)
+    return max(counts, key=lambda value: (counts[value], _rank(value)))
 
 
 def _rank(value: Any) -> tuple[float, str]:

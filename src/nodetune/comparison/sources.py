@@ -1,6 +1,5 @@
 """Gets nodes' traits from captures, from live hosts' answers, and from a saved verify."""
 
-import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -9,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from nodetune.comparison.traits import JITTER, MEMORY, Traits, of_kubelet, traits_of
+from nodetune.comparison.sharing import TABLES, shareable
+from nodetune.comparison.traits import JITTER, MEMORY, UNREAD, Traits, of_kubelet, traits_of
 from nodetune.errors import InputError, NodetuneError, failing_as
 from nodetune.model import archive
 from nodetune.model.details import KUBELET_CONFIG, collect_details
@@ -57,10 +57,14 @@ def read_captures(captures: dict[str, Path]) -> dict[str, Traits | InputError]:
 def read_host(call: Callable[[str], Any], node: Platform) -> Traits:
     """Return a live host's traits. `call` runs one of our functions there."""
     traits = traits_of(Snapshot(**call(DETAILS)))
-    with contextlib.suppress(NodetuneError):  # `verify` says what is wrong with its files
+    try:
         if node.kubelet and node.snapshot.facts["root"]:
             version = node.snapshot.facts.get("kubelet_version", "")
             traits |= of_kubelet(version, node.kubelet.settings())
+        elif node.kubelet:
+            traits[UNREAD] = 'its kubelet\'s settings need root; set "_sudo": True in the inventory'
+    except NodetuneError:  # the cause may quote the files, and captures store this
+        traits[UNREAD] = "its kubelet's settings cannot be read; `nodetune verify` says why"
     return traits
 
 
@@ -78,17 +82,20 @@ def _stored(path: Path) -> Traits:
         return {}
     if not (isinstance(traits, dict) and _is_sound(traits)):
         raise InputError(f"the traits in {path} are damaged", hint="capture the node again")
+    for table in TABLES:
+        if isinstance(traits.get(table), dict):
+            entries = ((name, str(value)) for name, value in traits[table].items())
+            traits[table] = shareable(table, entries, stored=True)
     return traits
 
 
 def _is_sound(traits: dict[str, Any]) -> bool:
     counts = [traits.get(key, -1) for key in ("cpus.online", "gpus.count")]
     numbers = [*counts, traits.get(MEMORY, 0), traits.get(JITTER, 0)]
-    tables = ("kernel.args", "kubelet.settings")
     values = [
         v
         for k, t in traits.items()
-        for v in (t.values() if k in tables and type(t) is dict else [t])
+        for v in (t.values() if k in TABLES and type(t) is dict else [t])
     ]
     return (
         all(type(number) in (int, float) and 0 <= number < 1e12 for number in numbers)
@@ -101,9 +108,11 @@ def _from_files(path: Path) -> Traits:
     tree = archive.open_machine(path)
     with failing_as(path):
         traits = traits_of(collect_details(tree))
-    with contextlib.suppress(yaml.YAMLError, RecursionError):
+    try:
         settings = yaml.load(tree.read(KUBELET_CONFIG) or b"", _NoAliases)
         traits |= of_kubelet("", settings) if isinstance(settings, dict) else {}
+    except (yaml.YAMLError, RecursionError):
+        traits[UNREAD] = f"its {KUBELET_CONFIG} is not plain YAML"
     return traits
 
 

@@ -1,4 +1,4 @@
-"""Reduces a node to the values that its like should share. None identifies it or is a secret.
+"""Reduces a node to the values that others of its shape should share. None is a secret.
 
 Captures store these, so a key keeps its name and its meaning.
 """
@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from nodetune.comparison.sharing import KERNEL_ARGS, KUBELET_SETTINGS, SET, shareable
 from nodetune.diagnosis.data_path import ACS_REDIRECTS
 from nodetune.model import cmdline
 from nodetune.model.details import DMI, PCI, RDMA
@@ -19,18 +20,9 @@ from nodetune.model.snapshot import Snapshot, setting_in
 # A count, a text or a table of texts, by key. What is not known has no key.
 Traits = dict[str, Any]
 MEMORY, JITTER = "memory_gib", "jitter.timer_p99_us"
+# No trait: it says what the node has, but could not be read.
+UNREAD = "unread"
 
-_OWN_NAMES = re.compile(
-    r"BOOT_IMAGE|BOOTIF|initrd|(ostree|root|resume|resume_offset|ip|ds|url|rd\.(luks|md|lvm)\..*)$"
-    r"|nodetune\.extra"
-    r"|.*(hostname|machine.?id|providerID|[aA]ddress$|node-?ip|serial|uuid|podCIDR)",
-    re.IGNORECASE,
-)
-_SECRET_NAMES = re.compile("passw|secret|token|credential|[._]key$|URLHeader", re.IGNORECASE)
-_OWN_VALUES = re.compile(
-    r"://|[0-9a-f]{8}-[0-9a-f]{4}|[0-9a-f]{32}|(?<![\w:])([0-9a-f]{2}[:-]){5}|(\d{1,3}\.){3}\d",
-    re.IGNORECASE,
-)
 # Virtio, Google, Microsoft and Amazon attach these as pods need them, but for EFA and local disks.
 _ATTACHED_VENDORS = ("0x1af4", "0x1ae0", "0x1414", "0x1d0f")
 _AMAZONS_FIXED = ("0xefa", "0xcd")
@@ -48,7 +40,7 @@ def traits_of(details: Snapshot) -> Traits:
 
 
 def of_kubelet(version: str, settings: Mapping[str, Any]) -> Traits:
-    table = {"kubelet.settings": _shareable(_flatten(settings))}
+    table = {KUBELET_SETTINGS: shareable(KUBELET_SETTINGS, _flatten(settings))}
     return {"kubelet.version": version.removeprefix("Kubernetes "), **table} if version else table
 
 
@@ -141,7 +133,7 @@ def _of_software(details: Snapshot, machine: Machine) -> Traits:
     line = details.files.get("/proc/cmdline")
     return {
         "kernel.release": details.value("/proc/sys/kernel/osrelease") or (release and release[1]),
-        "kernel.args": None if line is None else _arguments(line),
+        KERNEL_ARGS: None if line is None else _arguments(line),
         "gpus.driver": driver or unloaded,
         "governor": _distinct(_values(details, "/sys/devices/system/cpu/*/scaling_governor")),
         "transparent_hugepages": setting_in(
@@ -156,9 +148,13 @@ def _arguments(line: str) -> dict[str, str]:
     trial = cmdline.TRIAL_WORDS.split()
     passing = trial if set(trial) <= set(words) else []
     given: dict[str, list[str]] = {}
-    for name, _, value in (word.partition("=") for word in words if word not in passing):
-        given.setdefault(name.replace("-", "_"), []).append(value or "set")
-    return _shareable((name, " ".join(dict.fromkeys(values))) for name, values in given.items())
+    for word in words:
+        if word in passing:
+            continue
+        name, _, value = word.removeprefix('"').partition("=")
+        given.setdefault(name.replace("-", "_"), []).append(value or SET)
+    joined = ((name, " ".join(dict.fromkeys(values))) for name, values in given.items())
+    return shareable(KERNEL_ARGS, joined)
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -170,14 +166,6 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
                 f"{prefix}{key}",
                 value if isinstance(value, str) else json.dumps(value, default=str),
             )
-
-
-def _shareable(entries: Iterable[tuple[str, str]]) -> dict[str, str]:
-    return {
-        name: "set" if _SECRET_NAMES.search(name) or _OWN_VALUES.search(value) else value
-        for name, value in entries
-        if not (_OWN_NAMES.match(name) or _OWN_VALUES.search(name))
-    }
 
 
 def _values(details: Snapshot, pattern: str) -> list[str]:

@@ -8,6 +8,7 @@ from nodetune.model import paths
 from nodetune.model.changes import Write, flatten
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
+from nodetune.platforms.boot.systemd_boot import KERNEL_CMDLINE
 from nodetune.platforms.kubelet.flavour import KUBELET, Flavour
 from nodetune.platforms.platform import Platform
 
@@ -23,8 +24,11 @@ def installed_files(node: Platform, plan: Plan) -> dict[str, str]:
     bare = Platform(Snapshot(files, node.snapshot.links, node.snapshot.facts))
     steps = schedule(bare, DesiredState(plan))
     changes = flatten([change for step in steps for change in step.now + step.later])
-    return {
-        c.path: c.text
-        for c in changes
-        if isinstance(c, Write) and c.record and not c.record.keys and c.record.knob != "trial_boot"
-    }
+    return {c.path: c.text for c in changes if isinstance(c, Write) and _is_wholly_ours(c)}
+
+
+def _is_wholly_ours(write: Write) -> bool:
+    if write.record is None or write.record.keys:
+        return False
+    # These copy the node's other kernel arguments.
+    return write.record.knob != "trial_boot" and write.path != KERNEL_CMDLINE

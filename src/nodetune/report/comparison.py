@@ -24,12 +24,14 @@ class FleetReport:
     comparison: Comparison
     errors: Mapping[str, str]
     failed_checks: Mapping[str, list[dict[str, str]]] = field(default_factory=dict)
+    has_checks: bool = False  # the results of a verify were given
 
     def as_json(self) -> dict[str, Any]:
         return {
             "differences": [vars(difference) for difference in self.comparison.differences],
             "shapes": [{"name": s.name, "hosts": s.hosts} for s in self.comparison.shapes],
             "errors": self.errors,
+            "failed_checks": self.failed_checks,
         }
 
     def reasons(self) -> dict[str, list[str]]:
@@ -50,12 +52,13 @@ class FleetReport:
 
     def headline(self) -> str:
         shapes, odd = self.comparison.shapes, len(self.reasons())
-        total = len(self.errors) + sum(len(shape.hosts) for shape in shapes)
+        compared = (host for shape in shapes for host in shape.hosts)
+        total = len({*self.errors, *self.failed_checks, *compared})
         among = f"{count(total, 'node')} of {count(len(shapes), 'shape')}"
         if odd:
             return f"{count(odd, 'node')} to look at, among {among}"
-        compared = any(len(shape.hosts) > 1 for shape in shapes)
-        return f"No differences among {among}" if compared else f"Nothing to compare among {among}"
+        has_peers = any(len(shape.hosts) > 1 for shape in shapes)
+        return f"No differences among {among}" if has_peers else f"Nothing to compare among {among}"
 
     def show(self, out: Console) -> None:
         out.print(plain(self.headline(), "bold"))
@@ -84,7 +87,7 @@ class FleetReport:
             groups=_by_reasons(self.reasons()),
             differences=differences,
             shapes=self.comparison.shapes,
-            has_checks=bool(self.failed_checks),
+            has_checks=self.has_checks,
         )
 
 
