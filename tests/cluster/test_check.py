@@ -365,3 +365,34 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, read, text, cause):
     (tmp_path / "file.yaml").write_text(text)
     with pytest.raises(InputError, match=cause):
         read(tmp_path / "file.yaml")
+
+
+def test_a_pod_that_was_not_judged_fails_the_command(nodetune, tmp_path):
+    pod = {"kind": "Pod", "metadata": {"name": "a"}, "spec": spec(resourceClaims=[{"name": "gpu"}])}
+    (tmp_path / "pod.yaml").write_text(json.dumps(pod))
+    done = nodetune("cluster", "check", tmp_path / "pod.yaml", "--node-groups", GROUPS)
+    assert (done.returncode, done.stdout.split()[:2]) == (1, ["a:", "unknown"])
+    assert "resource claims not judged" in " ".join(done.stdout.split())
+
+
+def apart(key):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": "a"}}}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+    return {"affinity": {"podAntiAffinity": required}}
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"volumes": [{"name": "a", "persistentVolumeClaim": {"claimName": "a"}}]}, "unknown"),
+        ({"runtimeClassName": "kata"}, "unknown"),
+        ({"schedulerName": "volcano"}, "unknown"),
+        ({"topologySpreadConstraints": [{"whenUnsatisfiable": "DoNotSchedule"}]}, "unknown"),
+        (apart("topology.kubernetes.io/zone"), "unknown"),
+        (apart("kubernetes.io/hostname"), "fits"),
+    ],
+)
+def test_nothing_that_could_keep_a_pod_off_a_new_node_is_passed_over(tmp_path, more, expected):
+    (tmp_path / "pod.yaml").write_text(json.dumps({"kind": "Pod", "spec": spec(**more)}))
+    [pod] = workloads.read_pods(tmp_path / "pod.yaml").values()
+    assert check.check(pod, node_groups.read(GROUPS)).verdict == expected

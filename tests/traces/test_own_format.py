@@ -1,9 +1,12 @@
+import csv
 import json
 from pathlib import Path
 
 import pytest
 
+from nodetune import traces
 from nodetune.errors import InputError
+from nodetune.model.gpu import Sample
 from nodetune.traces import formats
 
 TRACE = Path(__file__).parents[1] / "formats/v1/trace.csv"
@@ -83,3 +86,23 @@ def test_a_column_of_the_users_own_is_ignored_whatever_its_name(judged):
 def test_a_window_is_the_end_of_a_trace(judged):
     rows = "".join(f"{at},0,{at // 2000 * 50},,,,\n" for at in range(4000))
     assert judged(HEADER + rows, "--window=1500")["0"]["mean_busy_percent"] == 50
+
+
+@pytest.mark.parametrize(
+    "name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "'=1", "'a", "a;=1", "a\r=1"]
+)
+def test_a_gpus_name_is_no_formula_in_a_trace_and_reads_back(tmp_path, name):
+    traces.write(tmp_path / "trace.csv", {name: [Sample(at, 50) for at in range(3)]}, 0)
+    with (tmp_path / "trace.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    assert len(rows) == 3
+    assert not rows[0][1].lstrip(" ").startswith(tuple("=+-@\t\r"))
+    # Any file's line endings are read as Unix ones.
+    assert list(samples(tmp_path / "trace.csv")) == [name.replace("\r", "\n")]
+
+
+@pytest.mark.parametrize(("last", "status"), [("40", 0), ("", 1)])
+def test_a_gpu_whose_readings_stopped_is_no_success(nodetune, tmp_path, last, status):
+    rows = "".join(f"{at},0,{40 if at < 30 else last},,,,\n" for at in range(60))
+    (tmp_path / "trace.csv").write_text(HEADER + rows)
+    assert nodetune("gpu", "diagnose", tmp_path / "trace.csv").returncode == status

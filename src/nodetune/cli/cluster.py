@@ -19,6 +19,7 @@ from nodetune.cluster import manifests as objects
 from nodetune.cluster import replay as replaying
 from nodetune.cluster import serve as serving
 from nodetune.cluster.http import ServerConfig
+from nodetune.kube.tokens import require_safe_url
 from nodetune.model import documents
 from nodetune.model.profile import Gpus, Profile
 from nodetune.report.replay import chart, figures_table
@@ -96,8 +97,8 @@ def serve(
         client_cas=(read_text(client_ca),) if client_ca else (),
         client_names=frozenset(["system:kube-scheduler", *client_name]),
     )
-    if prometheus and not prometheus.startswith(("http://", "https://")):
-        raise click.UsageError("--prometheus takes a URL that begins with http:// or https://")
+    if prometheus:
+        require_safe_url(prometheus, has_token=bool(source_token_file))
     if source_token_file:
         fetching.read_token(source_token_file)
     if node_ca and prometheus:
@@ -142,7 +143,7 @@ def check(pods: Path, groups_files: Sequence[Path], as_json: bool) -> int:
             console().print(plain(f"  {reason}"))
         for warning in warnings:
             console().print(plain(f"Warning: {warning}", "yellow"))
-    return int(any(finding.verdict not in _VERDICT_STYLES for finding in found.values()))
+    return int(any(finding.verdict != checking.FITS for finding in found.values()))
 
 
 @cluster.command()
@@ -156,7 +157,7 @@ def check(pods: Path, groups_files: Sequence[Path], as_json: bool) -> int:
     metavar="SECONDS",
     help="A request's GPU time. Default: what keeps the first replicas half busy.",
 )
-@file_option("--chart", "chart_file", help="Write an SVG chart.")
+@shared.output_option("--chart", "chart_file", help="Write an SVG chart.")
 @shared.json_option
 def replay(
     trace: Path,
@@ -190,7 +191,7 @@ def replay(
 @_namespace
 @_evict
 @file_option("--hpa-ca", help="Serve the HPA's metrics API, with a certificate from this CA.")
-@file_option("--node-ca", help="Reach the nodes over TLS only, and trust this CA.")
+@file_option("--node-ca", help="The nodes' CA. Default: the Secret's node-ca.crt.")
 @click.argument("serve_args", nargs=-1, metavar="[-- SERVE OPTIONS]")
 @click.option("--tuner", is_flag=True, help="Print a DaemonSet that tunes labelled nodes instead.")
 @file_option("--profile", "profile_files", multiple=True, help="One for the tuner's ConfigMap.")

@@ -17,6 +17,7 @@ from nodetune.cli import shared
 from nodetune.cli.why import ask
 from nodetune.deploy import interrupt
 from nodetune.deploy.host_config import require_root
+from nodetune.diagnosis import advice
 from nodetune.diagnosis.episodes import UNTIMED
 from nodetune.diagnosis.health import invisible, nvidia_addresses
 from nodetune.errors import InputError, NodetuneError
@@ -56,7 +57,7 @@ def gpu() -> None:
 @click.option("--until", metavar="TIME", help="The end of its window, in RFC 3339. Default: now.")
 @click.option("--selector", metavar="MATCHERS", help='Only its series with, say, pod="a".')
 @shared.file_option("--source-token-file", "token_file", help="A bearer token for it.")
-@shared.file_option("--record", help="Save the samples as a trace.")
+@shared.output_option("--record", help="Save the samples as a trace.")
 @shared.timeout_option
 @shared.json_option
 def diagnose(
@@ -87,11 +88,16 @@ def diagnose(
         found = _from_recording(formats.read(Path(source)), window, record)
     else:
         from nodetune.cluster.fetching import read_token
+        from nodetune.kube.tokens import require_safe_url
+        from nodetune.kube.transport import proxy_of_environment
         from nodetune.traces import formats, prometheus
 
+        require_safe_url(url or "", has_token=bool(token_file))
         token = read_token(token_file) if token_file else None
         span = window or _PROMETHEUS_WINDOW_S, _moment(until)
-        series = prometheus.query(url or "", *span, selector or "", token, timeout_s)
+        series = prometheus.query(
+            url or "", *span, selector or "", token, timeout_s, proxy_of_environment
+        )
         found = _from_recording(formats.usable(series), None, record)
     if as_json:
         click.echo(documents.dump(found._asdict()), nl=False)
@@ -99,7 +105,12 @@ def diagnose(
         show_diagnoses(console(), found.gpus)
         for name, message in (found.notes | found.errors).items():
             console().print(plain(f"{name}: {message}", "red" if name in found.errors else ""))
-    return int(bool(found.errors))
+    return int(bool(found.errors) or not all(map(_was_read, found.gpus.values())))
+
+
+def _was_read(gpu: dict[str, Any]) -> bool:
+    """Return whether a GPU gave readings of its utilization, up to the end of the window."""
+    return gpu["mean_busy_percent"] is not None and gpu["advice"] != advice.STOPPED
 
 
 class _Findings(NamedTuple):
@@ -132,7 +143,7 @@ def _from_fleet(
     if record and samples:
         traces.write(record, samples, min((s[0].time_s for s in samples.values() if s), default=0))
     elif record:
-        shared.progress(f"There are no samples, so {record} was not written")
+        fleet.errors[str(record)] = "there are no samples, so it was not written"
     return _Findings(found, fleet.notes, fleet.errors)
 
 

@@ -6,12 +6,9 @@ from typing import NamedTuple
 from nodetune.cluster.fit import Mismatch, Shape, distance, mismatches
 from nodetune.cluster.group import Group
 from nodetune.cluster.objects import GPU, Pod
-from nodetune.cluster.workloads import RUNTIME
 
 FITS, NEVER, WHILE_A_NODE_EXISTS, UNKNOWN = "fits", "never", "only-while-a-node-exists", "unknown"
 _MOST_GROUPS_NAMED = 3
-# What was not judged, and can by itself keep a pod off a new and empty node.
-_DECISIVE = {"resource claims", "pod affinity", RUNTIME}
 
 
 class Finding(NamedTuple):
@@ -30,10 +27,10 @@ def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
         running[name] = _nearest(pod, [shape for group in named for shape in group.running])
     unjudged = f"; {' and '.join(pod.unmodelled)} not judged" if pod.unmodelled else ""
     for name, found in new.items():
-        if not found and _DECISIVE.intersection(pod.unmodelled):
+        if not found and pod.unmodelled:
             return Finding(UNKNOWN, f"{name} suits what is known of it{unjudged}")
         if not found:
-            return Finding(FITS, f"{name} can make a node for it{unjudged}")
+            return Finding(FITS, f"{name} can make a node for it")
     for name, found in new.items():
         if not distance(found)[0]:
             return Finding(UNKNOWN, f"{name} may do, but {_joined(found)}{unjudged}")

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import aiohttp
+import httpx2
 from pydantic import ValidationError
 
 from nodetune.cluster.objects import MALFORMED
 from nodetune.errors import InputError, NodetuneError, failing_as
-from nodetune.kube import tls
-from nodetune.kube.transport import retry_after_s
+from nodetune.kube import tls, tokens
+from nodetune.kube.transport import proxy_of_environment, retry_after_s
 from nodetune.text_files import read_text
 
 Key = TypeVar("Key")
@@ -48,6 +49,9 @@ class Fetcher:
         self._proxied, self._deadline_s, self._limit_mib = proxied, deadline_s, limit_mib
         self._paused_until: dict[str, float] = {}
 
+    def would_expose_token(self, url: str) -> bool:
+        return bool(self._token_file) and not tokens.may_travel_to(url)
+
     def get(self, url: str, **query: str | float) -> Future[Answer]:
         return asyncio.run_coroutine_threadsafe(self._get(url, query), _loop())
 
@@ -67,6 +71,8 @@ class Fetcher:
             yield pending.pop(done), done
 
     async def _get(self, url: str, query: Mapping[str, str | float]) -> Answer:
+        if self.would_expose_token(url):
+            raise NodetuneError("it is not asked, since the token would travel in clear text")
         now = time.monotonic()
         self._paused_until = {at: until for at, until in self._paused_until.items() if until > now}
         if url in self._paused_until:
@@ -81,12 +87,13 @@ class Fetcher:
         started, body = time.time(), bytearray()
         token = self._token_file and read_token(self._token_file)
         async with (
-            aiohttp.ClientSession(trust_env=self._proxied) as session,
+            aiohttp.ClientSession() as session,
             session.get(
                 url,
                 params=query,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
                 allow_redirects=False,
+                proxy=proxy_of_environment(httpx2.URL(url)) if self._proxied else None,
                 ssl=_trusting(self._ca_file, self._ca_file.stat().st_mtime_ns)
                 if self._ca_file
                 else True,

@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -14,7 +15,9 @@ from nodetune import profiles, rendering
 from nodetune.cluster.fetching import read_authority
 from nodetune.cluster.record import LEASE
 from nodetune.errors import InputError
+from nodetune.kube import tokens
 from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL
+from nodetune.monitoring.secrets import SERVER_NAME
 from nodetune.text_files import read_text
 
 NAMESPACE, PORT = "nodetune", 9479
@@ -34,9 +37,32 @@ class Installation:
 
 def render(asked: Installation) -> str:
     _require_name(asked.namespace, "namespace")
-    bundle = base64.b64encode(read_text(asked.hpa_ca).encode()).decode() if asked.hpa_ca else ""
+    bundle = base64.b64encode(read_authority(asked.hpa_ca).encode()) if asked.hpa_ca else b""
     values = {**vars(asked), "node_ca": asked.node_ca and read_authority(asked.node_ca)}
-    return _render("install", **values, ca_bundle=bundle, lease=LEASE, port=PORT)
+    values["serve_args"] = [*_source_arguments(asked), *asked.serve_args]
+    return _render("install", **values, ca_bundle=bundle.decode(), lease=LEASE, port=PORT)
+
+
+def _source_arguments(asked: Installation) -> list[str]:
+    """Return the options with which the process sends its token, and only to verified servers."""
+    token = "--source-token-file=/etc/nodetune/source-token"
+    if url := _value_of("--prometheus", asked.serve_args):
+        tokens.require_safe_url(url, has_token=False)
+        return [token] if tokens.may_travel_to(url) else []
+    if asked.node_ca:
+        return [token, "--node-ca=/etc/nodetune-node-ca/ca.crt"]
+    # As `nodetune monitoring` makes it. An option that the user repeats replaces ours.
+    return [token, "--node-ca=/etc/nodetune/node-ca.crt", f"--node-server-name={SERVER_NAME}"]
+
+
+def _value_of(flag: str, arguments: Sequence[str]) -> str | None:
+    value = None
+    for word, following in pairwise([*arguments, ""]):
+        if word == flag:
+            value = following
+        elif word.startswith(f"{flag}="):
+            value = word.partition("=")[2]
+    return value
 
 
 def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
@@ -51,7 +77,11 @@ def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
             )
         if file.name in texts:
             raise InputError(f"two profiles are called {file.name}")
-        profiles.load(file)
+        if (profile := profiles.load(file)) and profile.metrics.secrets:
+            raise InputError(
+                f"{file} has metrics.secrets, a folder that the tuner's pods would lack",
+                hint="keep that key for `apply`, in a profile that extends this one",
+            )
         texts[file.name] = read_text(file)
     _require_whole(texts)
     labels, name = (PROFILE_LABEL, MANAGED_LABEL), "nodetune-tuner"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from nodetune import kube
 
 Raw = Mapping[str, Any]
+ANTI_AFFINITY = "pod anti-affinity"
 GPU = "nvidia.com/gpu"
 NAME_FIELD = "metadata.name"
 WORKLOAD_LABEL = "nodetune.io/workload"
@@ -274,7 +275,7 @@ def _unmodelled(spec: Raw, affinity: Raw) -> tuple[str, ...]:
     spreads = spec.get("topologySpreadConstraints") or []
     present = {
         "pod affinity": _required(affinity, "podAffinity"),
-        "pod anti-affinity": _required(affinity, "podAntiAffinity"),
+        ANTI_AFFINITY: _required(affinity, "podAntiAffinity"),
         "a topology spread": any(s.get("whenUnsatisfiable") == "DoNotSchedule" for s in spreads),
         "resource claims": spec.get("resourceClaims"),
     }

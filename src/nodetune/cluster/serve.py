@@ -60,6 +60,8 @@ def serve(
     # A bad option should not have to wait for a large cluster to be listed.
     config.validate()
     cache.start()
+    if isinstance(source, NodeSamplers):
+        source.require_private(cache.nodes.all())
     queues.start()
     # The scheduler waits for each answer, and polling would hold the interpreter 5 ms at a time.
     sys.setswitchinterval(0.0005)

@@ -4,7 +4,7 @@ import bisect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from nodetune.cluster import report_schema
 from nodetune.cluster.fetching import BAD_ANSWER, DEADLINE_S, Fetcher, cause_of, url_of
 from nodetune.cluster.objects import Node, Pod
 from nodetune.cluster.report_schema import Amount
+from nodetune.errors import InputError
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 
 _VIDEO = {"encoder_busy": "DCGM_FI_DEV_ENC_UTIL", "decoder_busy": "DCGM_FI_DEV_DEC_UTIL"}
@@ -80,6 +81,18 @@ class NodeSamplers(_Source):
         super().__init__(Fetcher(token_file, ca_file=ca_file, server_name=server_name))
         self._scheme, self._port = "https" if ca_file else "http", port
 
+    def require_private(self, nodes: Iterable[Node]) -> None:
+        """Refuse a cluster to whose nodes the token could not be sent."""
+        for node in nodes:
+            if node.address and self._fetcher.would_expose_token(self._url(node.address)):
+                raise InputError(
+                    f"the token would go to the Node {node.name} in clear text",
+                    hint="serve TLS on the nodes, and give their CA with --node-ca",
+                )
+
+    def _url(self, address: str) -> str:
+        return url_of(self._scheme, address, self._port, "/samples")
+
     def read(
         self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]], window_s: float
     ) -> Iterator[Reading]:
@@ -104,7 +117,7 @@ class NodeSamplers(_Source):
         for name, (node, _) in nodes.items():
             if node.address:
                 unread_s = time.time() - self._read_at.get(name, 0) + DEADLINE_S
-                url = url_of(self._scheme, node.address, self._port, "/samples")
+                url = self._url(node.address)
                 yield name, url, {"seconds": round(min(self._BACKFILL_S, unread_s))}
             else:
                 self._record_failure(name, "its Node has no InternalIP")

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nodetune.cluster import documents
-from nodetune.cluster.objects import Pod, Raw, text
+from nodetune.cluster.objects import ANTI_AFFINITY, Pod, Raw, text
 from nodetune.errors import InputError
 
-RUNTIME = "the pod template of its runtime"
 _POD_KINDS = ("Pod", "Deployment", "ReplicaSet", "Job", "CronJob", "StatefulSet", "DaemonSet")
 
 
@@ -48,15 +47,23 @@ def read_pods(path: Path) -> dict[str, Pod | str]:
 def _pod(template: Raw, *, partial: bool) -> Pod:
     pod, spec = Pod.read(template), template["spec"]
     present = {
-        RUNTIME: partial,
+        "the pod template of its runtime": partial,
         "its volumes": pod.volume_claims,
         "its RuntimeClass": spec.get("runtimeClassName"),
         "its scheduler": spec.get("schedulerName") not in (None, "default-scheduler"),
     }
-    unmodelled = (*pod.unmodelled, *(name for name, there in present.items() if there))
+    unmodelled = [*pod.unmodelled, *(name for name, there in present.items() if there)]
+    if ANTI_AFFINITY in unmodelled and _only_avoids_sharing_a_node(spec):
+        unmodelled.remove(ANTI_AFFINITY)
     # Whatever the object leaves untolerated, its runtime may tolerate.
     tolerations = ({"operator": "Exists"},) if partial else pod.tolerations
-    return replace(pod, unmodelled=unmodelled, tolerations=tolerations)
+    return replace(pod, unmodelled=tuple(unmodelled), tolerations=tolerations)
+
+
+def _only_avoids_sharing_a_node(spec: Raw) -> bool:
+    """Return whether a new and empty node meets all of the pod's required anti-affinity."""
+    terms = spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return all(term.get("topologyKey") == "kubernetes.io/hostname" for term in terms)
 
 
 def _is_custom(document: Raw) -> bool:

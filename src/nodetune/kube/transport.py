@@ -13,12 +13,11 @@ from urllib.parse import quote
 import httpx2
 
 from nodetune.errors import InputError, NodetuneError
-from nodetune.kube import credentials, tls
+from nodetune.kube import credentials, tls, tokens
 from nodetune.kube.config import Target, User
 from nodetune.kube.credentials import Credentials
 
 _ATTEMPTS, _PATIENCE_S, _LONGEST_PAUSE_S = 5, 30, 600
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Transport(httpx2.BaseTransport):
@@ -32,8 +31,8 @@ class Transport(httpx2.BaseTransport):
             cluster.server if "://" in cluster.server else f"http://{cluster.server}"
         )
         # Credentials never cross a network in clear text.
-        self._signs = self.url.scheme == "https" or self.url.host in _LOOPBACK
-        self._proxy = cluster.proxy_url or _proxy_of_environment(self.url)
+        self._signs = tokens.may_travel_to(str(self.url))
+        self._proxy = cluster.proxy_url or proxy_of_environment(self.url)
         self._credentials = Credentials(expires_s=0)
         self._pool = self._connect(b"")
         self._paused_until: dict[str, float] = {}  # by an eviction's path, or "" for all requests
@@ -142,7 +141,7 @@ def _impersonation(user: User) -> list[tuple[bytes, bytes]]:
     return [(f"Impersonate-{name}".encode(), value.encode()) for name, value in headers if value]
 
 
-def _proxy_of_environment(url: httpx2.URL) -> str | None:
+def proxy_of_environment(url: httpx2.URL) -> str | None:
     """Apply HTTPS_PROXY and NO_PROXY as Go does: with CIDR ranges, and never for loopback."""
     proxies = urllib.request.getproxies_environment()
     ranges = ["127.0.0.0/8", "::1", *proxies.get("no", "").replace(" ", "").split(",")]

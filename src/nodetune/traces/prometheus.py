@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -31,31 +31,40 @@ _LATEST_S = 1e11  # a later time is in milliseconds
 
 
 def query(
-    url: str, window_s: int, until_s: float, matchers: str, token: str | None, timeout_s: int
+    url: str,
+    window_s: int,
+    until_s: float,
+    matchers: str,
+    token: str | None,
+    timeout_s: int,
+    proxy_for: Callable[[httpx2.URL], str | None],
 ) -> Recording:
     """Fetch the samples themselves, since a query at steps would repeat them across holes."""
-    shown = re.sub(r"//[^/]*@", "//", url)
-    recording = Series(shown, "a range of Prometheus", episodes.UTC)
+    recording = Series(url, "a range of Prometheus", episodes.UTC)
     selector = f'{{__name__=~"{"|".join(fields.DCGM_METRICS)}",{matchers.strip("{} ")}}}'
     authorization = {"Authorization": f"Bearer {token}"} if token else {}
     try:
-        with httpx2.Client(headers=authorization, timeout=timeout_s, follow_redirects=True) as http:
+        # The client's own reading of the environment would send loopback's requests to a proxy.
+        transport = httpx2.HTTPTransport(proxy=proxy_for(httpx2.URL(url)))
+        with httpx2.Client(
+            headers=authorization, timeout=timeout_s, follow_redirects=True, transport=transport
+        ) as http:
             for before_s in range(0, window_s, _QUERY_S):
                 seconds = min(_QUERY_S, window_s - before_s)
                 asked = {"query": f"{selector}[{seconds}s]", "time": f"{until_s - before_s:.3f}"}
                 with http.stream("GET", f"{url.rstrip('/')}/api/v1/query", params=asked) as answer:
                     if not answer.is_success:
                         said = next(answer.iter_text(300), "").strip()
-                        raise NodetuneError(f"{shown} answers {answer.status_code}: {said}")
+                        raise NodetuneError(f"{url} answers {answer.status_code}: {said}")
                     _add_json(recording, answer.iter_bytes(), "data.result.item")
     except (httpx2.InvalidURL, httpx2.UnsupportedProtocol) as error:
-        raise InputError(f"{shown} is not a URL of Prometheus: {error}") from None
+        raise InputError(f"{url} is not a URL of Prometheus: {error}") from None
     except httpx2.HTTPError as error:
-        raise NodetuneError(f"cannot read {shown}: {error}") from None
+        raise NodetuneError(f"cannot read {url}: {error}") from None
     recording.until_s = min(until_s, time.time())
     if not recording.gpus:
         raise NodetuneError(
-            f"{shown} has no series of dcgm-exporter in that range",
+            f"{url} has no series of dcgm-exporter in that range",
             hint="check --window, --until and --selector, and that it scrapes dcgm-exporter",
         )
     return recording

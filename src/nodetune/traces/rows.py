@@ -9,7 +9,7 @@ import numpy as np
 from nodetune.diagnosis import episodes
 from nodetune.errors import InputError
 from nodetune.model.gpu import CLOCK_REASONS
-from nodetune.traces import cells, fields, times
+from nodetune.traces import cells, fields, name_in, times
 from nodetune.traces.fields import Field
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
 from nodetune.traces.table import Array, Batch, Header, Table, Text, column_name, headers
@@ -157,13 +157,17 @@ class _Gpus:
             host, name, part = (
                 found[present.index(at)] if at in present else "" for at in positions
             )
-            if not self._is_trace:  # a spreadsheet may have made a decimal of an index
-                name = re.sub(r"^(\d+)[.,]0+$", r"\1", name)
+            name = name_in(name) if self._is_trace else _as_index(name)
             yield Gpu(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
         for index in range(0 if present else self._round):
             rows = np.arange((index - self._seen) % self._round, len(batch), self._round)
             yield Gpu("", str(index) if self._round > 1 else UNNAMED), rows
         self._seen += len(batch)
+
+
+def _as_index(name: str) -> str:
+    """Undo the decimal that a spreadsheet may have made of an index."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", name)
 
 
 def _naming_column(table: Table) -> int | None:
