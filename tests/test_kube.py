@@ -129,7 +129,7 @@ def test_an_expired_oidc_token_is_refreshed_once_and_stored(connect, tmp_path):
 def test_the_environments_proxy_applies_as_for_kubectl(monkeypatch, host, no_proxy, proxied):
     monkeypatch.setenv("https_proxy", "proxy.example:3128")
     monkeypatch.setenv("no_proxy", no_proxy)
-    proxy = transport._proxy_of_environment(httpx2.URL(f"https://{host}:6443"))
+    proxy = transport.proxy_of_environment(httpx2.URL(f"https://{host}:6443"))
     assert proxy == ("http://proxy.example:3128" if proxied else None)
 
 

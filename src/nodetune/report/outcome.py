@@ -1,6 +1,5 @@
 """What `apply`, `rollback` or `bake` did to a host, or would do."""
 
-import difflib
 import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,10 +11,9 @@ from nodetune.model import paths
 from nodetune.model.changes import Change, Reboot, Restart, Set, Write, disturbance, flatten
 from nodetune.model.plan import Plan
 from nodetune.platforms.platform import Platform
+from nodetune.report.diffs import diffs_of
 
 PENDING_STATUS = 3
-# The program is not text, and the backup holds other people's files, which can hold secrets.
-_NOT_SHOWN = (paths.PROGRAM, paths.KUBELET_BACKUP)
 # One copy of each change, for all the hosts that have it.
 _SHARED: dict[tuple[str, ...], Change] = {}
 
@@ -47,8 +45,7 @@ class Outcome:
             outcome.plan_after = node.after(of_plan).readable_plan
         outcome.warnings += outcome.plan_after.warnings if outcome.plan_after else []
         if diffs:
-            writes = [c for c in everything if isinstance(c, Write) and c.path not in _NOT_SHOWN]
-            outcome.diffs = {write.path: _diff(node, write) for write in writes}
+            outcome.diffs = diffs_of(node, steps)
         in_the_way = {
             workload
             for disturbs in {disturbance(c) for c in outcome.pending if not isinstance(c, Reboot)}
@@ -142,13 +139,6 @@ def worst(statuses: list[int]) -> int:
 
 def _texts(changes: list[Change]) -> list[str]:
     return [sys.intern(str(change)) for change in changes]
-
-
-def _diff(node: Platform, write: Write) -> list[str]:
-    before = node.snapshot.files.get(write.path, "").splitlines()
-    # No context lines: other people's files can hold secrets.
-    lines = list(difflib.unified_diff(before, write.text.splitlines(), n=0))[2:]
-    return [sys.intern(line) for line in lines if line[0] in "+-"]
 
 
 def _without_contents(change: Change) -> Change:
