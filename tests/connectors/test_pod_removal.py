@@ -11,14 +11,14 @@ import pytest
 
 # Says when it has handled a signal. Its last line has each host's error, or null.
 RUN = """
-import json, sys, threading
+import gevent, json, sys
 from nodetune.deploy import fleet, interrupt, parallel
 from nodetune.connectors import created_pod, session
 created_pod.REMOVAL_S, session._RETRY_S = float(sys.argv[2]), 0.05
 def tell():
     interrupt.requested.wait()
     print("interrupted", flush=True)
-threading.Thread(target=tell, daemon=True).start()
+gevent.spawn(tell)
 found = parallel.each(fleet.load(sys.argv[1]), lambda remote: remote.run("true") and None)
 print(json.dumps([error and str(error) for error in found.values()]))
 """
@@ -37,7 +37,8 @@ def start(hosts=GPU_0, removal_s=60):
 
 
 def finish(running):
-    stdout, stderr = running.communicate()
+    with running:  # `communicate` would miss what `readline` has buffered
+        stdout, stderr = running.stdout.read(), running.stderr.read()
     assert (running.returncode, "Traceback" in stderr) == (0, False), stderr
     return json.loads(stdout.splitlines()[-1]), stderr
 
@@ -125,9 +126,11 @@ def test_a_signal_lets_the_post_finish_and_then_removes_the_pod(api):
     arrived, released = hold(api, "POST")
     with start() as running:
         interrupt(running, arrived)
+        # A DELETE that did not wait for the POST would come at once, and find nothing.
+        too_early = api.deleting.wait(2)
         released.set()
         assert finish(running) == (["interrupted"], "")
-    assert (len(api.created), api.pods) == (1, {})
+    assert (too_early, len(api.created), api.pods) == (False, 1, {})
 
 
 def test_a_signal_does_not_cut_the_removal_short(api):

@@ -21,6 +21,7 @@ class StandInPodApi(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.nodes, self.pods, self.created, self.greeted = nodes, {}, [], []
         self.before = lambda method, name: None
+        self.deleting = threading.Event()
         self.kubeconfig = folder / "kubeconfig"
         server = f"http://127.0.0.1:{self.server_port}"
         config = {
@@ -83,6 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_DELETE(self):
         api, name = self.server, urlsplit(self.path).path.rpartition("/")[2]
         uid = self._body().get("preconditions", {}).get("uid")
+        api.deleting.set()
         if status := api.before("DELETE", name) or (name not in api.pods and 404):
             return self._answer(status)
         if uid not in (None, api.pods[name]["metadata"]["uid"]):
