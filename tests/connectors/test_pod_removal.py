@@ -81,7 +81,14 @@ def test_the_pod_is_pinned_by_digest_known_to_the_node_and_removed(api):
     [pod] = api.created
     [container] = pod["spec"]["containers"]
     assert re.fullmatch(r"docker\.io/library/busybox\S*@sha256:[0-9a-f]{64}", container["image"])
-    assert (api.greeted, api.pods) == ([pod["metadata"]["uid"]], {})
+    assert (api.greeted, api.pods) == ([[pod["metadata"]["uid"]]], {})
+
+
+def test_a_pod_that_the_run_has_just_deleted_is_still_its_own(api):
+    again = "parallel.each(fleet.load(sys.argv[1]), lambda remote: remote.run('true'))"
+    subprocess.run([sys.executable, "-c", RUN + again, GPU_0, "60"], check=True)
+    first, second = (pod["metadata"]["uid"] for pod in api.created)
+    assert api.greeted == [[first], [first, second]]
 
 
 def test_a_delete_that_fails_is_tried_again(api):

@@ -24,7 +24,7 @@ class StandInRoute:
 
     def __init__(self, root, source=SOURCE):
         self.root, self.source, self.servers, self.streams = root, source, [], []
-        self.pod_uid = "uid-1"
+        self.pod_uids = ["uid-1"]
         self.start_server()
 
     def start_server(self):
@@ -124,7 +124,7 @@ def test_the_node_knows_each_pod_of_the_run_before_a_command_runs(start):
     assert known() == b"uid-1\n"
     session.drop()
     assert known() == b"uid-1\n"
-    route.pod_uid = "uid-2"
+    route.pod_uids = ["uid-2"]
     session.drop()
     assert known() == b"uid-1\nuid-2\n"
     route.start_server()

@@ -122,8 +122,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _session_answer(self, request):
         if isinstance(request, str):  # the relay's program
             return None
-        if "pod_uid" in request:
-            self.server.greeted.append(request["pod_uid"])
+        if "pod_uids" in request:
+            self.server.greeted.append(request["pod_uids"])
         if "command" in request:
             return {"status": 0, "stdout": "", "stderr": ""}
         return {"instance": "one"}

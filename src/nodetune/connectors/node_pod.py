@@ -35,6 +35,10 @@ _WITHOUT_PYTHON = re.compile("Bottlerocket|Talos")
 # How the pod's own script ends where it finds no Python.
 _NO_PYTHON_STATUS = 39
 _SWEEP_S = 10
+_MOST_UIDS = 8
+
+# A run can connect to a node again while the kubelet is still stopping its last pod there.
+_uids_by_node: dict[str, list[str]] = {}
 
 
 def node_names(selector: str) -> list[str]:
@@ -75,7 +79,7 @@ class NodePod:
         self._pods = f"/api/v1/namespaces/{self._namespace}/pods"
         self._created: list[CreatedPod] = []  # the last is the one in use
         self._closed = False
-        self.pod_uid = ""
+        self.pod_uids = _uids_by_node.setdefault(node, [])
         self._has_run = False  # whether one of our pods has
         self._last_end = ""  # why the one before ended, as the end of a message
 
@@ -139,7 +143,8 @@ class NodePod:
         pod = self._created[-1].read() if self._created else None
         if not pod:
             return None
-        self.pod_uid = pod["metadata"]["uid"]
+        if (uid := pod["metadata"]["uid"]) not in self.pod_uids:
+            self.pod_uids[:] = [*self.pod_uids, uid][-_MOST_UIDS:]
         return dict(pod["status"])
 
     def _require_running(self, status: dict[str, Any]) -> None:

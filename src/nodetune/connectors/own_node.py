@@ -35,7 +35,7 @@ class OwnNode:
     """A route for a session."""
 
     def __init__(self) -> None:
-        self.pod_uid = os.environ.get("POD_UID", "")  # from the downward API
+        self.pod_uids = os.environ.get("POD_UID", "").split()  # from the downward API
 
     def open(self, session: str) -> ProcessStream:
         return ProcessStream(RELAY)

@@ -41,7 +41,7 @@ class Stream(Protocol):
 class Route(Protocol):
     """A way to start relays on one node."""
 
-    pod_uid: str  # of the pod that the last relay was started in
+    pod_uids: list[str]  # of the run's own pods on the node, up to that of the last relay
 
     def open(self, session: str) -> Stream:
         """Start a relay. Raise OSError where a later try may work, and else NodetuneError."""
@@ -148,7 +148,7 @@ class Session:
                 with self._dropping_on_failure():
                     self._stream = self._route.open(self._name)
                     self._stream.send(json.dumps(self._relay_program()).encode() + b"\n")
-                    greeting = self._ask({"pod_uid": self._route.pod_uid})
+                    greeting = self._ask({"pod_uids": self._route.pod_uids})
                     self._instance, self.obstacle = greeting["instance"], ""
             except OSError as error:
                 self.obstacle = str(error)

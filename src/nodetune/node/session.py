@@ -144,8 +144,8 @@ class Server:
         with self._changed:
             self._heard_at = time.monotonic()
             self._ended |= request.get("end", False)
-            if request.get("pod_uid"):
-                self._record_pod(request["pod_uid"])
+            for uid in request.get("pod_uids", []):
+                self._record_pod(uid)
             if "command" in request and number not in self._jobs:
                 self._jobs = {n: job for n, job in self._jobs.items() if job.is_alive()}
                 self._jobs[number] = Job(request, self._folder)
