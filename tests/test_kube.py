@@ -169,3 +169,21 @@ def test_a_refreshed_oidc_token_leaves_the_rest_of_the_kubeconfig_as_it_was(tmp_
     assert text.startswith("\n".join(lines))
     stored = yaml.safe_load(text)["users"][0]["user"]["auth-provider"]["config"]
     assert (stored["id-token"], stored["refresh-token"]) == ("new", "second")
+
+
+def test_an_oidc_refresh_token_is_not_sent_in_clear_text(connect):
+    posted = []
+
+    def answer(handler):
+        posted.extend([handler.body] * (handler.command == "POST"))
+        # This spelling reaches the same server, and does not count as loopback.
+        endpoint = f"http://127.1:{server.server_port}/token"
+        return 200, json.dumps({"token_endpoint": endpoint, "id_token": "new"})
+
+    with http_server(answer) as server:
+        issuer = f"http://127.0.0.1:{server.server_port}"
+        settings = {"idp-issuer-url": issuer, "client-id": "a", "refresh-token": "first"}
+        client = connect(server, {"auth-provider": {"name": "oidc", "config": settings}})
+        with pytest.raises(NodetuneError, match="clear text"):
+            client.http.get("/")
+    assert posted == []

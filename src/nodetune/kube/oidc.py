@@ -13,6 +13,7 @@ import yaml
 
 from nodetune.errors import NodetuneError
 from nodetune.kube import config, tls
+from nodetune.kube.tokens import may_travel_to
 from nodetune.text_files import read_text
 
 _EARLY_S = 10
@@ -65,6 +66,8 @@ def _refresh(settings: dict[str, str], folder: Path) -> dict[str, str]:
         with httpx2.Client(verify=tls.context(authority), timeout=30) as http:
             found = http.get(f"{issuer}/.well-known/openid-configuration").raise_for_status()
             endpoint = found.json()["token_endpoint"]
+            if not (may_travel_to(issuer) and may_travel_to(endpoint)):
+                raise ValueError("its provider would get the refresh token in clear text")
             answer = http.post(endpoint, data=form, auth=client)
             if answer.is_client_error:  # some providers take the client only in the form
                 named = {"client_id": client[0], "client_secret": client[1]}
