@@ -123,6 +123,12 @@ def test_a_node_is_scraped_and_the_starvation_alert_fires_and_clears(
     (tmp_path / "driver").mkdir()
     lab.load_gpu_driver(tmp_path / "driver", {})
     lab.nodetune("apply", "--yes", *lab.profile(base + keys))
+    modes = lab.run("stat -c '%a %U' /etc/nodetune-metrics/*").splitlines()
+    token = (tmp_path / "secrets/token").read_text().strip()
+    lab.run("journalctl -a -o cat > /run/journal.txt")  # sudo logs each command line
+    places = "/etc /tmp /var/tmp /var/lib/nodetune /run/nodetune /run/journal.txt /home"
+    holders = lab.run(f"grep -rlF -D skip -f - {places} || true", token).split()
+    assert (modes, holders) == (["600 root"] * 3, ["/etc/nodetune-metrics/token"])
     limited = {"requests": {"cpu": "100m"}, "limits": {"cpu": "300m"}}
     script = "while [ ! -e /notes/rest ]; do :; done; sleep 9999"
     lab.start_pods(manifest("trainer", script, resources=limited, NVIDIA_VISIBLE_DEVICES="GPU-0"))
@@ -140,3 +146,6 @@ def test_a_node_is_scraped_and_the_starvation_alert_fires_and_clears(
         assert ask("query", query="nodetune_drift_changes")["result"][0]["value"][1] == "0"
         lab.run("touch /run/notes/rest")
         eventually(lambda: not firing(), 240)
+    lab.remove_pods()
+    lab.nodetune("rollback", "--yes")
+    assert "nodetune-metrics" not in lab.run("ls /etc")

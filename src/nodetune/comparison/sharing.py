@@ -80,7 +80,7 @@ def shareable(
 
     `stored` entries come from a capture, whose release may have hidden fewer of them.
     """
-    kept = {}
+    kept: dict[str, str] = {}
     for name, value in entries:
         if _OWN_NAMES.match(name) or _OWN_VALUES.search(name):
             continue

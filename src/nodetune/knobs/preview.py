@@ -8,7 +8,7 @@ from nodetune.model import paths
 from nodetune.model.changes import Write, flatten
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.boot.systemd_boot import KERNEL_CMDLINE
+from nodetune.platforms.boot.loader import KERNEL_CMDLINE
 from nodetune.platforms.kubelet.flavour import KUBELET, Flavour
 from nodetune.platforms.platform import Platform
 
