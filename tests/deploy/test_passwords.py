@@ -12,7 +12,7 @@ from tests.release.chroot_node import HOST
 PASSWORD = "s3cret $x 'y'"
 # As sudo(8) says: -S reads a line of standard input, and nothing is read where no password is due.
 STAND_IN_SUDO = """#!/bin/sh
-printf '%s\\n' "$*" "$(env)" >> "$0.seen"
+printf '%s\\n' "$*" "$(env | grep s3cret)" >> "$0.seen"
 due=$(cat "$0.password")
 while :; do
     case $1 in
