@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from nodetune.rollout.pods import PodInfo
 
 # On a Node from its cordon until it has passed its checks, so that a later run can finish.
 ANNOTATION = "nodetune.io/rollout"
+# On a Node that `verify` has cordoned for its pod probe. A rollout takes that cordon over.
+PROBE_ANNOTATION = "nodetune.io/probe"
 # A drained Node is empty, so Karpenter or the Cluster Autoscaler would delete it.
 _KEEP_NODE = {
     "karpenter.sh/do-not-disrupt": "true",
@@ -96,6 +98,14 @@ class ClusterNode:
         return dict(self.raw.get("status", {}))
 
 
+@dataclass(frozen=True)
+class NodePatch:
+    """A change to a Node, in which None removes a key."""
+
+    annotations: dict[str, str | None]
+    spec: dict[str, Any]
+
+
 def match(cluster_nodes: list[ClusterNode], node: Platform) -> ClusterNode:
     """Return the Node that this host is, by its boot id or else its machine id and name."""
     # An inventory has names and addresses of its own, and clones share a machine id.
@@ -142,15 +152,25 @@ class Cluster:
 
     def cordon(self, name: str) -> None:
         """Close the Node to new pods, and keep autoscalers from deleting it."""
-        with kube.asking(f"cordon {name}"):
+
+        def change(node: ClusterNode) -> NodePatch:
+            annotations = {**_KEEP_NODE, ANNOTATION: _cordon_record(node), PROBE_ANNOTATION: None}
+            return NodePatch(annotations, {"unschedulable": True})
+
+        self.update(name, change, f"cordon {name}")
+
+    def update(self, name: str, change: Callable[[ClusterNode], NodePatch | None], to: str) -> None:
+        """Patch a Node as `change` decides from reading it. A failure is "cannot {to}"."""
+        with kube.asking(to):
             for attempts_left in reversed(range(_CORDON_ATTEMPTS)):
                 node = self.node(name)
-                annotations = {**_KEEP_NODE, ANNOTATION: _cordon_record(node)}
+                if (patch := change(node)) is None:
+                    return
                 # Unless the Node is as we read it, we could take someone's cordon for our own.
                 version = node.raw["metadata"]["resourceVersion"]
-                metadata = {"resourceVersion": version, "annotations": annotations}
+                metadata = {"resourceVersion": version, "annotations": patch.annotations}
                 try:
-                    self._patch(name, metadata, {"unschedulable": True})
+                    self._patch(name, metadata, patch.spec)
                     return
                 except ApiError as error:
                     if error.status.code != kube.CONFLICT or not attempts_left:
@@ -183,7 +203,8 @@ class Cluster:
 
 def _cordon_record(node: ClusterNode) -> str:
     """Return what the Node was like before its cordon, which an earlier run may have made."""
-    record = node.rollout or {"uncordon": not node.unschedulable, "gpus": node.gpus}
+    ours = not node.unschedulable or PROBE_ANNOTATION in node.annotations
+    record = node.rollout or {"uncordon": ours, "gpus": node.gpus}
     before = record.setdefault("annotations_before", {})
     for key, value in _KEEP_NODE.items():
         if node.annotations.get(key) != value:
