@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,14 @@ class ClusterNode:
     def in_rollout(self) -> bool:
         """Whether it has a rollout's annotation, even one that cannot be read."""
         return ANNOTATION in self.annotations
+
+    @property
+    def in_probe(self) -> bool:
+        """Whether a pod probe has cordoned it. An expired cordon may be someone else's by now."""
+        try:
+            return time.time() < float(self.annotations.get(PROBE_ANNOTATION, 0))
+        except ValueError:
+            return False
 
     @property
     def rollout(self) -> dict[str, Any] | None:
@@ -203,7 +212,7 @@ class Cluster:
 
 def _cordon_record(node: ClusterNode) -> str:
     """Return what the Node was like before its cordon, which an earlier run may have made."""
-    ours = not node.unschedulable or PROBE_ANNOTATION in node.annotations
+    ours = not node.unschedulable or node.in_probe
     record = node.rollout or {"uncordon": ours, "gpus": node.gpus}
     before = record.setdefault("annotations_before", {})
     for key, value in _KEEP_NODE.items():
