@@ -7,13 +7,14 @@ from nodetune.rollout.options import Options
 
 
 def surveyed(cluster, profile=None, steps=HostConfig.tuning, **options):
-    def check(remote):
+    def check(remote, **scope):
+        remote.check_scope = scope
         cluster.events.append(f"check {remote.name}")
         status = "fail" if remote.name in cluster.unhealthy else "pass"
         return [{"id": "kubelet_is_healthy", "status": status, "detail": ""}]
 
     cluster.events.clear()
-    allowed = Options(**{"reboot": True, **options})
+    allowed = Options(**{"reboot": True, "drain_timeout": 60, **options})
     merged = None if profile is None else profiles.merge([profiles.check(profile, "test")])
     config = HostConfig(merged, False, False)
     hosts = [Host(r, config, steps, check, allowed, print) for r in cluster.remotes.values()]

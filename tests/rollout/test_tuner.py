@@ -5,19 +5,21 @@ import yaml
 
 from nodetune.cluster import manifests
 from nodetune.errors import InputError, NodetuneError
+from nodetune.model.changes import Disturbs, Reboot, Restart
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT
+from nodetune.platforms.work import POD, SLURM_JOB, Work, Workload
 from nodetune.report.outcome import Outcome
 from nodetune.rollout.cluster import ClusterNode
-from nodetune.rollout.pods import PodInfo
 from nodetune.rollout.tuner import Tuner
 
 
 class StandInCluster:
     def __init__(self, folder):
         self.labels, self.taints = {PROFILE_LABEL: "training"}, [STARTUP_TAINT]
-        self.pods = [PodInfo("kube-system", "cni", 100, owner="DaemonSet")]
+        self.workloads, self.looks = [], 0
         self.attached, self.outcome, self.runs = True, Outcome(), []
-        self.tuner = Tuner(self, "a", folder, self.converge, lambda: self.attached, print)
+        node = (self.converge, self.read_work, lambda: self.attached)
+        self.tuner = Tuner(self, "a", folder, *node, print)
 
     def converge(self, wanted):
         self.runs.append(wanted)
@@ -27,8 +29,9 @@ class StandInCluster:
         taints = [{"key": key} for key in self.taints]
         return ClusterNode({"metadata": {"labels": {**self.labels}}, "spec": {"taints": taints}})
 
-    def list_pods(self, name):
-        return self.pods
+    def read_work(self):
+        self.looks += 1
+        return Work(self.workloads)
 
     def remove_taint(self, name, key):
         self.taints.remove(key)
@@ -54,14 +57,24 @@ def test_the_taint_stays_on_a_node_that_failed(cluster):
     assert cluster.taints == [STARTUP_TAINT]
 
 
-@pytest.mark.parametrize(
-    ("tainted", "owner", "drained"),
-    [(True, "DaemonSet", True), (True, "ReplicaSet", False), (False, "DaemonSet", False)],
-)
-def test_only_a_closed_node_with_no_user_pod_counts_as_drained(cluster, tainted, owner, drained):
-    cluster.taints, cluster.pods = [STARTUP_TAINT] * tainted, [PodInfo("a", "b", 1, owner=owner)]
-    cluster.tuner.reconcile()
-    assert cluster.runs[0].drained == drained
+def runs_after_polls(cluster):
+    for _ in range(3):
+        cluster.tuner.reconcile()
+    return len(cluster.runs)
+
+
+def test_pending_changes_are_tried_again_as_the_work_in_their_way_ends(cluster):
+    web, job = Workload(POD, "u", "web", holds_gpu=False), Workload(SLURM_JOB, "7", "7")
+    restarts = [Restart("containerd", Disturbs.SERVICE), Restart("kubelet", Disturbs.CPUS)]
+    cluster.taints, cluster.outcome = [], Outcome(pending=restarts)
+    for runs, workloads in enumerate(([web, job], [web], []), start=1):
+        cluster.workloads = workloads
+        assert runs_after_polls(cluster) == runs
+
+
+def test_a_node_that_only_awaits_its_reboot_is_not_polled(cluster):
+    cluster.taints, cluster.outcome = [], Outcome(pending=[Reboot("arguments")])
+    assert (runs_after_polls(cluster), cluster.looks) == (1, 0)
 
 
 def test_an_edited_profile_is_applied_and_a_bad_one_changes_nothing(cluster, tmp_path):
@@ -72,7 +85,7 @@ def test_an_edited_profile_is_applied_and_a_bad_one_changes_nothing(cluster, tmp
     (tmp_path / "training.toml").write_text("cpus.houskeeping = 1")
     with pytest.raises(NodetuneError, match="houskeeping"):
         cluster.tuner.reconcile()
-    assert [run.profile.cpus.housekeeping_cores for run in cluster.runs] == [2, 3]
+    assert [run.cpus.housekeeping_cores for run in cluster.runs] == [2, 3]
 
 
 def test_a_mistyped_label_changes_nothing(cluster):
@@ -89,7 +102,7 @@ def test_the_value_none_rolls_a_node_back_unless_a_profile_has_that_name(cluster
         cluster.tuner.reconcile()
     (tmp_path / "none.toml").unlink()
     cluster.tuner.reconcile()
-    assert [run.profile for run in cluster.runs] == [None]
+    assert cluster.runs == [None]
 
 
 def test_the_pod_runs_on_the_nodes_that_have_the_label():

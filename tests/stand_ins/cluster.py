@@ -38,9 +38,11 @@ class StandInCluster:
     def evict(self, pod):
         self.events.append(f"evict {pod.name}")
         for name, pods in self.pods.items():
-            if pod in pods:
-                pods.remove(pod)
-                shutil.rmtree(self.remotes[name].node.path("/sys/fs/cgroup/kubepods.slice"), True)
+            if str(pod) in map(str, pods):
+                pods[:] = [other for other in pods if str(other) != str(pod)]
+                node = self.remotes[name].node
+                cgroup = node.pod_cgroup(pod.uid) if pod.uid else "/sys/fs/cgroup/kubepods.slice"
+                shutil.rmtree(node.path(cgroup), ignore_errors=True)
 
 
 class StandInRemote:
@@ -63,8 +65,8 @@ class StandInRemote:
     def execute(self, changes):
         return self.node.execute(changes)
 
-    def reboot(self, *, evict_gpu_pods):
-        return evict_gpu_pods or not self.node.platform().pods.with_gpu
+    def reboot(self, *, consent):
+        return consent or not self.node.platform().work.workloads
 
     def await_boot(self, old_boot_id, limit_s, say):
         self._events.append(f"reboot {self.name}")

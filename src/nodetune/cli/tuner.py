@@ -8,7 +8,9 @@ from nodetune.cli import change, shared
 from nodetune.connectors import PREFIX
 from nodetune.deploy.host_config import HostConfig
 from nodetune.model import paths
+from nodetune.model.profile import Profile
 from nodetune.node.agent.status_file import AgentStatus
+from nodetune.platforms.platform import Platform
 from nodetune.report.outcome import Outcome
 
 
@@ -24,22 +26,20 @@ def tuner(name: str, folder: Path) -> None:
     from nodetune.rollout.cluster import Cluster
     from nodetune.rollout.host import Host
     from nodetune.rollout.options import Options
-    from nodetune.rollout.tuner import Tuner, Wanted
+    from nodetune.rollout.tuner import Tuner
 
     remote.host.connector.route = OwnNode()  # type: ignore[attr-defined]
     options = Options(drain=False)
 
-    def converge(wanted: Wanted) -> Outcome:
-        config = HostConfig(
-            wanted.profile, allow_restarts=False, allow_local=True, drained=wanted.drained
-        )
-        steps = HostConfig.tuning if wanted.profile else HostConfig.rollback
-        gate = change.QUICK_CHECKS if wanted.profile else change.KUBELET_CHECK
+    def converge(profile: Profile | None) -> Outcome:
+        config = HostConfig(profile, allow_restarts=False, allow_local=True)
+        steps = HostConfig.tuning if profile else HostConfig.rollback
+        gate = change.QUICK_CHECKS if profile else change.KUBELET_CHECK
         host = Host(
             remote,
             config,
             steps,
-            lambda remote: list(runner.verify(remote, None, gate)["checks"]),
+            lambda remote, **scope: list(runner.verify(remote, None, gate, **scope)["checks"]),
             options,
             shared.progress,
         )
@@ -48,12 +48,23 @@ def tuner(name: str, folder: Path) -> None:
         rollout.run()
         return host.outcome
 
-    def agent_is_attached() -> bool:
+    def read_node() -> Platform:
         try:
-            node = remote.snapshot()
+            return remote.snapshot()
         finally:
             remote.close()
+
+    def agent_is_attached() -> bool:
+        node = read_node()
         status = AgentStatus.load(node.snapshot.files.get(paths.AGENT_STATUS, ""))
         return bool(node.is_running(paths.AGENT_UNIT) and status and status.attached)
 
-    Tuner(Cluster(None, None), name, folder, converge, agent_is_attached, shared.progress).run()
+    Tuner(
+        Cluster(None, None),
+        name,
+        folder,
+        converge,
+        lambda: read_node().work,
+        agent_is_attached,
+        shared.progress,
+    ).run()

@@ -2,26 +2,22 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodetune import profiles
 from nodetune.deploy import interrupt
 from nodetune.errors import NodetuneError
+from nodetune.model.changes import Disturbs, disturbance
 from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL, STARTUP_TAINT
 from nodetune.model.profile import Profile
+from nodetune.platforms.work import Work
 from nodetune.report.outcome import Outcome
-from nodetune.rollout.cluster import Cluster, ClusterNode
+from nodetune.rollout.cluster import Cluster
 
 POLL_S = 15
 _AGAIN_S = 300
 _AGAIN_WHILE_TAINTED_S = 30
-
-
-@dataclass(frozen=True)
-class Wanted:
-    profile: Profile | None  # None: roll back
-    drained: bool  # it is closed to new pods, and has only those that a drain would leave
 
 
 @dataclass
@@ -29,12 +25,14 @@ class Tuner:
     cluster: Cluster
     name: str  # the Node's
     folder: Path  # of profiles
-    converge: Callable[[Wanted], Outcome]
+    converge: Callable[[Profile | None], Outcome]  # None: roll back
+    read_work: Callable[[], Work]
     agent_is_attached: Callable[[], bool]
     say: Callable[[str], None]
-    _done: Wanted | None = None
+    _done: Profile | None = None
     _outcome: Outcome | None = None
     _done_at: float = 0
+    _free_for: set[Disturbs] = field(default_factory=set)  # as the node was when last asked
 
     def run(self) -> None:
         while not interrupt.requested.is_set():
@@ -50,7 +48,7 @@ class Tuner:
         # A label goes missing by a slip of the hand, so that is no order to roll back.
         if chosen is None:
             return
-        wanted = Wanted(self._profile(chosen), self._is_drained(node))
+        wanted = self._profile(chosen)
         outcome = self._outcome_of(wanted, tainted=node.has_taint(STARTUP_TAINT))
         if outcome.failure:
             return
@@ -72,17 +70,16 @@ class Tuner:
         except NodetuneError as error:
             raise NodetuneError(f"the label {PROFILE_LABEL}={name}: {error}") from None
 
-    def _is_drained(self, node: ClusterNode) -> bool:
-        closed = node.has_taint(STARTUP_TAINT) or node.unschedulable
-        return closed and all(pod.stays for pod in self.cluster.list_pods(self.name))
-
-    def _outcome_of(self, wanted: Wanted, *, tainted: bool) -> Outcome:
-        """Converge if what is wanted has changed, or work was left some time ago."""
+    def _outcome_of(self, wanted: Profile | None, *, tainted: bool) -> Outcome:
+        """Converge if what is wanted has changed, or if what was left may succeed now."""
         last, pause_s = self._outcome, _AGAIN_WHILE_TAINTED_S if tainted else _AGAIN_S
         if last and wanted == self._done:
-            finished = not (last.failure or last.pending)
-            if finished or time.monotonic() - self._done_at < pause_s:
+            if not (last.failure or last.pending):
                 return last
+            if time.monotonic() - self._done_at < pause_s and not self._became_free(last):
+                return last
+        else:
+            self._free_for = set()
         self._outcome = outcome = self.converge(wanted)
         self._done, self._done_at = wanted, time.monotonic()
         for change in outcome.pending:
@@ -90,8 +87,17 @@ class Tuner:
         self.say(f"Error: {outcome.failure}" if outcome.failure else outcome.state(dry=False))
         return outcome
 
-    def _lift_taint(self, wanted: Wanted) -> None:
-        if wanted.profile and wanted.profile.tiers.enabled and not self.agent_is_attached():
+    def _became_free(self, last: Outcome) -> bool:
+        """Return whether the work that held back a pending change has ended since the last look."""
+        held_back = set(map(disturbance, last.pending)) & {Disturbs.SERVICE, Disturbs.CPUS}
+        if not held_back:
+            return False
+        work, before = self.read_work(), self._free_for
+        self._free_for = {disturbs for disturbs in held_back if not work.disturbed_by(disturbs)}
+        return bool(self._free_for - before)
+
+    def _lift_taint(self, wanted: Profile | None) -> None:
+        if wanted and wanted.tiers.enabled and not self.agent_is_attached():
             self.say(f"the taint {STARTUP_TAINT} stays until the agent has attached")
             return
         self.cluster.remove_taint(self.name, STARTUP_TAINT)
