@@ -1,19 +1,25 @@
 """pyinfra INVENTORY deploys/provision.py: makes a bare Debian 12 or 13 host a tuned node.
 
 It installs containerd and the kubelet, and NVIDIA's driver and container toolkit where there is a
-GPU. It then tunes the host, and reboots it if no pod is running. `kubeadm join` is left to you.
+GPU. It then tunes the host and reboots it. `kubeadm join` is left to you. A host that runs work is
+refused.
 
 Optional inventory data: `kubernetes_version`, `kubernetes_apt_source` for a mirror, and
 `sandbox_image`.
 """
 
-from pathlib import Path
+from collections.abc import Iterator
 
-from pyinfra import host
+from pyinfra import host, logger
+from pyinfra.api import FunctionCommand, StringCommand, operation
+from pyinfra.api.command import PyinfraCommand
+from pyinfra.context import state
 from pyinfra.facts.server import Arch, Command, KernelVersion, OsRelease
 from pyinfra.operations import apt, files, server, systemd
 
 from nodetune import facts, operations
+from nodetune.deploy import containerd_settings
+from nodetune.errors import NodetuneError
 
 KUBERNETES = f"https://pkgs.k8s.io/core:/stable:/v{host.data.get('kubernetes_version', '1.34')}/deb"
 KEYRING = "/usr/share/keyrings/kubernetes.asc"
@@ -23,19 +29,78 @@ COUNT_GPUS = (
     "for device in /sys/bus/pci/devices/*; do echo $(cat $device/vendor $device/class); done "
     "| grep -c '^0x10de 0x03' || true"
 )
+CONFIG = "/etc/containerd/config.toml"
+# The file as Debian ships it is not the site's, and looks for CNI plugins where none installs them.
+READ_SITE_CONFIG = (
+    f"if [ -e {CONFIG} ] && ! dpkg-query -W -f '${{Conffiles}}' containerd "
+    f'| grep -qF "{CONFIG} $(md5sum < {CONFIG} | cut -c -32)"; then cat {CONFIG}; fi'
+)
+# The text can hold registries' passwords, so it comes on standard input, into a private file.
+WRITE_CONFIG = (
+    f"mkdir -p /etc/containerd && trap 'rm -f {CONFIG}.new' EXIT "
+    f"&& (umask 077 && cat > {CONFIG}.new) "
+    f"&& containerd --config {CONFIG}.new config dump > /dev/null && cat {CONFIG}.new > {CONFIG}"
+)
+
+
+def refusal(reason: str) -> FunctionCommand:
+    """Return a command that fails this host. An exception would end the deploy on every host."""
+    if state.is_executing:
+        logger.error(f"{host.print_prefix}{reason}")
+    else:
+        logger.warning(f"{host.print_prefix}unless that changes, it will be refused: {reason}")
+    return FunctionCommand(lambda: False, [], {})
+
+
+@operation()
+def no_work() -> Iterator[PyinfraCommand]:
+    """Fail a host that runs work, or that cannot tell."""
+    status = host.get_fact(facts.Status)
+    if status is None:
+        yield refusal("its work cannot be read")
+    elif status["work"]:
+        yield refusal(f"it runs {', '.join(status['work'])}; drain it first")
+
+
+@operation()
+def containerd_config(has_gpu: bool, sandbox_image: str | None) -> Iterator[PyinfraCommand]:
+    """Add Kubernetes' settings to the site's own."""
+    # The last line tells an empty file from a command that failed.
+    found = host.get_fact(Command, f"{READ_SITE_CONFIG} && echo && echo end", _ignore_errors=True)
+    if not (found or "").endswith("\nend"):
+        yield refusal(f"{CONFIG} cannot be read")
+        return
+    text = found.removesuffix("\nend")
+    try:
+        wanted = containerd_settings.for_kubernetes(
+            text, has_gpu=has_gpu, sandbox_image=sandbox_image
+        )
+    except NodetuneError as error:
+        yield refusal(str(error))
+        return
+    if wanted != text:
+        yield StringCommand(WRITE_CONFIG, _stdin=wanted, _get_pty=False)
+
+
+def lacks_python() -> bool:
+    return not host.get_fact(Command, "ls /usr/bin/python3 2> /dev/null || true")
 
 
 def can_reboot() -> bool:
     status = host.get_fact(facts.Status)
-    return status["reboot_required"] and not status["running_pods"]
+    return status["reboot_required"] and not status["work"]
 
 
 has_gpu = int(host.get_fact(Command, COUNT_GPUS)) > 0
 mirror = host.data.get("kubernetes_apt_source")
 
+# A host can list its work only with Python, whose installation disturbs none.
+apt.packages(name="Python", packages=["python3"], update=True, _if=lacks_python)
+no_work(name="The host is free")
+
 apt.packages(
-    name="containerd and Python",
-    packages=["containerd", "python3", *([] if mirror else ["ca-certificates", "curl"])],
+    name="containerd",
+    packages=["containerd", *([] if mirror else ["ca-certificates", "curl"])],
     update=True,
     cache_time=24 * 3600,
 )
@@ -63,10 +128,9 @@ if has_gpu:
         packages=[headers, "nvidia-open", "nvidia-container-toolkit"],
     )
 
-runtime = files.template(
+no_work(name="The host is still free")
+runtime = containerd_config(
     name="containerd's configuration",
-    src=str(Path(__file__).with_name("containerd.toml.j2")),
-    dest="/etc/containerd/config.toml",
     has_gpu=has_gpu,
     sandbox_image=host.data.get("sandbox_image"),
 )

@@ -22,6 +22,7 @@ for name in kubelet kubeadm; do
     printf 'Filename: ./%s\nSize: %s\nSHA256: %s\n\n' \
         $name.deb $(stat -c %s $name.deb) $(sha256sum $name.deb | cut -c -64)
 done | grep -v ^dpkg-deb > Packages
+sed -i '1a oom_score = -500  # the site chose this' /etc/containerd/config.toml
 rm -f /etc/apt/sources.list /etc/apt/sources.list.d/*
 """
 DATA = (
@@ -29,6 +30,7 @@ DATA = (
     "--data=sandbox_image=localhost/busybox:lab",
 )
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+FILES = "find /etc/apt /etc/containerd /var/lib/dpkg/status -type f | sort | xargs md5sum"
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +40,19 @@ def lab(boot):
     return node
 
 
-def provision(lab):
+def provision(lab, expect=0):
     done = lab.tool("pyinfra", "-y", *DATA, lab.inventory, "deploys/provision.py")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == expect, done.stderr
     return done.stderr
+
+
+def test_a_host_that_runs_a_container_is_refused_untouched(lab):
+    before = lab.run(FILES)
+    lab.run("ctr -n k8s.io images export - localhost/busybox:lab | ctr images import -")
+    lab.run("ctr run --detach --null-io localhost/busybox:lab job sleep 3600")
+    assert "it runs the container job" in provision(lab, expect=1)
+    assert lab.run(FILES) == before
+    lab.run("ctr tasks delete --force job && ctr containers delete job")
 
 
 def test_one_run_installs_the_kubelet_tunes_and_reboots(lab):
@@ -51,6 +62,7 @@ def test_one_run_installs_the_kubelet_tunes_and_reboots(lab):
     lab.wait_for("systemctl is-system-running | grep -E 'running|degraded'")
     lab.wait_for_kubelet()
     assert lab.nodetune("status")["state"] == "tuned"
+    assert "oom_score = -500  # the site" in lab.run("cat /etc/containerd/config.toml")
     lab.nodetune("verify", "--quick")
 
 
