@@ -62,6 +62,10 @@ class StandInRemote:
     def close(self):
         """A stand-in has no connection."""
 
+    def call(self, target):
+        assert target.endswith(":least_requests")
+        return []  # a stand-in node's pods request nothing
+
     def execute(self, changes):
         return self.node.execute(changes)
 
