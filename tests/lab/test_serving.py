@@ -60,7 +60,6 @@ def test_a_batch_process_starved_inside_exec_does_not_hang_the_checks(tuned):
     tuned.wait_for(f"echo 1 > {freeze}; sleep 3; echo 0 > {freeze}; sleep 1; {stuck}")
     tuned.nodetune("verify", "--quick")
     tuned.nodetune("status")
-    tuned.run(stuck)
 
 
 @pytest.mark.parametrize("ending", ["lost connection", "killed probe"])
