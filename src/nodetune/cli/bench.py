@@ -85,9 +85,9 @@ def _checked_pattern(context: object, option: object, pattern: str | None) -> st
     metavar="CPUS",
     help="Its pod's CPU request. Default: a quarter of the CPUs.",
 )
-@shared.file_option("--html", help="Write a one-page report of --command.")
+@shared.output_option("--html", help="Write a one-page report of --command.")
 @shared.file_option("--baseline", help="Compare with a --json saved before apply.")
-@shared.file_option("--chart", help="Write a chart as SVG.")
+@shared.output_option("--chart", help="Write a chart as SVG.")
 @shared.json_option
 def bench(
     inventory: str | None,
