@@ -10,7 +10,7 @@ from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
 
 # systemd's search path. The first folder that has a name wins.
-_FOLDERS = (
+FOLDERS = (
     "/etc/systemd/system.control",
     "/run/systemd/system.control",
     "/run/systemd/transient",
@@ -35,7 +35,7 @@ _MANAGER_FOLDERS = [
 def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
     """Add the files and links that make up a unit, if it exists."""
     # Most of the folders do not exist, and one listing of each saves many failed reads.
-    listed = {folder: set(names) for folder in _FOLDERS if (names := tree.names(folder))}
+    listed = {folder: set(names) for folder in FOLDERS if (names := tree.names(folder))}
 
     def add(*patterns: str) -> None:
         snapshot.add(tree, *patterns)
@@ -66,13 +66,19 @@ def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
 
 def names(tree: Tree) -> list[str]:
     """Return every name that has a file or a folder of drop-ins in the search path."""
-    return sorted({name.removesuffix(".d") for folder in _FOLDERS for name in tree.names(folder)})
+    return sorted({name.removesuffix(".d") for folder in FOLDERS for name in tree.names(folder)})
 
 
 def own_paths(tree: Tree, unit: str) -> list[str]:
     """Return the paths at which the unit can have a file or a drop-in under its own name."""
-    patterns = (f"{folder}/{unit}{ending}" for folder in _FOLDERS for ending in ("", ".d/*.conf"))
+    patterns = (f"{folder}/{unit}{ending}" for folder in FOLDERS for ending in ("", ".d/*.conf"))
     return [path for pattern in patterns for path in tree.glob(pattern)]
+
+
+def drop_in_names(unit: str) -> list[str]:
+    """Return the names whose drop-ins reach a unit, apart from its type's and its aliases'."""
+    template = re.sub(r"@.+(\.\w+)$", r"@\1", unit)
+    return list(dict.fromkeys([unit, *_with_prefixes(template)]))
 
 
 def real_name(snapshot: Snapshot, unit: str) -> str:
@@ -136,7 +142,7 @@ def _lines(text: str) -> Iterator[str]:
 
 def _entry(snapshot: Snapshot, name: str) -> str:
     """Return the file or link that decides what a unit's name means."""
-    for path in (f"{folder}/{name}" for folder in _FOLDERS):
+    for path in (f"{folder}/{name}" for folder in FOLDERS):
         # systemd ignores a link to the same name in another of its folders.
         if _linked_unit(snapshot, path) != name and (
             path in snapshot.files or path in snapshot.links
@@ -155,17 +161,17 @@ def _linked_unit(snapshot: Snapshot, path: str) -> str | None:
         return None
     target = posixpath.normpath(posixpath.join(posixpath.dirname(path), snapshot.links[path]))
     folder, name = posixpath.split(target)
-    return name if folder in _FOLDERS else None
+    return name if folder in FOLDERS else None
 
 
 def _drop_in_folders(snapshot: Snapshot, unit: str) -> list[str]:
     split = (path.rpartition("/") for path in snapshot.links)
-    linked = {name for folder, _, name in split if folder in _FOLDERS}
+    linked = {name for folder, _, name in split if folder in FOLDERS}
     aliases = sorted(name for name in linked - {unit} if real_name(snapshot, name) == unit)
     kind = unit.rpartition(".")[2]
     groups = [_with_prefixes(name) for name in (unit, *aliases)]
     return [
-        f"{folder}/{name}.d" for names in (*groups, [kind]) for folder in _FOLDERS for name in names
+        f"{folder}/{name}.d" for names in (*groups, [kind]) for folder in FOLDERS for name in names
     ]
 
 

@@ -1,0 +1,19 @@
+"""Keeps the names of the units in which a container was seen, for the knob of host services.
+
+That knob waits for the container to end, and would then no longer see where it ran.
+"""
+
+from __future__ import annotations
+
+from nodetune.claims import Claims
+from nodetune.knobs.knob import DesiredState
+from nodetune.model.changes import Change
+from nodetune.platforms import container_units
+from nodetune.platforms.platform import Platform
+
+
+def changes(node: Platform, desired: DesiredState) -> list[Change]:
+    claims = Claims(node, "container_units")
+    if desired.partition and (seen := container_units.seen(node.snapshot)):
+        claims.file(container_units.SEEN, "".join(f"{unit}\n" for unit in sorted(seen)))
+    return claims.changes()
