@@ -59,6 +59,7 @@ def test_a_module_is_loaded_before_its_sysctl_is_set(tuned):
             tuned.write(BRIDGE, "0\n")
 
     tuned.on_command = modprobe
+    tuned.write("/lib/modules/6.12.0/modules.dep", "kernel/net/bridge/br_netfilter.ko.xz:\n")
     tuned.write("/lib/modules/6.12.0/modules.builtin", "kernel/fs/overlayfs/overlay.ko\n")
     kernel = {
         "modules": ["br-netfilter", "overlay"],

@@ -7,6 +7,7 @@ from typing import Any
 
 from nodetune.claims import Claims
 from nodetune.claims.syntax import FlagsInVariable
+from nodetune.diagnosis.health import KEEP_ACCESS
 from nodetune.knobs import kubelet_backup, kubelet_validation, units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
@@ -74,6 +75,7 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         *_overruled(after, _wanted(node, plan)),
         *kubelet_validation.failures(before, after, None if node.is_image else node.machine),
         *_unsupported(after),
+        *_gpus_at_risk(node, kubelet),
     ]
 
 
@@ -163,6 +165,17 @@ def _unsupported(kubelet: Kubelet) -> list[str]:
         f"remove it from {kubelet.source(key)}"
         for key, values in usual.items()
         if key in settings and settings[key] not in values
+    ]
+
+
+def _gpus_at_risk(node: Platform, kubelet: Kubelet) -> list[str]:
+    """Refuse to turn on the static policy, whose updates of cpusets undo the legacy hook's work."""
+    containers = node.snapshot.facts.get("legacy_gpu_hook")
+    if not containers or kubelet.settings().get("cpuManagerPolicy") == "static":
+        return []
+    return [
+        f"{', '.join(containers)} got GPUs from NVIDIA's legacy hook, and the static CPU manager "
+        f"would take those away; {KEEP_ACCESS}, and recreate the pods"
     ]
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import TUNING_ORDER, provisioning, sysctls
+from nodetune.knobs import TUNING_ORDER, capacity, provisioning, sysctls
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import cmdline, paths
+from nodetune.model.changes import Change
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
@@ -23,7 +24,12 @@ READS = Reads(
             for folder in ("", "/profiles")
         ),
     ],
-    links=[paths.enabling_link(TUNED)],
+    links=[
+        paths.enabling_link(TUNED),
+        f"{paths.UNIT_FOLDER}/nodetune-*",
+        f"{paths.UNIT_FOLDER}/*.d/*nodetune*",
+        "/etc/*.d/*nodetune*",
+    ],
 )
 _OLDEST_KERNEL = (5, 15)
 # TuneD's spellings of what our knobs set, besides the kernel arguments and sysctls themselves.
@@ -34,10 +40,11 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     if node.flavour.refusal:
         return [node.flavour.refusal]
     found = _system_problems(node)
+    changes: list[Change] = []
     for knob in TUNING_ORDER:
         try:
             found += knob.problems(node, desired)
-            knob.changes(node, desired)
+            changes += knob.changes(node, desired)
         except NodetuneError as error:
             found.append(f"{knob.title}: {error}")
     try:
@@ -45,6 +52,10 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
     except NodetuneError as error:
         if not any(str(error) in problem for problem in found):
             found.append(str(error))
+    found += capacity.file_problems(node, changes)
+    if desired.live_partition and not node.is_image:
+        found += capacity.load_problems(node, desired.live_partition)
+        found += capacity.irq_problems(node, desired.live_partition, changes)
     if desired.partition:
         found += _tuned_conflicts(node, desired.partition)
     return list(dict.fromkeys(found))

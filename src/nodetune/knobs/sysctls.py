@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from nodetune.claims import Claims
 from nodetune.knobs import modules
 from nodetune.knobs.knob import DesiredState, Knob
@@ -13,6 +15,7 @@ from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
 _DROP_IN = "/etc/sysctl.d/zz-nodetune.conf"
+_NUMBERS = re.compile(r"(0[xX][0-9a-fA-F]+\b|[-,\d\s])+")
 _ISOLATION_SYSCTLS = (
     "kernel.numa_balancing",
     "kernel.timer_migration",
@@ -57,17 +60,42 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     if desired.plan is None or node.is_image:
         return []
-    expected = _expected_from_modules(node, desired.plan)
-    return [
-        f"this kernel has no sysctl {name} that can be read; check its name, or load its module"
-        for name in desired.plan.profile.kernel.sysctls
-        if sysctl_path(name) not in node.snapshot.files and name not in expected
-    ]
+    expected = set(map(sysctl_path, _expected_from_modules(node, desired.plan)))
+    found = [text for path, text in absent(node, desired.plan).items() if path not in expected]
+    for name, value in desired.plan.profile.kernel.sysctls.items():
+        present = node.snapshot.value(sysctl_path(name))
+        if present.split() == value.split():
+            continue
+        if sysctl_path(name) in node.snapshot.facts.get("read_only_settings", []):
+            found.append(f"the sysctl {name} is read-only; remove it from kernel.sysctls")
+        elif _takes_numbers(name, present) and not _NUMBERS.fullmatch(value):
+            found.append(f"the sysctl {name} takes numbers, such as {present}, and not {value}")
+    return found
+
+
+def absent(node: Platform, plan: Plan) -> dict[str, str]:
+    """Return the path of each of the profile's sysctls that the kernel lacks, and what to say."""
+    return {
+        sysctl_path(name): (
+            f"this kernel has no sysctl {name} that can be read; check its name, or load its module"
+        )
+        for name in plan.profile.kernel.sysctls
+        if sysctl_path(name) not in node.snapshot.files
+    }
+
+
+def _takes_numbers(name: str, present: str) -> bool:
+    # A mask, a name or a pattern can happen to hold only digits.
+    is_text = re.search(r"(mask|bitmap|name|pattern|key)$", name)
+    return bool(re.fullmatch(r"[-\d\s]+", present)) and not is_text
 
 
 def _expected_from_modules(node: Platform, plan: Plan) -> list[str]:
     """Return the sysctls that may appear once the profile's modules are loaded."""
-    return list(plan.profile.kernel.sysctls) if modules.not_loaded(node, plan) else []
+    if not modules.not_loaded(node, plan):
+        return []
+    ruled_out = node.snapshot.facts.get("sysctls_in_no_module", [])
+    return [name for name in plan.profile.kernel.sysctls if sysctl_path(name) not in ruled_out]
 
 
 _READS = Reads(files=[_DROP_IN, *map(sysctl_path, _ISOLATION_SYSCTLS)])

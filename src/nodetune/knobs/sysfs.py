@@ -25,15 +25,27 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         return []
     wanted, files = _wanted(node, desired.plan), node.snapshot.files
     found = [
-        f"this kernel has no {pattern} that can be read; check kernel.sysfs, or load its module"
+        _lacks(pattern)
         for pattern in desired.plan.profile.kernel.sysfs
         if pattern not in wanted and not node.snapshot.matching(pattern)
     ]
+    read_only = node.snapshot.facts.get("read_only_settings", [])
     for path, value in wanted.items():
         choices = [word.strip("[]") for word in files.get(path, "").split()]
         if "[" in files.get(path, "") and value not in choices:
             found.append(f"{path} does not take {value}; choose from {', '.join(choices)}")
+        elif path in read_only and setting_in(files.get(path, "")).split() != value.split():
+            found.append(f"{path} is read-only; remove it from kernel.sysfs")
     return found
+
+
+def absent(node: Platform, plan: Plan) -> dict[str, str]:
+    """Return each file that only a module can bring, and what to say if it does not."""
+    return {path: _lacks(path) for path in _wanted(node, plan) if path not in node.snapshot.files}
+
+
+def _lacks(pattern: str) -> str:
+    return f"this kernel has no {pattern} that can be read; check kernel.sysfs, or load its module"
 
 
 def _wanted(node: Platform, plan: Plan) -> dict[str, str]:

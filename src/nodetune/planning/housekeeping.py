@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from nodetune.errors import InputError
@@ -53,6 +54,15 @@ def choose(
     if len({gpu.numa_node for gpu in machine.gpus}) > 1:
         reasons.append("cores come from where each GPU has the most local CPUs left")
     return picker.cpus, reasons
+
+
+def cores_for(machine: Machine, cpus: float, *, places_pods: bool = False) -> int | None:
+    """Return the fewest cores that give that many CPUs. None where they would leave pods none."""
+    widest = max(len(core.cpus) for core in machine.cores)
+    for cores in range(math.ceil(cpus / widest), len(machine.cores)):
+        if len(choose(machine, cores, places_pods=places_pods)[0]) >= cpus:
+            return cores
+    return None
 
 
 def _nodes_with_fast_io(machine: Machine) -> list[int]:
