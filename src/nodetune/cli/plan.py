@@ -9,6 +9,7 @@ import click
 from nodetune import profiles
 from nodetune.cli import shared
 from nodetune.comparison import sources
+from nodetune.comparison.traits import UNREAD
 from nodetune.deploy.host_config import HostConfig
 from nodetune.diagnosis import health
 from nodetune.errors import InputError, NodetuneError
@@ -95,10 +96,14 @@ def capture(inventory: str, limit: Sequence[str], out: Path, timeout_s: int) -> 
         try:
             traits = sources.read_host(remote.call, remote.snapshot())
         except NodetuneError as error:
-            shared.progress(f"Warning: {remote.name}: only its layout is saved: {error}")
-            traits = None
+            traits = {}
+            lacks = f"only its layout is saved: {error}"
+        else:
+            lacks = traits.get(UNREAD, "")
         shared.save(path, archive.pack(hardware, traits))
         console().print(plain(path))
+        if lacks:
+            raise NodetuneError(lacks)
 
     return _report({name: error for name, error in each(remotes, save).items() if error})
 
@@ -129,23 +134,15 @@ def _plan_hosts(remotes: "list[Remote]", profile: Path | None, out: Path | None)
             return PlanReport.of(node, planned, ["preflight was not run, since it needs root"])
         problems = preflight.problems(node, DesiredState(planned))
         refusals = [f"apply would refuse: {problem}" for problem in problems]
-        return PlanReport.of(node, planned, refusals + _gpu_warnings(remote, node, planned))
+        return PlanReport.of(node, planned, refusals + _gpu_warnings(remote, node))
 
     return each(remotes, plan_host, progress=shared.progress)
 
 
-def _gpu_warnings(remote: "Remote", node: Platform, planned: Plan) -> list[str]:
+def _gpu_warnings(remote: "Remote", node: Platform) -> list[str]:
     if not (addresses := health.nvidia_addresses(node.machine, node.snapshot)):
         return []
-    found = health.faults(addresses, HealthReport.read(remote.call(EXAMINE)))
-    if planned.partitions and (
-        at_risk := remote.call("nodetune.node.probes.gpu_access:hook_injected")
-    ):
-        found.append(
-            f"{', '.join(at_risk)} got GPUs from the legacy hook, and the static CPU manager's "
-            f"updates can take those away; {health.KEEP_ACCESS}"
-        )
-    return found
+    return health.faults(addresses, HealthReport.read(remote.call(EXAMINE)))
 
 
 def _write_files(out: Path | None, name: str, node: Platform, planned: Plan) -> None:
