@@ -1,14 +1,20 @@
-"""Cordons against a real API server, with Nodes that no kubelet stands behind."""
+"""Cordons and drains against a real API server, with Nodes that no kubelet stands behind."""
+
+from dataclasses import replace
 
 import pytest
 
 from nodetune.errors import NodetuneError
+from nodetune.platforms.work import POD, Work, Workload
 from nodetune.rollout.cluster import Cluster
-from nodetune.rollout.drain import Drain
+from nodetune.rollout.drain import Deferred, Drain
 from nodetune.rollout.options import Options
 from tests.lab.control_plane import ControlPlane
 
 NODES = "/api/v1/nodes"
+PODS = "/api/v1/namespaces/default/pods"
+KARPENTER = "karpenter.sh/do-not-disrupt"
+AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +36,23 @@ def report(plane, name, boot_id, ready="True", gpus=8):
 def drain_of_new_node(plane, name, **spec):
     plane.call("POST", NODES, {"metadata": {"name": name}, "spec": spec})
     report(plane, name, "old")
-    return Drain(Cluster(plane.kubeconfig, None), name, Options(reboot_timeout=1), print)
+    return Drain(Cluster(plane.kubeconfig, None), name, Options(reboot_timeout=1), print, Work)
+
+
+def bind_pod(plane, node, name, owner=None, volumes=(), **metadata):
+    """With no grace period, so that an eviction needs no kubelet. Returns its UID."""
+    if owner:
+        reference = {"apiVersion": "v1", "kind": owner, "name": "o", "uid": "o", "controller": True}
+        metadata["ownerReferences"] = [reference]
+    spec = {"nodeName": node, "terminationGracePeriodSeconds": 0, "volumes": list(volumes)}
+    spec["containers"] = [{"name": "main", "image": "none"}]
+    pod = plane.call("POST", PODS, {"metadata": {"name": name, **metadata}, "spec": spec})
+    return pod["metadata"]["uid"]
+
+
+def pods_of(plane, node):
+    listed = plane.call("GET", f"{PODS}?fieldSelector=spec.nodeName={node}")["items"]
+    return [pod["metadata"]["name"] for pod in listed]
 
 
 @pytest.mark.parametrize("was_cordoned", [False, True], ids=["our cordon", "their cordon"])
@@ -59,3 +81,51 @@ def test_a_node_is_back_once_it_is_ready_in_this_boot_with_all_its_gpus(plane):
             drain.await_ready("new")
     report(plane, "gpus", "new")
     drain.await_ready("new")
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"), [("bare", {}), ("annotated", {KARPENTER: "true", AUTOSCALER: "false"})]
+)
+def test_autoscalers_are_held_off_from_the_cordon_to_the_uncordon(plane, name, theirs):
+    def annotations():
+        return plane.call("GET", f"{NODES}/{name}")["metadata"].get("annotations", {})
+
+    drain = drain_of_new_node(plane, name)
+    plane.call("PATCH", f"{NODES}/{name}", {"metadata": {"annotations": theirs}})
+    drain.run()
+    drain.run()
+    assert (annotations()[KARPENTER], annotations()[AUTOSCALER]) == ("true", "true")
+    drain.uncordon()
+    assert annotations() == theirs
+
+
+def test_only_data_on_disk_that_nobody_gave_up_stops_a_drain(plane):
+    drain, scratch = drain_of_new_node(plane, "data"), [{"name": "scratch", "emptyDir": {}}]
+    safe = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+    bind_pod(plane, "data", "job", "Job", scratch)
+    bind_pod(plane, "data", "marked", "Job", scratch, annotations=safe)
+    bind_pod(plane, "data", "shm", "Job", [{"name": "shm", "emptyDir": {"medium": "Memory"}}])
+    bind_pod(plane, "data", "web", "ReplicaSet", scratch)
+    with pytest.raises(Deferred, match=r"data of default/job \(scratch\); see"):
+        drain.run()
+    assert pods_of(plane, "data") == ["job", "marked", "shm", "web"]
+    replace(drain, options=Options(delete_emptydir_data=True)).run()
+    assert pods_of(plane, "data") == []
+
+
+def test_a_pod_that_holds_a_gpu_without_a_limit_is_not_evicted(plane):
+    drain = drain_of_new_node(plane, "shared")
+    work = Work([Workload(POD, bind_pod(plane, "shared", "trainer", "Job"), "trainer")])
+    with pytest.raises(Deferred, match="the GPU pods default/trainer"):
+        replace(drain, read_work=lambda: work).run()
+    assert pods_of(plane, "shared") == ["trainer"]
+
+
+def test_a_tenant_that_is_named_like_our_pods_is_drained_like_any_other(plane):
+    work = Work(own=[bind_pod(plane, "names", "nodetune-connector-ours")])
+    bind_pod(plane, "names", "nodetune-connector-x")
+    drain = replace(drain_of_new_node(plane, "names"), read_work=lambda: work)
+    with pytest.raises(Deferred, match="recreate default/nodetune-connector-x; see"):
+        drain.require_evictable()
+    replace(drain, options=Options(evict_unmanaged=True)).run()
+    assert pods_of(plane, "names") == ["nodetune-connector-ours"]

@@ -1,9 +1,9 @@
-"""What a cordon writes on a Node. tests/lab has it against a real API server."""
+"""What `Cluster` reads and writes. tests/lab has it against a real API server."""
 
 import json
 
 import pytest
-from lightkube.resources.core_v1 import Node
+from lightkube.resources.core_v1 import Node, Pod
 
 from nodetune import kube
 from nodetune.rollout.cluster import ANNOTATION, Cluster
@@ -66,3 +66,10 @@ def test_a_cordon_whose_record_names_no_annotations_is_lifted(client, resumed):
         assert client.annotations[AUTOSCALER] == "true"
     Cluster(None, None).uncordon("a")
     assert (client.annotations, client.node["spec"]) == ({KARPENTER: "true"}, {})
+
+
+def test_a_pod_is_listed_whatever_its_name(client):
+    metadata = {"namespace": "n", "name": "nodetune-connector-x", "uid": "u"}
+    pod = Pod.from_dict({"metadata": metadata, "spec": {"containers": [{"name": "main"}]}})
+    client.list = lambda kind, namespace, fields: [pod]
+    assert list(map(str, Cluster(None, None).list_pods("a"))) == ["n/nodetune-connector-x"]

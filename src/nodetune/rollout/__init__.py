@@ -142,7 +142,9 @@ class Rollout:
         except NodetuneError as error:
             host.why_no_drain = str(error)
             return
-        host.drain = Drain(self._cluster, cluster_node.name, self._options, host.say)
+        host.drain = Drain(
+            self._cluster, cluster_node.name, self._options, host.say, host.read_work
+        )
         host.cordoned = bool(cluster_node.rollout)
         self._host_of_node[cluster_node.name] = host
 

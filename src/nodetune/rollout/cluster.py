@@ -17,7 +17,6 @@ from lightkube.types import PatchType
 from nodetune import kube
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model import documents
-from nodetune.model.pod import CONNECTOR_POD
 from nodetune.platforms.gpu_allocations import GPU_RESOURCE
 from nodetune.platforms.kubelet.config import quantity
 from nodetune.platforms.platform import Platform
@@ -151,13 +150,12 @@ class Cluster:
             return ClusterNode(self._client.get(Node, name).to_dict())
 
     def list_pods(self, name: str) -> list[PodInfo]:
-        """Return a Node's pods, without those that have ended and those that we reach it by."""
+        """Return a Node's pods, without those that have ended."""
         with self._listing_pods, kube.asking(f"list the pods of {name}"):
             listed = self._client.list(Pod, namespace="*", fields={"spec.nodeName": name})
             pods = [pod.to_dict() for pod in listed]
         ended = ("Succeeded", "Failed")
-        running = (PodInfo.read(p) for p in pods if p.get("status", {}).get("phase") not in ended)
-        return [pod for pod in running if pod.has_gpu or not pod.name.startswith(CONNECTOR_POD)]
+        return [PodInfo.read(p) for p in pods if p.get("status", {}).get("phase") not in ended]
 
     def cordon(self, name: str) -> None:
         """Close the Node to new pods, and keep autoscalers from deleting it."""

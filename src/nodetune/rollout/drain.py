@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodetune.errors import NodetuneError
+from nodetune.platforms.work import Work
 from nodetune.rollout.cluster import Cluster
+from nodetune.rollout.occupants import Occupants
 from nodetune.rollout.options import Options
-from nodetune.rollout.pods import PodInfo, names
+from nodetune.rollout.pods import names
 
 POLL_S = 3
 
@@ -27,34 +29,37 @@ def wait(awaited: Callable[[], str | None], seconds: int, say: Callable[[str], N
     return what
 
 
-def reason_to_defer(pods: list[PodInfo], options: Options) -> str | None:
-    with_gpu = [pod for pod in pods if pod.has_gpu]
-    if with_gpu and options.gpu_pods == "defer":
-        return f"it runs the GPU pods {names(with_gpu)}; see --gpu-pods"
-    # GPU pods have an option of their own.
-    unmanaged = [pod for pod in pods if not (pod.owner or pod.has_gpu)]
-    if unmanaged and not options.evict_unmanaged:
-        return f"no controller would recreate {names(unmanaged)}; see --evict-unmanaged"
-    return None
-
-
 @dataclass(frozen=True)
 class Drain:
     cluster: Cluster
     name: str  # the Node's
     options: Options
     say: Callable[[str], None]
+    read_work: Callable[[], Work]  # asks the node afresh
 
-    def list_pods(self) -> list[PodInfo]:
-        return self.cluster.list_pods(self.name)
+    def occupants(self, work: Work | None = None) -> Occupants:
+        """List the Node's pods. Without `work`, ask the node for that too."""
+        # The node is asked last, so that it knows of each listed pod that has started.
+        pods = self.cluster.list_pods(self.name)
+        return Occupants.of(pods, work or self.read_work())
+
+    def require_evictable(self) -> None:
+        """Raise Deferred if the node runs something that the options do not let a drain remove."""
+        if reason := self.occupants().reason_to_defer(self.options):
+            raise Deferred(reason)
 
     def run(self) -> None:
+        """Cordon the Node and evict its pods, until the node itself says that it has no work.
+
+        With `--gpu-pods evict`, static and DaemonSets' GPU pods may remain. If the node is
+        deferred after all, a cordon that this call made is lifted.
+        """
         resumed = self.cluster.node(self.name).rollout
         self.say(f"cordoning the Node {self.name}")
         self.cluster.cordon(self.name)
         try:
             if self.options.gpu_pods == "wait" and (
-                late := wait(self._gpu_pods, self.options.gpu_timeout, self.say)
+                late := wait(self._spared_work, self.options.gpu_timeout, self.say)
             ):
                 raise Deferred(f"--gpu-timeout passed while waiting for {late}")
             late = wait(self._evict, self.options.drain_timeout, self.say)
@@ -74,27 +79,29 @@ class Drain:
         self.say("handing it back to the scheduler")
         self.cluster.uncordon(self.name)
 
-    def require_evictable(self, pods: list[PodInfo]) -> None:
-        if reason := reason_to_defer(pods, self.options):
-            raise Deferred(reason)
-
-    def _gpu_pods(self) -> str | None:
+    def _spared_work(self) -> str | None:
         try:
-            with_gpu = [pod for pod in self.list_pods() if pod.has_gpu]
+            pods = self.cluster.list_pods(self.name)
         except NodetuneError as error:  # a wait of hours outlasts restarts of the API server
             return f"the API server ({error})"
-        return f"the GPU pods {names(with_gpu)} to end" if with_gpu else None
+        # While the API server shows a GPU pod, the busy node need not be asked.
+        spared = Occupants.of(pods, Work()).spared(self.options)
+        spared = spared or Occupants.of(pods, self.read_work()).spared(self.options)
+        return f"the end of {spared}" if spared else None
 
     def _evict(self) -> str | None:
-        # Listed afresh each time: a pod can be bound just before the cordon, or in spite of it.
-        pods = self.list_pods()
-        self.require_evictable(pods)
-        if self.options.gpu_pods == "wait" and any(pod.has_gpu for pod in pods):
-            raise Deferred("a GPU pod arrived during the drain")
-        leaving = [pod for pod in pods if not pod.stays]
-        refusals = {refusal for pod in leaving if (refusal := self.cluster.evict(pod))}
-        why = f" ({'; '.join(sorted(refusals))})" if refusals else ""
-        return f"{names(leaving)} to leave{why}" if leaving else None
+        # Read afresh each time: work can start just before the cordon, or in spite of it.
+        occupants = self.occupants()
+        if spared := occupants.spared(self.options):
+            raise Deferred(f"it began to run {spared}")
+        if reason := occupants.reason_to_defer(self.options):
+            raise Deferred(reason)
+        if leaving := occupants.leaving:
+            refusals = {refusal for pod in leaving if (refusal := self.cluster.evict(pod))}
+            why = f" ({'; '.join(sorted(refusals))})" if refusals else ""
+            return f"{names(leaving)} to leave{why}"
+        lingering = occupants.lingering(self.options)
+        return f"the end of {occupants.work.describe(lingering)}" if lingering else None
 
     def _why_not_ready(self, boot_id: str) -> str | None:
         try:

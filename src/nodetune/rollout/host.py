@@ -16,7 +16,8 @@ from nodetune.platforms.platform import Platform
 from nodetune.platforms.work import Work
 from nodetune.report.outcome import Outcome
 from nodetune.rollout import pods
-from nodetune.rollout.drain import Deferred, Drain, reason_to_defer, wait
+from nodetune.rollout.drain import Deferred, Drain, wait
+from nodetune.rollout.occupants import Occupants
 from nodetune.rollout.options import Options
 
 _HELD = "work started after the changes were planned, so the node held back those that disturb it"
@@ -87,15 +88,16 @@ class Host:
         after = node.after(flatten(self.outcome.changes + self.outcome.pending))
         node_pods = []
         if self.drain and (self.outcome.changes or self.outcome.pending):
-            node_pods = self.drain.list_pods()
+            occupants = self.drain.occupants(node.work)
+            node_pods = occupants.pods
+            if self.disrupts:
+                self._foresee_drain(occupants)
         elif node.work.pods and pods.loses_cpus(node, after):
             found = self.remote.call("nodetune.node.probes.room:least_requests")
             node_pods = [pods.PodInfo(**pod) for pod in found]
         if node_pods and (problem := pods.fit_problem(node_pods, node, after)):
             raise NodetuneError(problem, hint="move some of them, or change the profile")
         self.is_busy |= any(pod.has_gpu for pod in node_pods)
-        if self.drain and self.disrupts and (reason := reason_to_defer(node_pods, self.options)):
-            self.outcome.notes.append(f"it will be deferred, because {reason}")
 
     @property
     def unfinished(self) -> bool:
@@ -163,10 +165,16 @@ class Host:
     def _snapshot(self) -> Platform:
         return self.remote.snapshot(self.config.profile)
 
+    def _foresee_drain(self, occupants: Occupants) -> None:
+        if reason := occupants.reason_to_defer(self.options):
+            self.outcome.notes.append(f"it will be deferred, because {reason}")
+        elif lost := occupants.data_lost(self.options):
+            self.outcome.warnings.append(f"the drain deletes the local data of {lost}")
+
     def _clear_pods(self, node: Platform) -> Platform:
         if self.drain is None:
             return self._wait_for_work(node)
-        self.drain.require_evictable(self.drain.list_pods())
+        self.drain.require_evictable()
         # Set first, since a cordon can take effect although its request fails.
         was_cordoned, self.cordoned = self.cordoned, True
         try:

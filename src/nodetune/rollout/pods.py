@@ -17,6 +17,7 @@ from nodetune.platforms.platform import Platform
 from nodetune.report.groups import first
 
 names = partial(first, most=10)
+_SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class PodInfo:
     owner: str | None = None  # the kind of its controller
     memory: int = 0
     exclusive_cpus: tuple[int, ...] = ()  # what each container would get to itself
+    local_data: tuple[str, ...] = ()  # the volumes whose data would be lost with it
+    is_being_deleted: bool = False
 
     @classmethod
     def read(cls, pod: Mapping[str, Any]) -> "PodInfo":
@@ -49,6 +52,8 @@ class PodInfo:
             next(iter(owners), None),  # a static pod's is its Node
             int(kube.pod_request(spec, "memory")),
             tuple(whole),
+            _local_data(pod),
+            "deletionTimestamp" in metadata,
         )
 
     @property
@@ -58,6 +63,21 @@ class PodInfo:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+def _local_data(pod: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the volumes on disk that are deleted with a pod, but for those it can do without."""
+    annotations = pod["metadata"].get("annotations", {})
+    if annotations.get(_SAFE_TO_EVICT) == "true":
+        return ()
+    dispensable = annotations.get(f"{_SAFE_TO_EVICT}-local-volumes", "").split(",")
+    found = []
+    for volume in pod["spec"].get("volumes", []):
+        # An emptyDir with a medium is in memory or in huge pages.
+        on_disk = "emptyDir" in volume and not volume["emptyDir"].get("medium")
+        if (on_disk or "ephemeral" in volume) and volume["name"] not in dispensable:
+            found.append(volume["name"])
+    return tuple(found)
 
 
 def fit_problem(pods: list[PodInfo], before: Platform, after: Platform) -> str | None:
