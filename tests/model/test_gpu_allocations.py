@@ -22,7 +22,7 @@ def visible(*values, devices=()):
 def test_the_device_checkpoint_does_not_move_with_the_kubelets_root(node):
     node.write("/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--root-dir=/data/kubelet\n")
     uid = node.run_pod(gpu=True)
-    assert node.platform().pods.with_gpu == [uid]
+    assert node.platform().work.with_gpu == [uid]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_the_dra_checkpoint_moves_with_the_kubelets_root(node, files):
         node.write(path, text)
     uid, _ = node.run_pod(), node.run_pod()
     node.write("/data/kubelet/dra_manager_state", checkpoints.claims({uid: ["gpu-1"]}))
-    assert node.platform().pods.with_gpu == [uid]
+    assert node.platform().work.with_gpu == [uid]
 
 
 def test_a_privileged_container_holds_what_the_kubelet_gave_it(node):
@@ -79,7 +79,7 @@ def test_a_gpu_that_a_sharing_scheduler_names_is_held(node):
     node.write(
         "/run/containerd/io.containerd.runtime.v2.task/k8s.io/c/config.json", json.dumps(spec)
     )
-    assert node.platform().pods.with_gpu == [uid]
+    assert node.platform().work.with_gpu == [uid]
 
 
 def test_other_devices_are_not_gpus(node):
@@ -87,14 +87,14 @@ def test_other_devices_are_not_gpus(node):
     uid = node.run_pod()
     node.write(checkpoints.DEVICES, checkpoints.devices({uid: ["0"]}, "rdma/hca"))
     node.write(DRA, checkpoints.claims({uid: ["eth1"]}, "dra.net"))
-    assert not node.platform().pods.with_gpu
+    assert not node.platform().work.with_gpu
 
 
 def test_a_claim_that_is_being_prepared_counts(node):
     uid = node.run_pod()
     node.write(f"{node.pod_cgroup(uid)}/cgroup.events", "populated 0\n")
     node.write(DRA, checkpoints.claims({uid: []}))
-    assert node.platform().pods.with_gpu == [uid]
+    assert node.platform().work.with_gpu == [uid]
 
 
 def test_pods_under_a_cgroup_root_are_seen(node):
@@ -102,7 +102,7 @@ def test_pods_under_a_cgroup_root_are_seen(node):
     parent = "/sys/fs/cgroup/k.slice/k-kubepods.slice/k-kubepods-burstable.slice"
     name = f"k-kubepods-burstable-pod{uid.replace('-', '_')}.slice"
     node.write(f"{parent}/{name}/cgroup.events", "populated 1\n")
-    assert node.platform().pods.uids == [uid]
+    assert node.platform().work.pods == [uid]
 
 
 @pytest.mark.parametrize(
@@ -120,10 +120,10 @@ def test_where_the_checkpoints_cannot_tell_every_pod_of_a_gpu_node_counts(node, 
     uid = node.run_pod()
     for path, text in files.items():
         node.write(path, text)
-    assert not node.platform().pods.with_gpu
+    assert not node.platform().work.with_gpu
     node.add_gpu()
-    assert node.platform().pods.with_gpu == [uid]
-    assert node.platform().pods.gpu_problem
+    assert node.platform().work.with_gpu == [uid]
+    assert node.platform().work.gpu_problem
     assert "restart containerd.service" in node.apply()[1]
 
 
@@ -132,7 +132,7 @@ def test_a_dra_driver_with_no_claims_tells_that_no_pod_has_a_gpu(node):
     node.run_pod()
     node.write(DRA, checkpoints.claims({}))
     node.write("/var/lib/kubelet/plugins_registry/gpu.nvidia.com-reg.sock", "")
-    assert not node.platform().pods.with_gpu
+    assert not node.platform().work.with_gpu
 
 
 def test_the_kubelets_root_is_read_again_when_its_unit_restarts(node):

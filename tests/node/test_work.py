@@ -106,7 +106,7 @@ NO_WORK = {
 }
 
 
-def reboots(node, monkeypatch, consent=False):
+def reboots(node, monkeypatch, evict_pods=False):
     ran = []
 
     def run(command, timeout_s=0):
@@ -115,7 +115,7 @@ def reboots(node, monkeypatch, consent=False):
         return node.answer(command)
 
     monkeypatch.setattr(commands, "run", run)
-    assert lock.reboot(consent, str(node.root)) == bool(ran)
+    assert lock.reboot(evict_pods, str(node.root)) == bool(ran)
     return bool(ran)
 
 
@@ -144,7 +144,7 @@ def test_the_node_refuses_a_reboot_under_work_and_names_it(node, monkeypatch, wo
     assert not reboots(node, monkeypatch)
     found = node.platform().work
     assert work in found.describe(found.workloads)
-    assert reboots(node, monkeypatch, consent=True)
+    assert reboots(node, monkeypatch, evict_pods=True) == ("pod" in work)
 
 
 @pytest.mark.parametrize("left", NO_WORK)

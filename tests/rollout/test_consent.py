@@ -119,11 +119,13 @@ def test_a_node_whose_gpu_pods_are_unknown_says_why_it_waits(cluster, remote):
     assert (restarts(remote.node), cluster.events) == ([], [])
 
 
-@pytest.mark.parametrize("drain", [True, False])
-def test_a_slurm_job_defers_a_reboot_and_nothing_is_changed(cluster, remote, drain):
+@pytest.mark.parametrize(
+    ("drain", "gpu_pods"), [(True, "defer"), (False, "defer"), (False, "evict")]
+)
+def test_a_slurm_job_defers_a_reboot_and_nothing_is_changed(cluster, remote, drain, gpu_pods):
     remote.node.run_slurm_job()
     before = remote.node.persistent_files()
-    outcome = run(cluster, drain=drain)["a"]
+    outcome = run(cluster, drain=drain, gpu_pods=gpu_pods)["a"]
     assert (outcome["state"], cluster.events, remote.node.commands) == ("pending", [], [])
     assert "the Slurm job 4711" in outcome["notes"][0]
     assert remote.node.persistent_files() == before

@@ -164,7 +164,7 @@ def _run(rollout: "Rollout", options: "Options", *, ask: bool) -> None:
 
 
 def _ask(rollout: "Rollout", options: "Options") -> None:
-    hosts = [host for host in rollout.hosts.values() if host.has_work]
+    hosts = [host for host in rollout.hosts.values() if host.is_due]
     if not hosts:
         return
     if not sys.stdin.isatty():

@@ -29,7 +29,6 @@ class HostConfig:
     allow_restarts: bool
     allow_local: bool
     allow_no_fallback: bool = False
-    drained: bool = False
 
     @classmethod
     def of(cls, host: "Host", profile_file: Path | None = None) -> "HostConfig":

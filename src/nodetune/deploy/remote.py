@@ -79,9 +79,9 @@ class Remote:
     def execute(self, changes: list[Change]) -> Execution:
         return Execution(**self.call(EXECUTE, takes_s=CHANGES_TAKE_S, **execute_arguments(changes)))
 
-    def reboot(self, *, consent: bool) -> bool:
+    def reboot(self, *, evict_pods: bool) -> bool:
         """Start a reboot. Return False where the node refuses, because it has work."""
-        return bool(self.call("nodetune.node.lock:reboot", consent=consent))
+        return bool(self.call("nodetune.node.lock:reboot", evict_pods=evict_pods))
 
     def await_boot(self, old_boot_id: str, limit_s: int, say: Callable[[str], None]) -> None:
         """Wait until the node has a new boot id and has finished starting."""

@@ -6,9 +6,6 @@ import re
 from dataclasses import dataclass, field
 
 _POD_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})(?:\.slice)?$")
-# How the names of nodetune's own pods begin. They need no consent, and no drain moves them.
-CONNECTOR_POD, TUNER_POD = "nodetune-connector-", "nodetune-tuner-"
-OWN_PODS = (CONNECTOR_POD, TUNER_POD)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 
 from nodetune.errors import InputError, LaterFormat, NodetuneError
 from nodetune.model import documents, paths
-from nodetune.model.changes import Disturbs
 from nodetune.model.tree import Folder
 from nodetune.node import commands, files
 from nodetune.node.work import NodePrograms
@@ -68,12 +67,12 @@ def acquire(root: str = "") -> None:
             _set_holder(ours, root)
 
 
-def reboot(consent: bool = False, root: str = "") -> bool:
+def reboot(evict_pods: bool = False, root: str = "") -> bool:
     """Start a reboot. Return False, and do nothing, where that would end work without consent."""
     acquire(root)
     with exclusive(root + paths.LOCK):
         tree = Folder(root or "/")
-        if not consent and Work.read(tree, NodePrograms(tree)).disturbed_by(Disturbs.NODE):
+        if Work.read(tree, NodePrograms(tree)).in_the_way_of_a_reboot(evict_pods=evict_pods):
             return False
         # On a timer, so that the command answers before the connection goes.
         timer = ["systemd-run", "--on-active=1", "--timer-property=AccuracySec=100ms"]

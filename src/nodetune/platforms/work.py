@@ -99,6 +99,14 @@ class Work:
         """The UIDs of the pods that hold a GPU, or may."""
         return [each.id for each in self.workloads if each.kind == POD and each.holds_gpu]
 
+    @property
+    def outside_pods(self) -> list[Workload]:
+        """The work that no drain moves, and that consent to evict pods does not cover."""
+        return [each for each in self.workloads if each.kind != POD]
+
+    def in_the_way_of_a_reboot(self, *, evict_pods: bool) -> list[Workload]:
+        return self.outside_pods if evict_pods else self.disturbed_by(Disturbs.NODE)
+
     def disturbed_by(self, disturbs: Disturbs) -> list[Workload]:
         """Return the work in the way of a step. With none, the step may go ahead."""
         if disturbs == Disturbs.NOTHING:

@@ -142,7 +142,7 @@ def _texts(changes: list[Change]) -> list[str]:
 
 
 def _without_contents(change: Change) -> Change:
-    key = (type(change).__name__, str(change))
+    key = (type(change).__name__, str(change), disturbance(change))
     if key not in _SHARED:
         if isinstance(change, Write):
             change = replace(change, text="", record=None)

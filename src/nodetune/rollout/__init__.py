@@ -52,7 +52,7 @@ class Rollout:
 
     def run(self) -> None:
         # Unfinished hosts come first, and those whose work may yet end come last.
-        waiting = [host for host in self.hosts.values() if host.has_work]
+        waiting = [host for host in self.hosts.values() if host.is_due]
         waiting.sort(key=lambda host: (not host.cordoned, not host.unfinished, host.is_busy))
         total, canary_passed = len(waiting), False
         while waiting and not interrupt.requested.is_set():
@@ -82,7 +82,7 @@ class Rollout:
     def stop(self, why: str) -> None:
         """Turn the changes of the hosts that have not been started into pending ones."""
         for host in self.hosts.values():
-            if host.name not in self._started and host.has_work:
+            if host.name not in self._started and host.is_due:
                 self._skip(host, why)
 
     def outcomes(self) -> dict[str, Outcome]:

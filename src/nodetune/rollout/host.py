@@ -104,7 +104,8 @@ class Host:
         return self.cordoned or self.failed_checks
 
     @property
-    def has_work(self) -> bool:
+    def is_due(self) -> bool:
+        """Whether the run has anything to do on it."""
         return not self.outcome.error and bool(
             self.outcome.changes or self.disrupts or self.unfinished
         )
@@ -188,19 +189,24 @@ class Host:
         """Make way for a reboot where there is no drain."""
 
         def running() -> str | None:
-            return _ended_by_a_reboot(self.read_work())
+            return self._in_the_way_of_a_reboot(self.read_work())
 
-        if not (work := _ended_by_a_reboot(node.work)) or self.options.gpu_pods == "evict":
+        if not (work := self._in_the_way_of_a_reboot(node.work)):
             return node
-        if self.options.gpu_pods == "defer":
+        if self.options.gpu_pods != "wait":
             raise Deferred(f"it runs {work}; see --gpu-pods")
         if late := wait(running, self.options.gpu_timeout, self.say):
             raise Deferred(f"--gpu-timeout passed while waiting for {late}")
         return self._snapshot()
 
+    def _in_the_way_of_a_reboot(self, work: Work) -> str | None:
+        evict_pods = self.options.gpu_pods == "evict"
+        return work.describe(work.in_the_way_of_a_reboot(evict_pods=evict_pods)) or None
+
     def _change(self, node: Platform, *, drained: bool = False) -> bool:
         """Make the changes that may be made now. Return whether the node held any back."""
-        consent = self.config.allow_restarts or (drained and self.options.gpu_pods == "evict")
+        evicts = drained and self.options.gpu_pods == "evict" and not node.work.outside_pods
+        consent = self.config.allow_restarts or evicts
         steps = self.steps_for(replace(self.config, allow_restarts=consent), node)
         outcome = self.outcome
         planned = Outcome.from_steps(node, steps, diffs=self.options.diff)
@@ -242,9 +248,9 @@ class Host:
             outcome.notes.append("not rebooted, because nodetune is running on it")
             return node
         self.say("rebooting")
-        if not self.remote.reboot(consent=self.options.gpu_pods == "evict"):
+        if not self.remote.reboot(evict_pods=self.options.gpu_pods == "evict"):
             self.say("it refused to reboot")
-            work = _ended_by_a_reboot(self.read_work()) or "work that has since ended"
+            work = self._in_the_way_of_a_reboot(self.read_work()) or "work that has since ended"
             outcome.notes.append(f"not rebooted, because it ran {work}")
             return node
         self.remote.await_boot(node.boot_id, self.options.reboot_timeout, self.say)
@@ -294,7 +300,3 @@ class Host:
         # A rollback removes the mark, along with all else of ours.
         if paths.CHECKS_FAILED not in self._snapshot().snapshot.files:
             self.remote.execute([Write(paths.CHECKS_FAILED, "", None, None)])
-
-
-def _ended_by_a_reboot(work: Work) -> str | None:
-    return work.describe(work.disturbed_by(Disturbs.NODE)) or None
