@@ -69,8 +69,8 @@ class StandInRemote:
     def execute(self, changes):
         return self.node.execute(changes)
 
-    def reboot(self, *, consent):
-        return consent or not self.node.platform().work.workloads
+    def reboot(self, *, evict_pods):
+        return not self.node.platform().work.in_the_way_of_a_reboot(evict_pods=evict_pods)
 
     def await_boot(self, old_boot_id, limit_s, say):
         self._events.append(f"reboot {self.name}")
