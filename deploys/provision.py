@@ -49,7 +49,8 @@ def refusal(reason: str) -> FunctionCommand:
         logger.error(f"{host.print_prefix}{reason}")
     else:
         logger.warning(f"{host.print_prefix}unless that changes, it will be refused: {reason}")
-    return FunctionCommand(lambda: False, [], {})
+    # pyinfra heeds the result only of a function that takes these two.
+    return FunctionCommand(lambda state, host: False, [], {})
 
 
 @operation()
