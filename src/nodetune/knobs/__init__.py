@@ -11,13 +11,21 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from nodetune.errors import NodetuneError
-from nodetune.knobs import plan_file, toolkit
+from nodetune.knobs import module_loading, plan_file, toolkit
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model.changes import Change, Disturbs, Reboot, Restart, Run, disturbance, disturbing
+from nodetune.model.changes import (
+    Change,
+    Disturbs,
+    Reboot,
+    Restart,
+    Run,
+    Set,
+    disturbance,
+    disturbing,
+)
 from nodetune.platforms.platform import Platform
 
-# Modules load before their settings are written, irqbalance is told before IRQs move, and the
-# agent attaches before the kubelet restarts.
+# irqbalance is told before IRQs move, and the agent attaches before the kubelet restarts.
 _MODULES = (
     "metrics_secrets",
     "boot_args",
@@ -44,8 +52,9 @@ _MODULES = (
 )
 _SUBSYSTEMS: list[Knob] = [pkgutil.resolve_name(f"{__name__}.{name}:KNOB") for name in _MODULES]
 # In both directions the plan changes early and the toolkit is there throughout, so that the
-# next boot finishes whatever a run leaves undone.
-TUNING_ORDER = [toolkit.KNOB, plan_file.KNOB, *_SUBSYSTEMS]
+# next boot finishes whatever a run leaves undone. Only modules come earlier: loading writes
+# nothing, and shows whether the profile's settings exist.
+TUNING_ORDER = [module_loading.KNOB, toolkit.KNOB, plan_file.KNOB, *_SUBSYSTEMS]
 ROLLBACK_ORDER = [toolkit.PROGRAM_KNOB, plan_file.KNOB, *reversed(_SUBSYSTEMS), toolkit.KNOB]
 
 
@@ -88,11 +97,13 @@ def schedule(
             steps.append(Step(knob, [], [], f"{knob.title}: {cause}"))
             continue
         unfinished = any(step.error or (step.later and step.knob.at_boot) for step in steps)
+        # Files alone move no running process, so an upgrade that only adds some need not wait.
+        acts_now = any(isinstance(change, (Set, Restart)) for change in changes)
         step = Step(knob, [], [])
         for change in _without_repeats(changes, refreshed):
             if consent is Consent.GIVEN:
                 change = disturbing(change, Disturbs.NOTHING)
-            elif consent is Consent.NONE and knob.disturbs != Disturbs.NOTHING:
+            elif consent is Consent.NONE and knob.disturbs != Disturbs.NOTHING and acts_now:
                 change = disturbing(change, knob.disturbs)
             waits = _must_wait(change, node, consent) or (knob is toolkit.KNOB and unfinished)
             (step.later if waits else step.now).append(change)

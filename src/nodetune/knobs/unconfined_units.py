@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nodetune.claims import Claims
-from nodetune.knobs import units
+from nodetune.knobs import container_units, units
 from nodetune.knobs.irqbalance import IRQBALANCE
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
@@ -22,7 +22,8 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     stale = sorted(filter(node.is_stale, stamped))
     found = units.then_reload_and_restart(node, stale, claims.changes(), Disturbs.CPUS)
     restarts = (Restart(unit, Disturbs.CPUS) for unit in stale)
-    return [*found, *(restart for restart in restarts if restart not in found)]
+    found = [*found, *(restart for restart in restarts if restart not in found)]
+    return [*container_units.changes(node, desired), *found]
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:

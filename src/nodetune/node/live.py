@@ -16,7 +16,7 @@ from nodetune.model.reads import Reads
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
-from nodetune.node import commands, files
+from nodetune.node import commands, files, host_load, preflight_facts
 from nodetune.node.work import NodePrograms
 from nodetune.platforms import kubelet, runtime
 from nodetune.platforms.collect import collect
@@ -47,7 +47,10 @@ class LiveRoot(Folder):
 
 
 def snapshot(reads: dict[str, list[str]]) -> dict[str, Any]:
-    taken = read_snapshot(Reads(**reads))
+    root, asked = Folder("/"), Reads(**reads)
+    meter = host_load.Meter(root)
+    taken = read_snapshot(asked)
+    taken.facts.update(preflight_facts.read(root, asked, taken, meter))
     taken.facts.update(ask_programs(taken))
     return asdict(taken)
 

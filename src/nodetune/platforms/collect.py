@@ -13,7 +13,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.model.snapshot import Snapshot, digest
 from nodetune.model.tree import Tree
-from nodetune.platforms import kubelet, node_configs, runtime, slurm
+from nodetune.platforms import container_units, cpusets, kubelet, node_configs, runtime, slurm
 from nodetune.platforms.firmware import collect_boot
 from nodetune.platforms.gpu_allocations import kubelet_command
 from nodetune.platforms.work import Programs, Work
@@ -54,6 +54,8 @@ def collect(tree: Tree, reads: Reads, programs: Programs | None = None) -> Snaps
     snapshot.facts["kubelet_command"] = kubelet_command(tree)
     flavour = kubelet.collect(snapshot, tree)
     node_configs.collect(snapshot, tree)
+    container_units.collect(snapshot, tree)
+    cpusets.collect(snapshot, tree)
     runtime.collect(snapshot, tree, flavour)
     # Whoever needs the plan or the ledger reports what is wrong with it.
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
