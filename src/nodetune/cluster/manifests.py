@@ -16,7 +16,7 @@ from nodetune.cluster.fetching import read_authority
 from nodetune.cluster.record import LEASE
 from nodetune.errors import InputError
 from nodetune.kube import tokens
-from nodetune.model.node_labels import MANAGED_LABEL, PROFILE_LABEL
+from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL
 from nodetune.monitoring.secrets import SERVER_NAME
 from nodetune.text_files import read_text
 
@@ -75,6 +75,11 @@ def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
                 f"{file} cannot be named by a label",
                 hint="call it NAME.toml, in letters and digits",
             )
+        if file.stem == NO_PROFILE:
+            raise InputError(
+                f"{PROFILE_LABEL}={NO_PROFILE} orders a rollback, so it cannot name {file}",
+                hint="rename that profile",
+            )
         if file.name in texts:
             raise InputError(f"two profiles are called {file.name}")
         if (profile := profiles.load(file)) and profile.metrics.secrets:
@@ -84,10 +89,7 @@ def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
             )
         texts[file.name] = read_text(file)
     _require_whole(texts)
-    labels, name = (PROFILE_LABEL, MANAGED_LABEL), "nodetune-tuner"
-    return _render(
-        "tuner", name=name, namespace=namespace, image=image, labels=labels, profiles=texts
-    )
+    return _render("tuner", name="nodetune-tuner", namespace=namespace, image=image, profiles=texts)
 
 
 def _require_whole(texts: Mapping[str, str]) -> None:
