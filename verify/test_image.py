@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from nodetune.checking import image as outcome
-from nodetune.errors import InputError, NodetuneError
-from nodetune.knobs import boot_args
+from nodetune.checking.context import NoPlan
+from nodetune.errors import InputError, NodetuneError, failing_as
 from nodetune.knobs import image as baked
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.reads import snapshot_arguments
@@ -35,10 +35,10 @@ def image(pytestconfig):
 
 @pytest.fixture
 def desired(image):
-    with contextlib.suppress(InputError):  # image_holds_a_plan says what is wrong with it
-        if image.plan:
-            return DesiredState(image.plan)
-    pytest.skip("the image has no plan")
+    with failing_as("the image's plan cannot be used", NoPlan):
+        if image.plan is None:
+            raise NoPlan("the image has no plan")
+        return DesiredState(image.plan)
 
 
 @pytest.fixture
@@ -54,13 +54,12 @@ def partitioned(booted):
     return booted
 
 
-def test_image_holds_a_plan(image, pytestconfig, say):
+def test_image_holds_a_plan(image, desired, pytestconfig, say):
     """The image was baked, and with this profile.
 
     Fix: Run `nodetune bake` as the last step of the image's build.
     """
-    plan, asked = image.plan, pytestconfig.nodetune_profile
-    assert plan, "the image has no plan"
+    plan, asked = desired.plan, pytestconfig.nodetune_profile
     same = not asked or replace(asked, limits=plan.profile.limits) == plan.profile
     assert same, "the image's plan is for another profile"
     shape = f"housekeeping {plan.housekeeping}" if plan.fingerprint else "for any shape"
@@ -90,25 +89,24 @@ def test_image_passes_preflight(image, desired, expect_none):
 def test_image_boots_with_the_kernel_arguments(image, desired, expect_none):
     """The entry that the firmware will start gives the kernel the plan's arguments, once.
 
-    Fix: Run `nodetune bake` as the last step of the image's build.
+    Fix: Mount or install what it names. Otherwise run `nodetune bake` as the build's last step.
     """
     plan = image.fit(desired.plan)
-    if not plan.kernel_args:
-        pytest.skip(
-            "it has none until it knows its hardware"
-            if plan.profile.cpus.partition
-            else "the profile has no kernel arguments"
-        )
+    if not (plan.kernel_args or plan.profile.cpus.partition):
+        pytest.skip("the profile has no kernel arguments")
+    # Also in an image for any shape, whose nodes will put their arguments in that entry.
+    unseen = baked.unseen_esp(image)
+    assert not unseen, f"{unseen}; mount it, and verify again"
     try:
         faults = list(outcome.kernel_faults(image, plan))
     except InputError as error:
-        # A root that awaits its boot loader has only the drop-in for GRUB's generator.
-        faults = boot_loader(image).problems(boot_args.wanted_words(DesiredState(plan)))
-        expect_none(faults + _needs(image, desired, lambda knob: knob == "boot_args"))
-        pytest.skip(f"{error}; verify it again once GRUB is installed")
+        raise NodetuneError(
+            f"cannot tell which entry will start: {error}",
+            hint="mount /boot or install the boot loader, and verify again",
+        ) from None
     expect_none(faults)
-    if unseen := baked.unseen_esp(image):
-        pytest.skip(f"{unseen}; mount it, and verify again")
+    if not plan.kernel_args:
+        pytest.skip("it has none until it knows its hardware")
 
 
 def test_image_gives_the_kubelet_the_plans_settings(partitioned, expect_none):
@@ -164,12 +162,22 @@ def test_image_has_the_plans_files_and_units(image, desired, expect_none):
 
 
 def test_image_holds_no_state_of_another_node(image, desired, expect_none, say):
-    """The image has no checkpoint that could stop the kubelet.
+    """The image has no checkpoint that could stop the kubelet, and no recorder's history.
 
     Fix: Run `nodetune bake` as the last step of the image's build.
     """
     expect_none(_needs(image, desired, lambda knob: knob == "state"))
     say("; ".join(baked.notes(image)))
+
+
+def test_image_holds_no_secret(image):
+    """The image has no kubeconfig, private key or token that its nodes would share.
+
+    Fix: Remove the files, and give nodes their secrets as they boot.
+    """
+    found, unsearched = baked.secrets(image), image.snapshot.facts["unsearched"]
+    assert not found, f"every copy would hold {', '.join(found)}"
+    assert not unsearched, f"cannot read {', '.join(unsearched)}; verify it as root"
 
 
 def _needs(image, desired, chosen):

@@ -93,6 +93,23 @@ def test_an_image_for_any_hardware_names_no_cpu(node, bake, failed_checks):
     assert failed_checks() == []
 
 
+def test_without_a_profile_an_image_keeps_its_own(node, bake, tmp_path):
+    (profile := tmp_path / "own.toml").write_text("cpus.partition = false")
+    bake("--machine", CAPTURE, "--profile", profile)
+    assert bake("--machine", CAPTURE)["state"] == "unchanged"
+    assert "isolcpus" not in node.read(GRUB_CONFIG)
+
+
+def test_a_damaged_plan_is_baked_over_only_with_a_profile(node, bake, nodetune):
+    bake("--profile=tiers-only")
+    node.write(paths.PLAN, '{"version": 1, "prof')
+    before = contents(node.root)
+    done = nodetune("bake", "--root", node.root)
+    assert (done.returncode, "--profile" in done.stderr) == (2, True)
+    assert contents(node.root) == before
+    assert bake("--profile=tiers-only")["state"] == "changed"
+
+
 @pytest.mark.parametrize("link", ["/etc/sysctl.d", "/etc/default/kubelet", "/var/lib/nodetune"])
 @pytest.mark.parametrize("climb", ["", "../" * 20])
 def test_links_are_followed_inside_the_root(node, bake, tmp_path, link, climb):

@@ -32,7 +32,7 @@ HEADER = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\
 def bake(root, machine, profile=None):
     config = HostConfig(profiles.load(profile), False, False)
     found = Platform(Snapshot(**image.snapshot(**snapshot_arguments(), root=str(root))))
-    steps = baking.baking_steps(config, found, baking.plan_image(config, machine))
+    steps = baking.baking_steps(config, found, baking.plan_image(config, machine, found))
     image.execute([encode(change) for step in steps for change in step.now], str(root))
 
 
@@ -198,13 +198,19 @@ def test_an_unconfined_service_that_a_later_drop_in_moves_back_fails(node, tmp_p
     assert "agent.service will not be in unconfined.slice" in verdict(node, SLICES)["detail"]
 
 
-def test_the_arguments_do_not_pass_while_the_efi_partition_is_unmounted(node):
+@pytest.mark.parametrize("shape", ["known", "any"])
+def test_an_image_with_no_boot_loader_yet_fails_and_says_what_to_install(spoil, shape):
+    assert "install the boot loader" in spoil({GRUB_CONFIG: None}, shape)[KERNEL]
+
+
+@pytest.mark.parametrize("machine", [CAPTURE, None], ids=["known", "any"])
+def test_the_arguments_fail_while_the_efi_partition_is_unmounted(node, machine):
     node.write("/etc/fstab", "UUID=1 /boot/efi/ vfat umask=0077 0 1\n")
-    bake(node.root, CAPTURE)
+    bake(node.root, machine)
     check = verdict(node, KERNEL)
-    assert (check["status"], "/boot/efi is not mounted" in check["detail"]) == ("skip", True)
+    assert (check["status"], "/boot/efi is not mounted" in check["detail"]) == ("fail", True)
     node.write("/boot/efi/EFI/debian/grub.cfg", boot_layouts.stub("/boot/grub"))
-    assert verdict(node, KERNEL)["status"] == "pass"
+    assert verdict(node, KERNEL)["status"] == ("pass" if machine else "skip")
 
 
 def verdict(node, name):

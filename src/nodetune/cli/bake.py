@@ -57,10 +57,9 @@ def bake(
     def bake_one(
         config: HostConfig,
         plan: Plan,
-        snapshot: dict[str, Any],
+        found: Platform,
         execute: Callable[[list[dict[str, Any]]], object],
     ) -> Outcome:
-        found = Platform(Snapshot(**snapshot))
         allowed = replace(config, allow_local=config.allow_local or allow_local or dry)
         outcome = Outcome.from_steps(found, baking.baking_steps(allowed, found, plan))
         outcome.notes = image.notes(found)
@@ -75,26 +74,27 @@ def bake(
         from nodetune.deploy.remote import CHANGES_TAKE_S, Remote
 
         configs = {remote.name: HostConfig.of(remote.host, profile) for remote in remotes}
-        plans = {
-            r.name: baking.plan_image(configs[r.name], machine or baking.machine_of(r.host))
-            for r in remotes
-        }
+        machines = {remote.name: machine or baking.machine_of(remote.host) for remote in remotes}
+        for name, config in configs.items():  # bad input is refused before any host is contacted
+            baking.plan_image(config, machines[name])
 
         def bake_host(remote: Remote) -> Outcome:
+            config = configs[remote.name]
+            found = Platform(Snapshot(**remote.call(baking.SNAPSHOT, **snapshot_arguments())))
             return bake_one(
-                configs[remote.name],
-                plans[remote.name],
-                remote.call(baking.SNAPSHOT, **snapshot_arguments()),
+                config,
+                baking.plan_image(config, machines[remote.name], found),
+                found,
                 lambda c: remote.call(baking.EXECUTE, takes_s=CHANGES_TAKE_S, changes=c),
             )
 
         results = each(remotes, bake_host, progress=shared.progress)
     else:
         name, config = str(root), HostConfig(profiles.load(profile), False, False)
-        plan = baking.plan_image(config, machine)
-        snapshot = at_rest.snapshot(**snapshot_arguments(), root=name)
+        mounted = Platform(Snapshot(**at_rest.snapshot(**snapshot_arguments(), root=name)))
+        plan = baking.plan_image(config, machine, mounted)
         try:
-            results = {name: bake_one(config, plan, snapshot, lambda c: at_rest.execute(c, name))}
+            results = {name: bake_one(config, plan, mounted, lambda c: at_rest.execute(c, name))}
         except NodetuneError as error:
             results = {name: error}
     outcomes = {

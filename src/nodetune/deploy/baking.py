@@ -28,8 +28,9 @@ def machine_of(host: "Host") -> Path | None:
     return Path(str(saved)) if saved else None
 
 
-def plan_image(config: HostConfig, machine: Path | None) -> Plan:
-    profile = config.profile or Profile()
+def plan_image(config: HostConfig, machine: Path | None, root: Platform | None = None) -> Plan:
+    """Plan for `root`, which may hold a profile from an earlier bake. None is an unbaked one."""
+    profile = config.profile_for(root) if root else config.profile or Profile()
     if machine is None:
         return Plan.for_any_shape(profile)
     snapshot = archive.load_machine(machine)

@@ -36,14 +36,23 @@ def steps(image: Platform, desired: DesiredState) -> list[Step]:
 def problems(image: Platform, desired: DesiredState) -> list[str]:
     if credentials := image.snapshot.facts["credentials"]:
         return [
-            f"it has joined a cluster, and every copy would hold {credentials[0]}; "
-            "bake before the join, or tune this one node with `nodetune apply`"
+            "it has joined a cluster, or has a cluster's credentials: every copy would hold "
+            f"{', '.join(credentials)}; bake before the join and without them, "
+            "or tune this one node with `nodetune apply`"
         ]
     if desired.plan and desired.plan.kernel_args and "/boot" in _unmounted(image):
         return ["/boot is empty, and /etc/fstab gives it a partition of its own; mount that"]
     plan = desired.plan and _with_a_shape(desired.plan)
     found = preflight.problems(image.after(_remove_node_state(image, desired)), DesiredState(plan))
     return found + (boot_args.entry_conflicts(image, plan) if plan else [])
+
+
+def secrets(image: Platform) -> list[str]:
+    """Return the paths of the secrets that every node would share."""
+    facts = image.snapshot.facts
+    has_cloud_init = "cloud-init=disabled" not in boot_args.other_arguments(image).split()
+    host_keys = [] if facts["replaces_host_keys"] and has_cloud_init else facts["host_keys"]
+    return [*facts["credentials"], *facts["other_secrets"], *host_keys]
 
 
 def unseen_esp(image: Platform) -> str:
@@ -82,8 +91,10 @@ def notes(image: Platform) -> list[str]:
         found.append(unseen)
     if image.kubelet and image.kubelet.version is None:
         found.append("the kubelet's version is unknown, so it was not checked")
-    if identity := image.snapshot.facts["host_identity"]:
-        found.append(f"every node will share {', '.join(identity)}, unless you remove them")
+    if shared := secrets(image):
+        found.append(f"remove {', '.join(shared)} before the image is used: they are secrets")
+    if image.snapshot.facts["has_machine_id"]:
+        found.append("every node will share /etc/machine-id, unless you empty it")
     return found
 
 
@@ -98,9 +109,8 @@ def _remove_node_state(image: Platform, desired: DesiredState) -> list[Change]:
     checkpoints = {*image.snapshot.matching("/var/lib/kubelet/*_manager_state*")}
     if image.kubelet:
         checkpoints |= {image.kubelet.checkpoint_path, image.kubelet.memory_checkpoint_path}
-    return [
-        Remove(path) for path in (*sorted(checkpoints), *_MARKERS) if path in image.snapshot.files
-    ]
+    present = [path for path in (*sorted(checkpoints), *_MARKERS) if path in image.snapshot.files]
+    return [Remove(path) for path in (*present, *image.snapshot.facts["history"])]
 
 
 _STATE = Knob("state", "State of the build machine", _remove_node_state)

@@ -11,26 +11,23 @@ from typing import Any
 
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model import changes as kinds
+from nodetune.model import paths
 from nodetune.model.reads import Reads
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import ImageRoot
-from nodetune.node import files
+from nodetune.node import files, image_secrets
 from nodetune.node.executor import Execution, Executor
 from nodetune.platforms import kubelet
 from nodetune.platforms.collect import collect
+from nodetune.platforms.platform import Platform
 
 _NEEDED = {
     "/usr/bin/python3": ["/usr/bin/python3"],
     "systemd": ["/usr/lib/systemd/systemd", "/lib/systemd/systemd"],
 }
 _PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/opt/bin")
-_CREDENTIALS = (
-    "/etc/kubernetes/kubelet.conf",
-    "/var/lib/kubelet/pki/kubelet-client-*.pem",
-    "/var/lib/rancher/*/agent/client-kubelet.key",
-)
-_IDENTITY = ("/etc/machine-id", "/etc/ssh/ssh_host_*_key", "/var/lib/kubelet/pki/kubelet.key")
+_NO_MACHINE_ID = (b"", b"uninitialized")
 _CHECKPOINTS = ("/var/lib/kubelet/*_manager_state*",)
 # The linker stores a Go program's version as a string of its own.
 _KUBERNETES_VERSION = rb"(?:\0|Kubernetes )(v1\.\d\d\.\d+[-+.\w]*)"
@@ -49,8 +46,10 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
         root=os.access(tree.real("/etc"), os.W_OK),
         identity_of_root=identity_of_root(root),
         lacks=_missing_programs(tree),
-        credentials=_non_empty_files(tree, (*_CREDENTIALS, *kubelet.detect(taken).credentials)),
-        host_identity=_non_empty_files(tree, _IDENTITY),
+        has_machine_id=(tree.read("/etc/machine-id") or b"").strip() not in _NO_MACHINE_ID,
+        # By name alone, since it is large.
+        history=tree.glob(f"{paths.HISTORY}*"),
+        **_secrets(tree, taken),
         **_kernel(tree),
         **_programs(tree, taken),
     )
@@ -107,11 +106,18 @@ def _missing_programs(tree: ImageRoot) -> list[str]:
     return [*missing, "Python of 3.9 or later"] if too_old else missing
 
 
-def _non_empty_files(tree: ImageRoot, patterns: tuple[str, ...]) -> list[str]:
-    found = [path for pattern in patterns for path in tree.glob(pattern)]
-    return [
-        path for path in found if (tree.read(path) or b"").strip() not in (b"", b"uninitialized")
-    ]
+def _secrets(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
+    plan = Platform(taken).readable_plan
+    token_files = [plan.profile.metrics.token_file] if plan else []
+    credentials = kubelet.detect(taken).credentials
+    found = image_secrets.find(tree, credentials, [path for path in token_files if path])
+    return {
+        "credentials": found.of_a_cluster,
+        "other_secrets": found.others,
+        "host_keys": found.host_keys,
+        "replaces_host_keys": image_secrets.replaces_host_keys(tree),
+        "unsearched": found.unread,
+    }
 
 
 def _kernel(tree: ImageRoot) -> dict[str, object]:
