@@ -113,7 +113,7 @@ def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(lab):
     assert (episode["cause"], found["watched"]) == ("neighbour", True)
     assert episode["culprits"][0]["name"] == "default/rival-lab-node"
     assert "`tiers.enabled = true`" in episode["advice"]
-    assert why(lab, "--at=yesterday 03:00")["covered"] == []
+    assert lab.nodetune("why", "--at=yesterday 03:00", expect=1)["covered"] == []
     assert lab.run(files) == before
     lab.remove_pods()
 

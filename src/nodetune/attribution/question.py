@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta, timezone
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nodetune.errors import InputError
 
@@ -35,6 +36,17 @@ class Question(NamedTuple):
     seconds: float
     end_s: float | None  # None is now, by the node's clock
     watch_s: int | None
+    names_a_time: bool = False  # with --since or --at, which a watch cannot answer
+
+    def is_answered_by(self, answers: Collection[Mapping[str, Any]]) -> bool:
+        """Return whether each host has seen some of the time, or one of them has seen the pod."""
+        if any(answer["error"] for answer in answers):
+            return False
+        seen = [
+            answer["covered"] and not (self.names_a_time and answer["watched"])
+            for answer in answers
+        ]
+        return any(seen) if self.pod else all(seen)
 
 
 def parse(pod: str | None, since: str | None, at: str | None, watch: str | None) -> Question:
@@ -44,11 +56,12 @@ def parse(pod: str | None, since: str | None, at: str | None, watch: str | None)
     if pod is not None and not re.fullmatch(r"[\w.-]+/[\w.-]+", pod := pod.strip().lower()):
         raise InputError(f"--pod is {pod!r:.80}", hint="write it as NAMESPACE/NAME")
     if at is not None:
-        return Question(pod, 2 * AROUND_S, moment(at, datetime.now()) + AROUND_S, None)
+        end_s = moment(at, datetime.now()) + AROUND_S
+        return Question(pod, 2 * AROUND_S, end_s, None, names_a_time=True)
     if watch is not None:
         return Question(pod, 0, None, round(_duration("--watch", watch, _LONGEST_WATCH_S)))
-    since = DEFAULT_SINCE if since is None else since
-    return Question(pod, _duration("--since", since, _LONGEST_SINCE_S), None, None)
+    seconds = _duration("--since", DEFAULT_SINCE if since is None else since, _LONGEST_SINCE_S)
+    return Question(pod, seconds, None, None, names_a_time=since is not None)
 
 
 def moment(text: str, now: datetime) -> float:

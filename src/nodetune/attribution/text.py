@@ -22,6 +22,7 @@ TITLES = {
     causes.UNKNOWN: "an unknown cause",
 }
 WEAKER = "These culprits come from counters of who used the most, which is weaker evidence."
+NO_RECORDER = "no recorder runs here, so nothing earlier is known"
 _MOST_EPISODES, _MOST_GAPS = 10, 3
 # Times are rounded to seconds, so a gap this short may be none.
 _ROUNDING_S = 1

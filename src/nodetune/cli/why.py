@@ -54,7 +54,7 @@ def why(
         console().print(plain(text.describe(hosts, asked.pod)), end="")
     if html:
         shared.save(html, timeline(hosts, asked.pod).encode())
-    return int(any(found["error"] for found in hosts.values()))
+    return 0 if asked.is_answered_by(hosts.values()) else 1
 
 
 def ask(
@@ -72,7 +72,7 @@ def ask(
         shared.progress(f"{remote.name}: watching for {seconds} s")
         found = remote.call(WATCH, takes_s=seconds, pod=asked.pod, seconds=seconds)
         if not asked.watch_s:
-            found["notes"].append("no recorder runs here, so nothing earlier is known")
+            found["notes"].append(text.NO_RECORDER)
         return dict(found)
 
     nothing = {"episodes": [], "lost_s": 0, "window": None, "covered": [], "notes": []}

@@ -18,5 +18,9 @@ def why(pod: str | None, since: str | None, at: str | None, watch: str | None, j
         seconds = asked.watch_s or question.DEFAULT_WATCH_S
         print(f"Watching for {seconds} s", file=sys.stderr)
         found = watching.watch(asked.pod, seconds)
+        if not asked.watch_s:
+            found["notes"].append(text.NO_RECORDER)
     hosts = {socket.gethostname(): found}
     print(documents.dump({"hosts": hosts}) if json else text.describe(hosts, asked.pod), end="")
+    if not asked.is_answered_by([found]):
+        sys.exit(1)
