@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import testinfra.plugin
 
+from nodetune.checking.already_failed import AlreadyFailed
 from nodetune.checking.context import NoPlan
 from nodetune.errors import NodetuneError
 from nodetune.model import cmdline, paths
 from nodetune.model.plan import NO_KUBELET
 
-# Older kernels give no other sign that they manage an IRQ, short of refusing a write.
 _CHECKS_OF_PODS = (
     "test_kubelet",
     "test_pod_cpus",
@@ -20,6 +20,7 @@ _CHECKS_OF_PODS = (
     "test_tiers",
     "test_workloads",
 )
+# Older kernels give no other sign that they manage an IRQ, short of refusing a write.
 _MANAGED_QUEUE = re.compile(r"\b(nvme\d+q[1-9]\d*|virtio\d+-req\.\d+)$")
 _HOSTS_WITHOUT_PLAN = pytest.StashKey[set]()
 
@@ -75,16 +76,16 @@ def pytest_runtest_call(item):
 
 
 def _errors_as_verdicts(item):
-    """A reading that could not be taken fails the check. A missing plan fails only the first."""
+    """A reading that could not be taken fails the check. A missing plan is reported once."""
     try:
         return (yield)
     except NodetuneError as error:
         reason = str(error)
         if isinstance(error, NoPlan):
-            host = item.callspec.params["_testinfra_host"]
+            host = item.config.option.image_root or item.callspec.params["_testinfra_host"]
             reported = item.config.stash[_HOSTS_WITHOUT_PLAN]
             if host in reported:
-                pytest.skip("there is no plan to judge it by")
+                raise AlreadyFailed("there is no plan to judge it by", pytrace=False) from None
             reported.add(host)
     pytest.fail(reason, pytrace=False)
 

@@ -1,7 +1,5 @@
 """The one check of a host that asks the knobs. Every other works out what is due by itself."""
 
-import pytest
-
 from nodetune.knobs import schedule
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
@@ -15,8 +13,7 @@ def test_node_matches_its_plan(context, arguments_deferred, pytestconfig, expect
     Fix: Bring offline CPUs back online. Otherwise run `nodetune apply` with the node's profile.
     """
     stored = context.stored_plan
-    if stored is None:
-        pytest.skip("the node has no plan")
+    assert stored, "the node has no plan"
     assert stored.fingerprint, "the node has not yet made a plan for its own hardware"
     machine, pending = context.node.machine, pytestconfig.nodetune_pending
     if "boot_args" in pending:  # such as nosmt, which the plan already allows for

@@ -98,11 +98,9 @@ def test_gpus_have_no_uncorrected_ecc_errors(gpus, expect_none):
 
     Fix: Drain the node and reset the GPU. Replace it if the errors return.
     """
-    expect_none([*health.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors")])
+    expect_none([*health.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors", "sram_worn_out")])
     if without := [str(gpu) for gpu in gpus if gpu.uncorrected_errors is None]:
         pytest.skip(f"ECC is off or absent on {', '.join(without)}")
-    if unknown := _failed(gpus, "sram_worn_out"):
-        pytest.skip("; ".join(unknown))
 
 
 @pytest.mark.gpu
@@ -125,8 +123,7 @@ def test_gpus_have_logged_no_hardware_xid(gpu_report, expect_none, say):
     Fix: Look the number up in NVIDIA's Xid catalogue. Drain the node and reboot it.
     """
     expect_none(health.hardware_xids(gpu_report))
-    if gpu_report.log_gap:
-        pytest.skip(gpu_report.log_gap)
+    assert not gpu_report.log_gap, f"{gpu_report.log_gap}; keep a whole boot in the journal"
     if codes := sorted({xid.code for xid in gpu_report.xids}):
         say(f"it logged Xid {', '.join(map(str, codes))}, which need no reset")
 

@@ -25,14 +25,17 @@ def isolated(jitter_probe, irqs_left_alone):
 
 
 @pytest.fixture
-def alone(isolated, pytestconfig):
+def cannot_judge(pytestconfig):
+    """Fails the check, unless `--allow-skip jitter` accepts that."""
+    return pytest.skip if "jitter" in pytestconfig.getoption("nodetune_allow_skip") else pytest.fail
+
+
+@pytest.fixture
+def alone(isolated, cannot_judge):
     """The runs in which nothing used the CPU that the profile allows there."""
     runs = [run for run in isolated if not _shared(run)]
     if not runs:
-        reason = "the jitter probe found pods or exempt host work on every free isolated CPU"
-        (pytest.skip if "jitter" in pytestconfig.getoption("nodetune_allow_skip") else pytest.fail)(
-            reason
-        )
+        cannot_judge("the jitter probe found pods or exempt host work on every free isolated CPU")
     return runs
 
 
@@ -111,11 +114,11 @@ def test_isolated_cpus_run_no_other_tasks(isolated, controls, expect_none):
 
 
 def test_isolated_cpus_lose_less_time_than_the_control(
-    jitter_probe, alone, controls, expect_none, say
+    jitter_probe, alone, controls, cannot_judge, expect_none, say
 ):
     """An isolated CPU loses at most a fifth as much time as the noisy control.
 
-    Fix: Look for firmware interrupts.
+    Fix: Look for firmware interrupts. In a VM, ask for dedicated CPUs.
     """
     if jitter_probe["emulated"]:
         pytest.skip("times mean nothing under emulation")
@@ -124,7 +127,7 @@ def test_isolated_cpus_lose_less_time_than_the_control(
     control = min(run["gaps"]["lost_percent"] for run in controls if run["gaps"])
     lost = [(run, run["gaps"]["lost_percent"]) for run in alone]
     if any(run["steal_percent"] > MOST_STOLEN_PERCENT for run, _ in lost):
-        pytest.skip(
+        cannot_judge(
             f"the hypervisor took up to {max(run['steal_percent'] for run, _ in lost)}% of a CPU"
         )
     expect_none(

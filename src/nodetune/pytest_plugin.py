@@ -93,12 +93,26 @@ def _accept_kubernetes_hosts(config: Any) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Run probes last, so that no other check reads the probes' own pods."""
+    for item in items:
+        for marker in item.iter_markers("needs_applied"):
+            _require_knobs(item, marker.args)
     probing = [item for item in items if "_nodetune_probe" in getattr(item, "fixturenames", ())]
     items[:] = [item for item in items if item not in probing]
     if config.option.nodetune_quick:
         config.hook.pytest_deselected(items=probing)
     else:
         items += probing
+
+
+def _require_knobs(item: pytest.Item, names: tuple[object, ...]) -> None:
+    from nodetune.knobs import TUNING_ORDER
+
+    known = [knob.name for knob in TUNING_ORDER]
+    if unknown := [str(name) for name in names if name not in known]:
+        raise pytest.UsageError(
+            f"{item.nodeid}: needs_applied names {', '.join(unknown)}; "
+            f"the knobs are {', '.join(sorted(known))}"
+        )
 
 
 @pytest.fixture
@@ -131,6 +145,7 @@ def _nodetune_probe(_nodetune_context: VerifyContext) -> VerifyContext:
 @pytest.fixture
 def _nodetune_context(host: Any, request: Any) -> VerifyContext:
     """One for each host: testinfra's own fixture lasts only for a module."""
+    from nodetune.checking.already_failed import AlreadyFailed
     from nodetune.checking.calls import connection_through
     from nodetune.checking.context import VerifyContext
 
@@ -144,7 +159,9 @@ def _nodetune_context(host: Any, request: Any) -> VerifyContext:
             known[host] = VerifyContext(connection_through(host), config.nodetune_profile)
         except NodetuneError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-    return cast(VerifyContext, known[host] or pytest.skip("the node could not be examined"))
+    if known[host] is None:
+        raise AlreadyFailed("the node could not be examined", pytrace=False)
+    return cast(VerifyContext, known[host])
 
 
 def _measure(context: VerifyContext, probe: str, config: pytest.Config) -> dict[str, Any]:

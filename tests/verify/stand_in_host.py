@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+from nodetune import bundle
 from nodetune.checking import runner
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
@@ -12,6 +13,11 @@ from nodetune.node.probes import placement
 from tests.stand_ins.node import CHECKPOINT
 
 KUBEPODS = "/sys/fs/cgroup/kubepods.slice"
+
+
+def answered(result):
+    """Return what a probe's command prints on a node."""
+    return bundle._ANSWER_MARK + bundle.pack({"result": result})
 
 
 class StandInHost:

@@ -186,7 +186,23 @@ def test_a_vm_needs_acs_and_its_iommu(judge):
     assert "a VM needs ACS" in with_status(found, "skip")["acs_does_not_redirect_gpu_traffic"]
 
 
-def test_what_cannot_be_read_does_not_pass(judge):
+UNKNOWN = {
+    "acs": (lambda: nvidia().remove("*/config"), "cannot read the configuration space"),
+    "acs_does": (lambda: nvidia().set(f"{PCI}/{GPU_PORT}/config", config_space(0x5D)), "ATS"),
+    "pcie": (lambda: nvidia().remove("*_link_*"), "reports none of their links"),
+    "each_gpu": (lambda: nvidia().remove("*/numa_node", "*/local_cpulist"), "where its devices"),
+    "rdma_nics": (lambda: amd().remove("/boot/config-*"), "options are not known"),
+}
+
+
+@pytest.mark.parametrize("check", UNKNOWN)
+def test_what_a_running_node_does_not_say_fails(judge, check):
+    build, words = UNKNOWN[check]
+    [(name, detail)] = with_status(judge(build().details(**LIVE)), "fail").items()
+    assert (name.startswith(check), words in detail) == (True, True)
+
+
+def test_what_a_capture_lacks_does_not_pass(judge):
     server = nvidia().remove("*/config", "*_link_*", "*/iommu_group/*", "*/counters/*")
     passed = with_status(judge(server.details()), "pass")
     assert not [

@@ -125,6 +125,7 @@ def test_healthy_hardware_passes(judge, gpus):
         ({"remap_failed": 1}, "repair", "failed to remap"),
         ({"remapped": NO_PERMISSION}, "repair", "Insufficient Permissions"),
         (CLOUD_T4 | {"model": 1, "retirement_pending": 1}, "repair", "to retire a page"),
+        ({"sram_threshold": UNKNOWN}, "ecc", "cannot read the sram worn out"),
         (CLOUD_T4 | {"model": 1, "retired": 61}, "repair", "retired 61 pages"),
     ],
 )
@@ -136,7 +137,7 @@ def test_a_fault_fails_its_own_check_and_names_the_gpu(judge, state, check, said
 
 @pytest.mark.parametrize(
     ("state", "check"),
-    [({"ecc_mode": 0}, "ecc"), ({"sram_threshold": UNKNOWN}, "ecc"), ({"mig": 1}, "repair")],
+    [({"ecc_mode": 0}, "ecc"), ({"mig": 1}, "repair")],
 )
 def test_a_gpu_without_the_feature_neither_passes_nor_fails(judge, state, check):
     [(skipped, reason)] = judge({}, state).items()
@@ -196,10 +197,10 @@ def test_the_xids_of_applications_and_of_faults_since_cleared_pass(judge):
     assert judge({}, {}, log=log) == {}
 
 
-def test_what_the_ring_buffer_has_lost_is_taken_from_the_journal_or_does_not_pass(judge):
+def test_what_the_ring_buffer_has_lost_is_taken_from_the_journal_or_fails(judge):
     assert "Xid 79" in judge({}, first_record=9000, journal=[LOADED, FELL_OFF])["xid"]
     assert judge({}, first_record=9000, journal=[LOADED]) == {}
-    assert judge({}, first_record=9000)["xid"].startswith("skip: the kernel's log no longer")
+    assert judge({}, first_record=9000)["xid"].startswith("the kernel's log no longer")
 
 
 def test_a_hung_driver_fails_each_check_that_asks_it(judge, monkeypatch):

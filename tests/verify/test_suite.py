@@ -9,7 +9,8 @@ from nodetune.checking import runner
 from nodetune.errors import NodetuneError, Unreachable
 from nodetune.model import paths
 from tests.stand_ins.node import CHECKPOINT
-from tests.verify.stand_in_host import KUBEPODS, StandInHost
+from tests.verify.stand_in_host import KUBEPODS, StandInHost, answered
+from tests.verify.test_verdicts import run
 
 CPU = "/sys/devices/system/cpu"
 ROLLBACK_GATE = ("-k", "kubelet_is_healthy")
@@ -101,6 +102,27 @@ def test_a_damaged_plan_is_one_failure_and_spares_the_rollback_gate(host, damage
     assert [check["status"] for check in host.verify(*ROLLBACK_GATE)["checks"]] == ["pass"]
     host.audit["kubelet_error"] = "refused"
     assert list(host.failures(*ROLLBACK_GATE)) == ["kubelet_is_healthy"]
+
+
+def test_a_check_that_could_not_be_judged_is_not_reported_as_skipped(host):
+    host.node.write(paths.PLAN, "")
+    skipped = {c["detail"] for c in host.verify()["checks"] if c["status"] == "skip"}
+    assert [reason for reason in skipped if "plan" in reason] == []
+    host.answers["snapshot"] = Unreachable("no answer")
+    assert [check["status"] for check in host.verify()["checks"]] == ["fail"]
+
+
+def test_a_node_with_no_plan_does_not_match_one(node):
+    assert list(StandInHost(node).failures("-k", "matches_its_plan")) == ["node_matches_its_plan"]
+
+
+@pytest.mark.parametrize(("options", "status"), [([], "fail"), (["--allow-skip=jitter"], "skip")])
+def test_stolen_time_is_no_excuse_unless_it_is_allowed(host, options, status):
+    quiet = {"irqs": [], "tasks": [], "preemptions_by_pods": 0}
+    runs = [run(steal_percent=9, **quiet), run(lost=30, role="control")]
+    host.run = lambda command, takes_s: (True, answered({"emulated": False, "runs": runs}), "")
+    [check] = runner.verify(host, None, ["-k", "lose_less_time", *options])["checks"]
+    assert (check["status"], "the hypervisor took up to 9%" in check["detail"]) == (status, True)
 
 
 def test_a_check_that_is_run_alone_fails_on_a_damaged_plan(host):

@@ -65,7 +65,7 @@ def test_on_real_hardware_lost_time_is_held_against_the_control():
     faults = []
     measured = [run(lost=1), run(lost=9, cpu=7)]
     jitter.test_isolated_cpus_lose_less_time_than_the_control(
-        {"emulated": False}, measured, [run(lost=30)], faults.extend, print
+        {"emulated": False}, measured, [run(lost=30)], pytest.fail, faults.extend, print
     )
     assert [fault[:23] for fault in faults] == ["CPU 7 (idle): lost 9.0%"]
 
@@ -108,7 +108,12 @@ def test_latency_limits_fail_a_loop_that_gave_no_reading(unread):
 def test_lost_time_fails_a_loop_that_gave_no_reading(subject, control):
     with pytest.raises(AssertionError, match="busy loop gave no reading"):
         jitter.test_isolated_cpus_lose_less_time_than_the_control(
-            {"emulated": False}, [run(**subject)], [run(lost=30, **control)], expect_none, print
+            {"emulated": False},
+            [run(**subject)],
+            [run(lost=30, **control)],
+            pytest.fail,
+            expect_none,
+            print,
         )
 
 

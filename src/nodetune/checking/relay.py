@@ -25,15 +25,15 @@ import testinfra.backend
 from testinfra.backend.base import BaseBackend, CommandResult
 
 from nodetune import profiles
+from nodetune.checking.already_failed import AlreadyFailed
 from nodetune.checking.calls import Call
 from nodetune.errors import NodetuneError, Unreachable
-from nodetune.knobs import TUNING_ORDER
 from nodetune.model.profile import Profile
 from nodetune.resources import shipped
 
 _SHELL = "nodetune.node.probes.shell:run"
 _LONGEST_DETAIL = 2000
-_KNOBS = {knob.name for knob in TUNING_ORDER}
+_REPEATED = "repeated"  # the status of a failure that is not reported again
 testinfra.backend.BACKENDS["nodetune"] = f"{__name__}.RelayBackend"
 
 _ids: dict[pytest.Item, str] = {}
@@ -78,11 +78,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         name = re.sub(r"\[nodetune://node\]|nodetune://node-|-nodetune://node", "", item.name)
         _ids[item] = name.removeprefix("test_")
-        if unknown := _knobs_needed(item) - _KNOBS:
-            raise pytest.UsageError(
-                f"{item.nodeid}: needs_applied names {', '.join(sorted(unknown))}; "
-                f"the knobs are {', '.join(sorted(_KNOBS))}"
-            )
     uses = Counter(_ids.values())
     if config.rootpath != shipped("verify"):
         for path in shipped("verify").glob("test_*.py"):
@@ -91,12 +86,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         _ids[item] = name if uses[name] == 1 else item.nodeid.removesuffix(item.name) + name
 
 
-def _knobs_needed(item: pytest.Item) -> set[str]:
-    """Return the knobs that must have no pending change, if the check is to be judged."""
+def _must_wait(item: pytest.Item, pending: list[str]) -> bool:
+    """Return whether a check cannot be judged while these knobs have pending changes."""
     if markers := list(item.iter_markers("needs_applied")):
-        return {str(knob) for marker in markers for knob in marker.args}
+        return any(knob in pending for marker in markers for knob in marker.args)
     # A site's check that asks for the plan may hold the node against any part of it.
-    return _KNOBS if "tuned_node" in getattr(item, "fixturenames", ()) else set()
+    return bool(pending) and "tuned_node" in getattr(item, "fixturenames", ())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -143,6 +138,8 @@ def pytest_runtest_makereport(
         detail = _describe(call.excinfo.value) if call.excinfo else str(said)
         _result["status"] = "pass" if report.passed else "skip" if report.skipped else "fail"
         _result["detail"] = " ".join(detail.split())[:_LONGEST_DETAIL]
+        if call.excinfo and call.excinfo.errisinstance(AlreadyFailed):
+            _result["status"] = _REPEATED
     return report
 
 
@@ -179,11 +176,12 @@ def _judge(session: pytest.Session) -> None:
     signal.signal(signal.SIGALRM, lambda *_: _time_out())
     pending = config.nodetune_pending = _request["pending"]
     items = session.items if _request["host"] else []
-    items = [item for item in items if _knobs_needed(item).isdisjoint(pending)]
+    items = [item for item in items if not _must_wait(item, pending)]
     for item, following in zip(items, [*items[1:], None], strict=False):
         _result.update(status="", detail="it gave no verdict")
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        _send(check=_check(item))
+        if _result["status"] != _REPEATED:
+            _send(check=_check(item))
     contexts = filter(None, config.nodetune_contexts.values())
     _send(measurements={key: value for c in contexts for key, value in c.measurements.items()})
 

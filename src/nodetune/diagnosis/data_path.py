@@ -1,7 +1,7 @@
 """Finds what slows traffic between a node's GPUs and its NICs.
 
-Each method of `DataPath` returns its faults, or raises NotJudged where it does not apply or the
-node does not say.
+Each method of `DataPath` returns its faults, or raises NotJudged where it does not apply. What a
+running node does not say is a fault too.
 """
 
 from __future__ import annotations
@@ -66,9 +66,9 @@ class DataPath:
         if faults := [port for port in found if port not in direct]:
             return [f"ACS on {port} redirects peer traffic to the root complex" for port in faults]
         if direct:
-            raise NotJudged(f"ACS on {direct[0]} is set up for ATS, which is not checked")
+            return self._unknown(f"ACS on {direct[0]} is set up for ATS, which is not checked")
         if unread := [port for port, bits in control.items() if bits is None]:
-            raise NotJudged(f"cannot read the configuration space of {unread[0]}")
+            return self._unknown(f"cannot read the configuration space of {unread[0]}")
         return []
 
     def translated_devices(self) -> list[str]:
@@ -101,7 +101,10 @@ class DataPath:
         if not found and 0 in closeness.values():
             raise NotJudged("its only RDMA card cannot be near the GPUs of every socket")
         if not found and any(device.numa_node is None for device in [*self.gpus, *self.nics]):
-            raise NotJudged("the machine does not say where its devices are")
+            why = "the machine does not say where its devices are"
+            if is_virtual(self._snapshot) or len({c.socket for c in self._machine.cores}) == 1:
+                raise NotJudged(why)
+            return self._unknown(why)
         return found
 
     def nearest_nics(self) -> str:
@@ -128,7 +131,7 @@ class DataPath:
                         unit = "lanes" if aspect == "width" else "GT/s"
                         found.append(f"the link of {below} has {now:g} of its {most:g} {unit}")
         if not is_known:
-            raise NotJudged("the kernel reports none of their links")
+            return self._unknown("the kernel reports none of their links")
         return found
 
     def missing_peer_memory(self) -> list[str]:
@@ -141,7 +144,8 @@ class DataPath:
             )
         if self._gpus_of(AMD) and not snapshot.value("/sys/kernel/mm/memory_peers/amdkfd/version"):
             if "dma_buf_options" not in snapshot.facts:
-                raise NotJudged("amdkfd has no peer memory, and the kernel's options are not known")
+                why = "amdkfd has no peer memory, and the kernel's options are not known"
+                return found or self._unknown(why)
             if len(snapshot.facts["dma_buf_options"]) < 2:
                 found.append(
                     "amdkfd has no peer memory, and dma-buf needs a kernel with "
@@ -160,7 +164,7 @@ class DataPath:
         if not (switches and self._gpus_of(NVIDIA)):
             raise NotJudged("it has no NVSwitch on its PCI bus")
         if "fabric_manager" not in self._snapshot.facts:
-            raise NotJudged("its processes are not known")
+            return self._unknown("its processes are not known")
         runs = self._snapshot.facts["fabric_manager"]
         return [] if runs else [f"it has {len(switches)} NVSwitches, and no nv-fabricmanager runs"]
 
@@ -203,6 +207,12 @@ class DataPath:
             for c in self._gpu_containers()
             if c["shm_bytes"] <= _DEFAULT_SHM and (c["gpus"] > 1 or c["rdma"] or c["shm_used"])
         ]
+
+    def _unknown(self, why: str) -> list[str]:
+        """Return the fault of a node that cannot be judged. A capture never holds everything."""
+        if self._snapshot.facts.get("live"):
+            return [why]
+        raise NotJudged(why)
 
     def _gpu_containers(self) -> list[dict[str, Any]]:
         if not (containers := self._snapshot.facts.get("gpu_containers")):

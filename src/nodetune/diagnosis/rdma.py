@@ -22,7 +22,7 @@ _DAY_S = 86400
 
 
 class NotJudged(Exception):
-    """A rule does not apply to the node, or the node does not say. The message tells which."""
+    """A rule does not apply to the node, or a capture lacks what it needs."""
 
 
 def ports_in_use(ports: list[Port]) -> list[Port]:
