@@ -6,7 +6,6 @@ imports the rest of nodetune only then.
 
 from __future__ import annotations
 
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,9 +85,28 @@ def _accept_kubernetes_hosts(config: Any) -> None:
     if backends := sys.modules.get("testinfra.backend"):
         backends.BACKENDS["kubernetes"] = "nodetune.connectors.testinfra_backend.Backend"
     if hosts := getattr(config.option, "hosts", None):
-        config.option.hosts = re.sub(
-            "@kubernetes/([^,]*)", lambda found: f"kubernetes://{quote(found[1], safe='')}", hosts
-        )
+        from nodetune.connectors import host_list
+
+        try:
+            config.option.hosts = ",".join(map(_as_url, host_list.split(hosts)))
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def _as_url(host: str) -> str:
+    from nodetune.connectors import PREFIX
+
+    if not host.startswith(PREFIX):
+        return host
+    return f"kubernetes://{quote(host.removeprefix(PREFIX), safe='')}"
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Remove the connector's pods, and fail the run where one may remain."""
+    if backend := sys.modules.get("nodetune.connectors.testinfra_backend"):
+        for error in backend.close_all():
+            print(f"\nError: {error}", file=sys.stderr)
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -153,6 +171,8 @@ def _nodetune_context(host: Any, request: Any) -> VerifyContext:
     named = config.option.hosts or hasattr(request.module, "testinfra_hosts")
     if host.backend.NAME == "local" and not named:
         pytest.fail("name the nodes to check, as in --hosts=ssh://root@node", pytrace=False)
+    if host.backend.NAME == "paramiko":
+        pytest.fail("this backend checks no host key; write --hosts=ssh://HOST", pytrace=False)
     if host not in known:
         known[host] = None
         try:

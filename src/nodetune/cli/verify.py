@@ -43,8 +43,8 @@ _MOST_NAMED_HOSTS = 4
 )
 @shared.file_option("--baseline", help="Take latency limits from a saved --json.")
 @shared.json_option
-@shared.file_option("--junit", help="Write JUnit XML.")
-@shared.file_option("--html", help="Write a self-contained report.")
+@shared.output_option("--junit", help="Write JUnit XML.")
+@shared.output_option("--html", help="Write a self-contained report.")
 def verify(
     inventory: str | None,
     root: Path | None,

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     help="Watch from now on instead. A node with no recorder is watched for "
     f"{question.DEFAULT_WATCH_S} s.",
 )
-@shared.file_option("--html", help="Also write a timeline.")
+@shared.output_option("--html", help="Also write a timeline.")
 @shared.timeout_option
 @shared.json_option
 def why(
