@@ -2,11 +2,11 @@
 
 import pytest
 
-from nodetune.model import paths
+from nodetune.model import paths, unit_files
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Power, sysctl_path
 from nodetune.model.service import Service
-from nodetune.platforms import slurm
+from nodetune.platforms import container_units, slurm
 
 # A kernel that lacks one of these was built without the activity that it turns off.
 OPTIONAL_SYSCTLS = {
@@ -24,7 +24,8 @@ HOST_WEIGHT = "10000"
 def intruders(partitioned):
     found = partitioned.audit["intruders"]
     assert found is not None, "cannot read the stat and schedstat of processes in /proc"
-    return found
+    snapshot = partitioned.node.snapshot
+    return [task for task in found if not container_units.holds(snapshot, task["cgroup"])]
 
 
 @pytest.mark.needs_applied("workqueues")
@@ -82,12 +83,14 @@ def test_host_slices_are_on_housekeeping_cpus(partitioned, expect_none):
     """
     node, due = partitioned.node, {}
     cpus = partitioned.plan.housekeeping & node.machine.online
+    confined = list(_host_cgroups(node))
     for unit in _host_units(node):
         cgroup = f"{CGROUPS}/{unit}"
         if unit == "system.slice" or node.snapshot.children(cgroup):
             due[f"{cgroup}/cpu.weight"] = HOST_WEIGHT
-            due |= {} if unit in node.slurm_slices else {f"{cgroup}/{CPUSET}": str(cpus)}
-    for cgroup in _other_host_cgroups(node):
+            confined += [] if _holds_work(node, unit) else [cgroup]
+    # A unit may have fewer CPUs, by a cpuset of the site's own.
+    for cgroup in confined:
         live = CpuSet.parse(node.snapshot.value(f"{cgroup}/{CPUSET}"))
         due |= {} if live and live <= cpus else {f"{cgroup}/{CPUSET}": str(cpus)}
     expect_none(_differences(partitioned, due))
@@ -116,7 +119,7 @@ def test_slurm_jobs_keep_their_cpus(partitioned, expect_none):
 
 @pytest.mark.needs_applied("slices", "unconfined_units")
 def test_no_host_process_can_run_on_isolated_cpus(intruders, expect_none):
-    """No thread outside pods and the kernel is allowed on an isolated CPU.
+    """No thread outside pods, jobs, containers and the kernel is allowed on an isolated CPU.
 
     Fix: Move it to system.slice.
     """
@@ -155,20 +158,26 @@ def _host_units(node):
     return sorted(unit for unit in units if not unit.startswith("kubepods") and "-" not in unit)
 
 
-def _other_host_cgroups(node):
-    """Each top-level slice but the pods', and each unit that runs beside Slurm's jobs."""
+def _host_cgroups(node, parent=CGROUPS):
+    """Each top-level slice but the pods', and each unit that runs beside jobs or containers."""
     snapshot = node.snapshot
-    for name in snapshot.children(CGROUPS):
-        if name in ("kubepods.slice", paths.UNCONFINED_SLICE) or not name.endswith(".slice"):
+    for unit in snapshot.children(parent):
+        cgroup = f"{parent}/{unit}"
+        if unit in ("kubepods.slice", paths.UNCONFINED_SLICE) or slurm.holds_jobs(unit):
             continue
-        if name not in node.slurm_slices:
-            yield f"{CGROUPS}/{name}"
+        if container_units.holds(snapshot, cgroup.removeprefix(f"{CGROUPS}/")):
             continue
-        for unit in snapshot.children(f"{CGROUPS}/{name}"):
-            cgroup = f"{CGROUPS}/{name}/{unit}"
-            is_running = "populated 1" in snapshot.value(f"{cgroup}/cgroup.events")
-            if is_running and not slurm.holds_jobs(unit):
-                yield cgroup
+        if _holds_work(node, unit):
+            yield from _host_cgroups(node, cgroup)
+        elif parent == CGROUPS:
+            yield from [cgroup] if unit.endswith(".slice") else []
+        elif "populated 1" in snapshot.value(f"{cgroup}/cgroup.events"):
+            yield cgroup
+
+
+def _holds_work(node, unit):
+    with_work = {*node.slurm_slices, *container_units.names(node.snapshot)}
+    return not with_work.isdisjoint(unit_files.drop_in_names(unit))
 
 
 def _differences(context, due):

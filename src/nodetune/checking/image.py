@@ -14,7 +14,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
-from nodetune.platforms import slurm
+from nodetune.platforms import container_units, slurm
 from nodetune.platforms.boot import boot_loader
 from nodetune.platforms.platform import Platform
 
@@ -75,7 +75,8 @@ def kubelet_faults(image: Platform, plan: Plan) -> Iterator[str]:
 
 
 def slice_faults(image: Platform, plan: Plan) -> Iterator[str]:
-    for unit in sorted({*_host_units(image.snapshot)} - {*image.slurm_slices}):
+    with_work = {*image.slurm_slices, *container_units.names(image.snapshot)}
+    for unit in sorted(_host_units(image.snapshot) - with_work):
         cpus, source = _allowed_cpus(image.snapshot, unit)
         if not (cpus and cpus <= plan.housekeeping):
             yield f"{unit} will have {f'the CPUs {cpus}' if cpus else 'every CPU'}{source}"

@@ -40,15 +40,6 @@ def probe() -> list[dict[str, Any]]:
     return results
 
 
-def hook_injected() -> list[str]:
-    """The containers that are at risk."""
-    return [
-        container.full_name
-        for container, _ in gpu_containers()
-        if "/dev/nvidiactl" not in container.devices
-    ]
-
-
 def _ask_from_inside(cgroup: str, nodes: list[str]) -> int:
     """The device filter belongs to the cgroup. access() consults it, but not the driver."""
     child = os.fork()
