@@ -17,6 +17,7 @@ import pytest
 from nodetune.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
+    from nodetune.checking.calls import Call, Connection
     from nodetune.checking.context import VerifyContext
     from nodetune.model.machine import Machine
     from nodetune.model.plan import Plan
@@ -164,7 +165,6 @@ def _nodetune_probe(_nodetune_context: VerifyContext) -> VerifyContext:
 def _nodetune_context(host: Any, request: Any) -> VerifyContext:
     """One for each host: testinfra's own fixture lasts only for a module."""
     from nodetune.checking.already_failed import AlreadyFailed
-    from nodetune.checking.calls import connection_through
     from nodetune.checking.context import VerifyContext
 
     config, known = request.config, request.config.nodetune_contexts
@@ -176,12 +176,31 @@ def _nodetune_context(host: Any, request: Any) -> VerifyContext:
     if host not in known:
         known[host] = None
         try:
-            known[host] = VerifyContext(connection_through(host), config.nodetune_profile)
+            known[host] = VerifyContext(_connection(host), config.nodetune_profile)
         except NodetuneError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
     if known[host] is None:
         raise AlreadyFailed("the node could not be examined", pytrace=False)
     return cast(VerifyContext, known[host])
+
+
+def _connection(host: Any) -> Connection:
+    """Return the connection to a host, which cordons its Node for a call that needs that."""
+    from nodetune.checking.calls import connection_through
+
+    direct = connection_through(host)
+
+    def connection(call: Call) -> Any:
+        if not call.needs_cordon:
+            return direct(call)
+        from nodetune.rollout.probe_cordon import ProbeCordons
+
+        return ProbeCordons().run(
+            direct, call, say=print, on_left=lambda why: pytest.fail(why, pytrace=False)
+        )
+
+    # Under `nodetune verify`, the controller cordons.
+    return direct if host.backend.NAME == "nodetune" else connection
 
 
 def _measure(context: VerifyContext, probe: str, config: pytest.Config) -> dict[str, Any]:

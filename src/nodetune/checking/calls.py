@@ -18,9 +18,12 @@ class Call:
     wrapper: str = ""  # a command that the call runs under
     takes_s: float = 0  # how long it may take by design, beyond the timeout
     activity: str = "reading"  # for progress lines
+    needs_cordon: bool = False  # it starts pods, and the scheduler must first be kept away
 
     def through_shell(self, shell: Callable[[str], tuple[str, str]]) -> Any:
         """Make the call with `shell`, which returns a command's standard output and error."""
+        if self.needs_cordon:
+            raise NodetuneError("its Node has not been cordoned")
         command = f"{self.wrapper} {bundle.command(self.target, self.arguments)}".lstrip()
         stdout, stderr = shell(command)
         if PROBE_UNIT in stderr and "already" in stderr:

@@ -6,6 +6,7 @@ from typing import Any
 
 from nodetune.checking.calls import Call
 from nodetune.errors import NodetuneError
+from nodetune.model.changes import Disturbs
 from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
@@ -13,13 +14,22 @@ from nodetune.model.profile import Tiers
 from nodetune.node.probes import static_pods
 from nodetune.platforms.kubelet.config import Kubelet, quantity, reserved_millicpus
 from nodetune.platforms.platform import Platform
+from nodetune.platforms.work import POD
 from nodetune.tiers import CRITICAL, tier_of
 
 _DEADLINE_S, _STOP_S = 420, 60
 _DEFAULT_MAX_PODS = 110
+# Returns the exit status first. With a pattern, a unit that has already gone is no error.
+STOP = Call(
+    "nodetune.node.probes.shell:run",
+    {"command": f"systemctl stop '{PROBE_UNIT}*'", "timeout_s": 2 * _STOP_S},
+    takes_s=2 * _STOP_S,
+    activity="stopping the probe",
+)
 
 
 def jitter(node: Platform, plan: Plan) -> Call:
+    _require_no_work_but_pods(node)
     arguments = {
         "housekeeping": str(plan.housekeeping & node.machine.online),
         "isolated": str(plan.isolated & node.machine.online),
@@ -30,6 +40,7 @@ def jitter(node: Platform, plan: Plan) -> Call:
 
 
 def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
+    _require_no_work_but_pods(node)
     machine, settings = node.machine, kubelet.settings()
     manifests = str(settings.get("staticPodPath") or "").rstrip("/")
     if not re.fullmatch(r"/[\w./-]+", manifests):
@@ -61,7 +72,15 @@ def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
         f"TimeoutStopSec={_STOP_S}",
     )
     target = "nodetune.node.probes.static_pods:probe"
-    return Call(target, arguments, unit, _DEADLINE_S + _STOP_S, "measuring in test pods")
+    takes_s = _DEADLINE_S + _STOP_S
+    return Call(target, arguments, unit, takes_s, "measuring in test pods", kubelet.joined)
+
+
+def _require_no_work_but_pods(node: Platform) -> None:
+    """A probe keeps to the room that the kubelet has left. Other work is not in that account."""
+    in_the_way = [each for each in node.work.disturbed_by(Disturbs.CPUS) if each.kind != POD]
+    if in_the_way:
+        raise NodetuneError(f"it would take CPUs from {node.work.describe(in_the_way)}")
 
 
 def _namespace_for_probes(rules: Tiers) -> str:

@@ -67,14 +67,18 @@ def verify(
     *,
     pending: Collection[str] = (),
     gpu_access: bool = False,
+    under_cordon: Callable[[Connection, Call], Any] | None = None,
 ) -> dict[str, Any]:
     """Run the suite with these pytest options. Returns its "checks" and "measurements".
 
     `pending` names the knobs whose changes are known to wait. The checks that need one of them
     are left out. `gpu_access` adds the GPU access probe to options that leave it out.
+    `under_cordon` makes a call that needs a cordon; without it, such a call fails.
     """
 
     def connection(call: Call) -> Any:
+        if call.needs_cordon and under_cordon:
+            return under_cordon(connection, call)
         on_activity(call.activity)
         return connection_to(remote)(call)
 
@@ -122,6 +126,11 @@ def verify_image(root: Path, profile: Profile | None) -> dict[str, Any]:
     suite = _suite(shipped("verify"), f"--image-root={root}", "--assert=plain")
     suite.run(str(root), profile, _COLLECTION_S, on_check=checks.append)
     return {"checks": checks, "measurements": {}}
+
+
+def cordon_left(detail: str) -> Check:
+    """Return the failure of a host whose Node is still cordoned. No --allow-skip excuses it."""
+    return {"id": "probe_left_no_cordon", "scope": "node", "status": "fail", "detail": detail}
 
 
 def failed(error: NodetuneError, finished: list[Check]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`nodetune verify`."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +12,7 @@ import click
 from nodetune import profiles
 from nodetune.checking.baseline import timer_p99_limit_us
 from nodetune.cli import shared
+from nodetune.connectors import CONTEXT_VARIABLE
 from nodetune.deploy.host_config import HostConfig
 from nodetune.errors import NodetuneError
 from nodetune.knobs.reads import snapshot_arguments
@@ -33,6 +35,8 @@ _MOST_NAMED_HOSTS = 4
 @shared.checks_option
 @shared.limit_option
 @shared.timeout_option
+@shared.kubeconfig_option
+@shared.context_option
 @click.option("--quick", is_flag=True, help="Only read: run no probes.")
 @shared.choice_option("--gate", ["all", "node"], "With `node`, tenants' mistakes fail no run.")
 @click.option(
@@ -52,6 +56,8 @@ def verify(
     site_folder: Path | None,
     limit: Sequence[str],
     timeout_s: int,
+    kubeconfig: Path | None,
+    context: str | None,
     quick: bool,
     gate: str,
     allow_skip: Sequence[str],
@@ -66,6 +72,11 @@ def verify(
     if baseline:
         timer_p99_limit_us(baseline)  # a bad file is refused before any host is measured
     if inventory and not root:
+        # The cluster that is cordoned must be the one whose nodes are reached.
+        if kubeconfig:
+            os.environ["KUBECONFIG"] = str(kubeconfig)
+        if context:
+            os.environ[CONTEXT_VARIABLE] = context
         remotes = shared.connect(inventory, limit, timeout_s)
         results = _verify_hosts(remotes, profile, options, baseline, site_folder)
     elif root and site_folder:
@@ -99,12 +110,15 @@ def _verify_hosts(
 ) -> dict[str, dict[str, Any]]:
     from nodetune.checking import runner
     from nodetune.deploy.parallel import PARALLEL, each
+    from nodetune.rollout.probe_cordon import ProbeCordons
 
     site = runner.SiteChecks(site_folder, options) if site_folder else None
     options = [*options, f"--baseline={baseline}"] if baseline else options
     configs = {remote.name: HostConfig.of(remote.host, profile) for remote in remotes}
     finished: dict[str, list[runner.Check]] = {remote.name: [] for remote in remotes}
     activities: dict[str, str] = {}
+    cordons = ProbeCordons()
+    cordons_left: dict[str, str] = {}
 
     def begin(host: str, activity: str) -> None:
         if activities.get(host) != activity and len(remotes) <= _MOST_NAMED_HOSTS:
@@ -113,8 +127,16 @@ def _verify_hosts(
 
     def examine(remote: "Remote") -> dict[str, Any]:
         callbacks = partial(begin, remote.name), finished[remote.name].append
+        under_cordon = partial(
+            cordons.run,
+            say=lambda message: shared.progress(f"{remote.name}: {message}"),
+            on_left=lambda message: cordons_left.update({remote.name: message}),
+        )
+        asked = configs[remote.name].profile
         try:
-            return runner.verify(remote, configs[remote.name].profile, options, site, *callbacks)
+            return runner.verify(
+                remote, asked, options, site, *callbacks, under_cordon=under_cordon
+            )
         finally:
             activities.pop(remote.name, None)
 
@@ -125,7 +147,10 @@ def _verify_hosts(
 
     # Probes load a node, so fewer hosts run them at once than are read.
     parallel = PARALLEL if "--nodetune-quick" in options else runner.MOST_FORKS
-    return {
+    results = {
         name: runner.failed(found, finished[name]) if isinstance(found, NodetuneError) else found
         for name, found in each(remotes, examine, parallel, progress=report).items()
     }
+    for name, message in cordons_left.items():
+        results[name]["checks"].append(runner.cordon_left(message))
+    return results

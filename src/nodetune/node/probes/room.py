@@ -22,22 +22,31 @@ _MEMORY_MARGIN = 0.1
 _UNKNOWN_CONTAINER_SHARE = 0.02
 
 
-def require(*, pods: int, millicpus: int, memory: int, allocatable: dict[str, int]) -> None:
-    cgroups = Cgroups()
+def require(needed: dict[str, int], allocatable: dict[str, int], bound: dict[str, int]) -> None:
+    """Raise unless the `needed` "pods", "millicpus" and "memory" are certain to be free.
+
+    What is taken is what the node shows, or what the API server has `bound` to it if that is more.
+    """
+    cgroups, meminfo = Cgroups(), files.read("/proc/meminfo")
     tenants = cgroups.of_pods()
     originals = Originals(paths.AGENT_ORIGINALS)
     weights = [originals.of(pod, live).weight for pod in tenants if (live := cgroups.read(pod))]
-    total = 1024 * int(re.findall(r"MemTotal:\s*(\d+)", files.read("/proc/meminfo"))[0])
-    requested = sum(_most_memory(container, total) for container in containers())
-    free_memory = (1 - _MEMORY_MARGIN) * total - allocatable["memory_reserved"] - requested
-    for what, needed, free in (
-        ("pods", pods, allocatable["pods"] - len(tenants)),
-        ("millicpus", millicpus, allocatable["millicpus"] - sum(map(_most_millicpus, weights))),
-        ("MiB of memory", memory >> 20, int(free_memory) >> 20),
+    total = _bytes(meminfo, "MemTotal")
+    seen = {
+        "pods": len(tenants),
+        "millicpus": sum(map(_most_millicpus, weights)),
+        "memory": int(sum(_most_memory(container, total) for container in containers())),
+    }
+    taken = {key: max(amount, bound.get(key, 0)) for key, amount in seen.items()}
+    withheld = _MEMORY_MARGIN * total + allocatable["memory_reserved"] + _bytes(meminfo, "Hugetlb")
+    for what, wanted, free in (
+        ("pods", needed["pods"], allocatable["pods"] - taken["pods"]),
+        ("millicpus", needed["millicpus"], allocatable["millicpus"] - taken["millicpus"]),
+        ("MiB of memory", needed["memory"] >> 20, int(total - withheld - taken["memory"]) >> 20),
     ):
-        if needed > free:
+        if wanted > free:
             raise NodetuneError(
-                f"no proven room for the probe's pods: they need {needed} {what}, "
+                f"no proven room for the probe's pods: they need {wanted} {what}, "
                 f"and only {max(free, 0)} are certain to be free"
             )
 
@@ -51,6 +60,11 @@ def least_requests() -> list[dict[str, Any]]:
         {"namespace": pod.namespace, "name": pod.name, "millicpus": int(1000 * least_request(w))}
         for pod, w in weights
     ]
+
+
+def _bytes(meminfo: str, name: str) -> int:
+    found = re.search(rf"(?m)^{name}:\s*(\d+)", meminfo)
+    return 1024 * int(found[1]) if found else 0
 
 
 def _most_millicpus(weight: int) -> int:

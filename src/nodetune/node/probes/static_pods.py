@@ -48,7 +48,9 @@ def probe(
     label: str,
     core_cpus: int,
     allocatable: dict[str, int],
+    bound: dict[str, int] | None = None,
 ) -> dict[str, Any]:
+    """`bound` is what the Node's pods request, by the API server. A standalone kubelet has none."""
     whole_core = {"cpu": str(core_cpus), "memory": str(_MEMORY)}
     specs: dict[str, tuple[str, dict[str, Any], int]] = {
         "guaranteed": ("normal", {"requests": whole_core, "limits": whole_core}, core_cpus + 1),
@@ -58,9 +60,8 @@ def probe(
         "control": ("normal", {"limits": {"cpu": "100m"}}, 1),
     }
     image = _sandbox_image(print_config, list_images)
-    room.require(
-        pods=len(specs), millicpus=1000 * core_cpus + 400, memory=_MEMORY, allocatable=allocatable
-    )
+    needed = {"pods": len(specs), "millicpus": 1000 * core_cpus + 400, "memory": _MEMORY}
+    room.require(needed, allocatable, bound or {})
     os.makedirs(manifests, 0o700, exist_ok=True)
     os.mkfifo(f"{FOLDER}/release")
     links = [f"{manifests}/{PREFIX}{role}.json" for role in specs]

@@ -1,0 +1,104 @@
+"""A stand-in API server on loopback, with one Node that can be patched, and its pods.
+
+tests/lab/test_probe_cordon.py covers the same ground on a real API server and scheduler.
+"""
+
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+_NODE_INFO = (
+    "architecture containerRuntimeVersion kernelVersion kubeProxyVersion kubeletVersion "
+    "machineID operatingSystem osImage systemUUID"
+)
+
+
+class StandInNodeApi(ThreadingHTTPServer):
+    """`before_patch(patch)` may wait, or return a status with which the patch is refused."""
+
+    def __init__(self, folder, name, boot_id):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.node = {
+            "metadata": {"name": name, "resourceVersion": "1", "annotations": {}},
+            "spec": {},
+            "status": {"nodeInfo": {**dict.fromkeys(_NODE_INFO.split(), ""), "bootID": boot_id}},
+        }
+        self.pods, self.patches = [], []
+        self.before_patch = lambda patch: None
+        self.kubeconfig = folder / "kubeconfig"
+        server = f"http://127.0.0.1:{self.server_port}"
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": server}}],
+            "users": [{"name": "c", "user": {"token": "t"}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+            "current-context": "c",
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    @property
+    def cordoned(self):
+        return self.node["spec"].get("unschedulable", False)
+
+    @property
+    def annotations(self):
+        return self.node["metadata"]["annotations"]
+
+    def merge(self, patch):
+        _merge(self.node, patch)
+        metadata = self.node["metadata"]
+        metadata["resourceVersion"] = str(int(metadata["resourceVersion"]) + 1)
+
+    def bind(self, name, **requests):
+        container = {"name": "main", "resources": {"requests": requests}}
+        metadata = {"name": name, "namespace": "jobs", "uid": name}
+        self.pods.append({"metadata": metadata, "spec": {"containers": [container]}})
+
+
+def _merge(target, patch):
+    """A JSON merge patch, by RFC 7386."""
+    for key, value in patch.items():
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict):
+            _merge(target.setdefault(key, {}), value)
+        else:
+            target[key] = value
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        api = self.server
+        lists = {"nodes": [api.node], "pods": api.pods}
+        last = urlsplit(self.path).path.rpartition("/")[2]
+        self._answer(200, {"metadata": {}, "items": lists[last]} if last in lists else api.node)
+
+    def do_PATCH(self):
+        api, patch = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status, version = api.before_patch(patch), api.node["metadata"]["resourceVersion"]
+        if not status and patch["metadata"].get("resourceVersion", version) != version:
+            status = 409
+        if status:
+            return self._answer(status, {"kind": "Status", "code": status, "message": "refused"})
+        api.patches.append(patch)
+        api.merge(patch)
+        return self._answer(200, api.node)
+
+    def _answer(self, status, body):
+        with contextlib.suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
