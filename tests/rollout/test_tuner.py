@@ -129,3 +129,9 @@ def test_the_config_map_holds_each_profile_with_what_it_extends(tmp_path):
     assert [found["data"] for found in objects if found["kind"] == "ConfigMap"] == [texts]
     with pytest.raises(InputError, match="would lack"):
         manifests.tuner("i", "n", [tmp_path / "a.toml"])
+
+
+def test_no_profile_of_the_config_map_may_be_called_none(tmp_path):
+    (tmp_path / "none.toml").write_text("extends = 'training'")
+    with pytest.raises(InputError, match="orders a rollback"):
+        manifests.tuner("i", "n", [tmp_path / "none.toml"])

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 PROFILE_LABEL = "nodetune.io/profile"
 # The value of that label which orders the tuner to roll the node back.
 NO_PROFILE = "none"
-MANAGED_LABEL = "nodetune.io/managed"
 STARTUP_TAINT = "nodetune.io/starting"
 
 CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
