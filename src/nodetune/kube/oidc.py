@@ -94,7 +94,7 @@ def _with_token(text: str, user: int, key: str, token: str) -> str:
     return f'{text[: last.index]}"{key}": {json.dumps(token)}{separator}{text[last.index :]}'
 
 
-def _value(mapping: yaml.Node, key: str) -> Any:
+def _value(mapping: Any, key: str) -> Any:
     return next(value for name, value in mapping.value if name.value == key)
 
 
