@@ -72,8 +72,9 @@ def bake(profile: str | Path | None = None, machine: str | Path | None = None) -
     """
 
     def steps_for(config: HostConfig) -> list[Step]:
-        plan = baking.plan_image(config, Path(machine) if machine else baking.machine_of(host))
         root = _snapshot(baking.SNAPSHOT, config)
+        hardware = Path(machine) if machine else baking.machine_of(host)
+        plan = baking.plan_image(config, hardware, root)
         for note in image.notes(root):
             logger.warning(f"{host.print_prefix}{note}")
         return baking.baking_steps(config, root, plan)
