@@ -132,7 +132,8 @@ def _plan_hosts(remotes: "list[Remote]", profile: Path | None, out: Path | None)
         _write_files(out, remote.name, node, planned)
         if not node.snapshot.facts["root"]:
             return PlanReport.of(node, planned, ["preflight was not run, since it needs root"])
-        problems = preflight.problems(node, DesiredState(planned))
+        consent = configs[remote.name].allow_no_fallback
+        problems = preflight.problems(node, DesiredState(planned, allow_no_fallback=consent))
         refusals = [f"apply would refuse: {problem}" for problem in problems]
         return PlanReport.of(node, planned, refusals + _gpu_warnings(remote, node))
 
