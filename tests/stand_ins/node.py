@@ -193,7 +193,7 @@ class StandInNode:
         self.write("/proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
         for service in _SERVICES:
             self.start(f"{service}.service")
-        if on_trial and trial_boot.passed(self.platform()):
+        if on_trial and trial_boot.is_open(self.platform()):
             self.execute(trial_boot.uninstall(self.platform()))
         if (booted := self.platform()).plan:
             desired = DesiredState(booted.plan, switched_off=booted.switched_off)

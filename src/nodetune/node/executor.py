@@ -17,7 +17,7 @@ from nodetune.model.changes import Change, Disturbs
 from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import setting_in, text_digest, to_bytes, to_text
 from nodetune.model.tree import Folder
-from nodetune.node import commands, files, lock
+from nodetune.node import commands, files, grub_config, lock
 from nodetune.node.work import NodePrograms
 from nodetune.platforms.work import Programs, Work
 
@@ -258,16 +258,7 @@ class Executor:
             files.remove(self._real(f"{paths.STALE_UNITS}/{change.refreshes}"))
 
     def _do_rebuildgrub(self, change: kinds.RebuildGrub) -> None:
-        # update-grub would overwrite the configuration in place, without a sync.
-        with files.replacing(self._real(grub.CONFIG)) as aside:
-            self._run(["grub-mkconfig", "-o", aside])
-            config = files.read(aside)
-            carried = grub.carries(config, change.kernel_args, change.titles)
-            if not (grub.own_commands(config) and carried):
-                raise NodetuneError(
-                    f"GRUB generated the wrong kernel arguments, so {grub.CONFIG} is unchanged",
-                    hint="look for a file in /etc/default/grub.d that sorts after nodetune's",
-                )
+        grub_config.regenerate(change, self._tree, self._real(grub.CONFIG), self._run)
 
     def _stamp_stale(self, units: list[str]) -> None:
         for unit in units:

@@ -16,6 +16,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.profile import Cpus
 from nodetune.node import files, live, pre_start
 from nodetune.node.executor import Executor
+from nodetune.node.trial import watcher
 from nodetune.planning import make_plan
 from nodetune.platforms.platform import Platform
 
@@ -26,6 +27,7 @@ def read_this_node() -> Platform:
 
 def boot() -> None:
     node = pre_start.read_node()
+    watcher.schedule(node)
     desired = DesiredState(plan_for_this_hardware(node), switched_off=node.switched_off)
     # A run that lost power can leave the plan without the agent.
     installed = f"{paths.UNIT_FOLDER}/{paths.AGENT_UNIT}" in node.snapshot.files

@@ -57,7 +57,7 @@ class Outcome:
                 "disturb that wait for a drain, a reboot or nodetune_allow_restarts"
             )
         if trial_boot.fell_back(node) and any(isinstance(c, Reboot) for c in outcome.pending):
-            outcome.notes.append(trial_boot.FELL_BACK)
+            outcome.notes.append(trial_boot.why_it_fell_back(node))
         if node.switched_off and outcome.plan_before:
             outcome.notes.append("switched off on the node; `nodetune-node on` ends that")
         return outcome

@@ -259,7 +259,8 @@ class Host:
         node = self._snapshot()
         if trial_boot.fell_back(node):
             raise NodetuneError(
-                trial_boot.FELL_BACK, hint="see its console, then fix the profile or roll back"
+                trial_boot.why_it_fell_back(node),
+                hint="see its console, then fix the profile or roll back",
             )
         if undone := node.snapshot.value(paths.KUBELET_UNDONE):
             raise NodetuneError(undone, hint=f"see `journalctl -u {node.flavour.unit}`")
