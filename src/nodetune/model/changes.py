@@ -19,8 +19,8 @@ class Disturbs(str, Enum):
     """What a change does to a node's work. `Work.disturbed_by` says which work is in its way."""
 
     NOTHING = ""
-    SERVICE = "gpu-pods"  # reloads systemd or restarts the runtime: containers can lose their GPUs
-    CPUS = "pods"  # moves work, or the services that it depends on, to other CPUs
+    SERVICE = "service"  # reloads systemd or restarts the runtime: containers can lose their GPUs
+    CPUS = "cpus"  # moves work, or the services that it depends on, to other CPUs
     NODE = "node"  # reboots
 
 

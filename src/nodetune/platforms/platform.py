@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from types import SimpleNamespace
 
 from nodetune.errors import InputError, LaterFormat, NodetuneError
 from nodetune.model import cmdline, paths
@@ -118,10 +117,6 @@ class Platform:
     @cached_property
     def work(self) -> Work:
         return Work.load(self.snapshot.facts.get("work", {}))
-
-    @property
-    def pods(self) -> SimpleNamespace:
-        return SimpleNamespace(uids=self.work.pods, with_gpu=self.work.with_gpu)
 
     @cached_property
     def slurm_slices(self) -> list[str]:
