@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -31,7 +32,7 @@ def converge(node, desired):
 
 
 def tune(node, **tables):
-    desired = node.desired(**tables)
+    desired = replace(node.desired(**tables), allow_no_fallback=True)
     assert boot_args.problems(node.platform(), desired) == []
     return converge(node, desired)
 
@@ -215,10 +216,10 @@ def test_systemd_boot_counts_a_trial_and_a_boot_that_completes_ends_it(node, lay
     (trial,) = node.root.glob("*/loader/entries/*+1.conf")
     options = trial.read_text().split("options ")[1]
     assert options.endswith("nodetune.tuned panic=10 nodetune.trial\n")
-    assert not trial_boot.passed(node.platform())
+    assert not trial_boot.is_open(node.platform())
     layouts.count_down(node)
     node.write("/proc/cmdline", options)
-    assert trial_boot.passed(node.platform())
+    assert trial_boot.is_open(node.platform())
     node.execute(trial_boot.uninstall(node.platform()))
     assert not list(node.root.glob("*/loader/entries/nodetune*"))
     assert node.read("/efi/loader/loader.conf") == "timeout 0\ndefault debian-*\n"
@@ -230,7 +231,7 @@ def test_after_systemd_boot_falls_back_another_run_gives_another_try(node):
     tune(node)
     layouts.count_down(node)
     node.write("/proc/cmdline", "initrd=\\debian\\6.12.0\\initrd nodetune.fallback root=UUID=1 ro")
-    assert not trial_boot.passed(node.platform())
+    assert not trial_boot.is_open(node.platform())
     name = "/efi/loader/entries/nodetune.trial-new"
     assert tune(node)[0] == [f"remove {name}+0-1.conf", f"write {name}+1.conf"]
 

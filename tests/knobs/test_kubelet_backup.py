@@ -1,10 +1,7 @@
-import contextlib
-
 import pytest
 
 from nodetune.errors import NodetuneError
 from nodetune.model import paths
-from nodetune.node.confirm import end_trial_or_fall_back
 
 DROP_IN = "/etc/kubernetes/kubelet.conf.d/90-nodetune.conf"
 STRICTER = {"topology_policy": "restricted"}
@@ -52,14 +49,3 @@ def test_a_kubelet_that_has_never_run_is_not_confirmed(node):
     node.kubelet_failure = "it has not joined"
     node.apply()
     assert node.path(DROP_IN).exists()
-
-
-@pytest.mark.parametrize("failure", [None, "it keeps exiting"], ids=["healthy", "unhealthy"])
-def test_a_trial_boot_in_a_cluster_falls_back_unless_the_kubelet_is_healthy(node, failure):
-    node.apply()
-    done = []
-    with pytest.raises(NodetuneError, match=failure) if failure else contextlib.nullcontext():
-        end_trial_or_fall_back(node.platform, lambda kubelet: failure, done.extend)
-    reboots = [change for change in done if "reboot" in getattr(change, "command", [])]
-    assert done
-    assert reboots == (done if failure else [])

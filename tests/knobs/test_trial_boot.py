@@ -1,11 +1,18 @@
 """What is written for a trial. tests/lab has a real GRUB act on it."""
 
+from dataclasses import replace
+
 import pytest
 
-from nodetune.knobs import trial_boot
+from nodetune.errors import NodetuneError
+from nodetune.knobs import first_boot, preflight, trial_boot
+from nodetune.knobs.knob import DesiredState
 from nodetune.model import cmdline
 from nodetune.model.grub import CONFIG as GRUB_CONFIG
+from nodetune.model.plan import Plan
+from tests.stand_ins import boot_layouts as layouts
 
+ON_LVM = ["/dev/mapper/vg-root", "ext4"]
 CUSTOM, COUNTER = "/boot/grub/custom.cfg", "/boot/grub/nodetune.env"
 UBUNTU_CLOUD = """set partuuid=1
 ### BEGIN /etc/grub.d/10_linux ###
@@ -33,7 +40,7 @@ def test_the_fallback_entry_is_written_before_the_entries_change(node):
     done = node.apply()[0]
     assert done.index(f"write {CUSTOM}") < done.index("regenerate GRUB's configuration")
     assert len(node.read(COUNTER)) == 1024
-    assert not trial_boot.passed(node.platform())
+    assert not trial_boot.is_open(node.platform())
 
 
 def test_a_boot_that_completes_ends_the_trial_and_keeps_their_entries(node):
@@ -50,7 +57,7 @@ def test_a_boot_that_completes_ends_the_trial_and_keeps_their_entries(node):
 def test_after_a_failed_trial_the_fallback_stays_until_the_entries_are_safe(node):
     node.apply()
     fall_back(node)
-    assert not trial_boot.passed(node.platform())
+    assert not trial_boot.is_open(node.platform())
     done = node.rollback()[0]
     assert done.index("regenerate GRUB's configuration") < done.index(f"remove {CUSTOM}")
 
@@ -77,19 +84,56 @@ def test_ubuntus_cloud_images_get_a_second_try_and_a_fallback_with_an_initrd(nod
     assert "\tinitrdfail\n" not in node.read(CUSTOM)
 
 
-@pytest.mark.parametrize(
-    "mount", [["/dev/mapper/vg-root", "ext4"], ["/dev/md0", "xfs"], ["/dev/sda", "btrfs"]]
-)
-def test_where_grub_cannot_count_there_is_no_trial_and_the_reboot_says_so(node, mount):
+@pytest.mark.parametrize("mount", [ON_LVM, ["/dev/md0", "xfs"], ["/dev/sda", "btrfs"]])
+def test_where_grub_cannot_count_the_entries_change_only_with_consent(node, mount):
     node.facts["boot_mount"] = mount
-    assert "with no trial boot, since GRUB cannot write" in node.apply()[1][0]
+    assert "no fallback, since GRUB cannot write" in node.problems()
+    assert "--allow-no-fallback" in node.problems()
+    consenting = replace(node.desired(), allow_no_fallback=True)
+    assert preflight.problems(node.platform(), consenting) == []
+    assert "with no trial boot, since GRUB cannot write" in node.converge(consenting)[1][0]
     assert not node.path(CUSTOM).exists()
+
+
+def test_arguments_that_are_staged_or_running_need_no_new_consent_but_others_do(node):
+    node.facts["boot_mount"] = ON_LVM
+    node.converge(replace(node.desired(), allow_no_fallback=True))
+    assert node.problems() == ""
+    node.reboot()
+    assert node.problems() == ""
+    assert "no fallback" in node.problems(kernel={"args": ["iommu=pt"]})
+
+
+def test_a_node_can_do_without_a_trial_by_its_own_setting(node):
+    node.facts["boot_mount"] = ON_LVM
+    node.write("/etc/default/grub", node.read("/etc/default/grub") + "NODETUNE_TRIAL_BOOTS=0\n")
+    assert node.problems() == ""
+    assert "with no trial boot, since NODETUNE_TRIAL_BOOTS is 0" in node.apply()[1][0]
+
+
+def test_a_first_boot_does_not_reboot_into_arguments_that_have_no_fallback(node):
+    node.facts["boot_mount"] = ON_LVM
+    desired = node.desired(first_boot="reboot")
+    node.converge(DesiredState(Plan.for_any_shape(desired.plan.profile), b"program"))
+    with pytest.raises(NodetuneError, match="no fallback"):
+        first_boot.before_reboot(node.platform(), desired)
+
+
+def test_systemd_boot_keeps_the_proven_fallback_on_an_unproven_boot(node):
+    layouts.systemd_boot(node)
+    node.apply()
+    fallback = node.read(entry := "/efi/loader/entries/nodetune.trial-fallback.conf")
+    layouts.count_down(node)
+    node.write("/proc/cmdline", f"root=UUID=1 unproven {cmdline.TRIAL_WORDS}")
+    node.apply(kernel={"args": ["iommu=pt"]})
+    assert node.read(entry) == fallback
 
 
 def test_a_node_can_ask_for_more_tries(node):
     node.write("/etc/default/grub", "NODETUNE_TRIAL_BOOTS=many\n")
     assert "should be from 1 to 9" in node.problems()
     node.write("/etc/default/grub", "NODETUNE_TRIAL_BOOTS=3\n")
+    node.update_grub()
     node.apply()
     assert "nodetune_tries=3" in node.read(COUNTER)
 
@@ -99,4 +143,4 @@ def test_a_trial_that_passed_does_not_vouch_for_the_next(node):
     node.reboot()
     node.apply(kernel={"args": ["iommu=pt"]})
     assert node.path(COUNTER).exists()
-    assert not trial_boot.passed(node.platform())
+    assert not trial_boot.is_open(node.platform())

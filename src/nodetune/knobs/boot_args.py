@@ -66,6 +66,8 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     entries = boot_loader(node).changes(wanted)
     # The fallback entry is written before the others change, and removed after they are safe.
     if cmdline.carries(node.kernel_args, wanted):
+        if wanted and trial_boot.is_open(node):
+            return [*entries, trial_boot.END]
         return [*entries, *trial_boot.uninstall(node)]
     if not wanted:
         return [*entries, *trial_boot.uninstall(node), Reboot("to drop the kernel arguments")]
@@ -99,8 +101,29 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         found.append("the kernel command line already has hugepages=; remove that, or ours")
     if node.is_image:
         return found + kernel_args.profile_conflicts(plan.profile)
+    found += fallback_problems(node, desired)
     found += kernel_args.conflicts(node.machine, plan.profile, node.kernel_args)
     return found + _huge_page_problems(node, huge_pages(plan))
+
+
+def fallback_problems(node: Platform, desired: DesiredState) -> list[str]:
+    """Refuse to put untried arguments in the boot entries where there can be no trial boot."""
+    wanted = wanted_words(desired)
+    if not wanted or cmdline.carries(node.kernel_args, wanted):
+        return []
+    if desired.allow_no_fallback or trial_boot.is_switched_off(node):
+        return []
+    try:
+        if not cmdline.carries(boot_loader(node).next_arguments(), wanted):
+            trial_boot.install(node, wanted)
+    except InputError:  # the boot loader's problems say why
+        return []
+    except NoTrial as why_not:
+        return [
+            f"the new kernel arguments would have no fallback, since {why_not}; if you can reach "
+            "the node's console, pass --allow-no-fallback or set nodetune_allow_no_fallback = True"
+        ]
+    return []
 
 
 def _huge_page_problems(node: Platform, pages: dict[int, int]) -> list[str]:

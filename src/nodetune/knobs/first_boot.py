@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from nodetune.claims import Claims
+from nodetune.errors import NodetuneError
 from nodetune.knobs import boot_args, plan_file, trial_boot, units
 from nodetune.knobs.knob import DesiredState, Knob
-from nodetune.model import cmdline, paths
+from nodetune.model import cmdline, grub, paths
 from nodetune.model.changes import Change, Reboot, Remove, Write
 from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
@@ -40,6 +41,11 @@ def before_reboot(node: Platform, desired: DesiredState) -> list[Change]:
     # The new plan and the marker each prevent a second reboot.
     if not _newly_due(node, desired) or node.switched_off or trial_boot.fell_back(node):
         return []
+    if problems := boot_args.fallback_problems(node, desired):
+        raise NodetuneError(
+            f"not rebooting: {problems[0]}",
+            hint=f"in an image, set {trial_boot.TRIES_VARIABLE}=0 in {grub.DEFAULTS}",
+        )
     entries = [c for c in boot_args.changes(node, desired) if not isinstance(c, Reboot)]
     # The generator is slow, and wants devices that are not there yet.
     edits = [without_generator(node, change) for change in entries]

@@ -10,6 +10,7 @@ from nodetune.model.grub_script import Command
 
 CONFIG = "/boot/grub/grub.cfg"
 DEFAULTS = "/etc/default/grub"
+TRIAL_COUNTER = "nodetune.env"  # beside grub.cfg
 ENVIRONMENT_HEADER = "# GRUB Environment Block\n"
 _SECTION = re.compile(r"(?s)### BEGIN (\S+) ###.*?### END")
 _RECOVERY = {"single", "recovery"}

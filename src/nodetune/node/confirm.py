@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -9,10 +10,14 @@ from collections.abc import Callable
 from nodetune.errors import NodetuneError
 from nodetune.knobs import kubelet_backup, trial_boot
 from nodetune.model import paths
-from nodetune.model.changes import Change, Remove, Restart, Run, Write
+from nodetune.model.changes import Change, Remove, Restart, Write
+from nodetune.model.tree import Folder
 from nodetune.node import commands, health, lock
 from nodetune.node.executor import Executor
 from nodetune.node.local import read_this_node
+from nodetune.node.trial import watcher
+from nodetune.node.trial.evidence import Evidence
+from nodetune.node.trial.judge import FAULT_S, Judge
 from nodetune.platforms.kubelet.config import Kubelet
 from nodetune.platforms.platform import Platform
 
@@ -25,46 +30,35 @@ _STEADY_S = 10
 def confirm() -> None:
     with lock.exclusive(f"{paths.LOCK}.confirm"):
         node = read_this_node()
-        execute, on_trial = Executor("/").execute, trial_boot.passed(node)
-        # A node of a cluster may have no other way in than its kubelet.
-        needs_kubelet = on_trial and _is_in_a_cluster(node)
-        if on_trial and not needs_kubelet:
-            execute(trial_boot.uninstall(node))
         try:
-            confirm_or_undo_kubelet(node, _wait_until_healthy, execute)
+            confirm_or_undo_kubelet(node, _wait_until_healthy, Executor("/").execute)
         finally:
-            if needs_kubelet:
-                end_trial_or_fall_back(read_this_node, _wait_until_healthy, execute)
+            if trial_boot.is_open(node):
+                _judge_for_a_while()
 
 
-def end_trial_or_fall_back(
-    read_node: Callable[[], Platform],
-    failure_of: Callable[[Kubelet], str | None],
-    execute: Callable[[list[Change]], object],
-) -> None:
-    """Keep the new kernel arguments if the kubelet runs under them, and else boot the old ones."""
-    kubelet = read_node().kubelet
-    failure = failure_of(kubelet) if kubelet else None
-    node = read_node()
-    # A kubelet that has started pods can run under these arguments.
-    if failure is None or node.pods.uids:
-        execute(trial_boot.uninstall(node))
-        return
-    execute([Run("reboot, to fall back", ["systemctl", "--no-block", "reboot"], "pods")])
-    raise NodetuneError(f"the kubelet is not healthy under the new kernel arguments ({failure})")
+def _judge_for_a_while() -> None:
+    # The boot counts as unfinished for as long as this runs, so a longer wait has its own unit.
+    if _judge().watch(FAULT_S):
+        watcher.start_now()
+    else:
+        watcher.cancel()
 
 
-def _is_in_a_cluster(node: Platform) -> bool:
-    """Return whether its kubelet has joined one, has run here before, and has been started."""
-    try:
-        kubelet = node.kubelet
-        if not (kubelet and kubelet.joined):
-            return False
-        if not node.snapshot.files.keys() & {kubelet.checkpoint_path, paths.KUBELET_BACKUP}:
-            return False
-        return commands.unit_property(kubelet.flavour.unit, "ActiveState") != "inactive"
-    except NodetuneError:
-        return False
+def watch_trial() -> None:
+    _judge().watch(math.inf)
+
+
+def end_trial() -> None:
+    if found := _judge().look():
+        raise NodetuneError(
+            f"the new kernel arguments are still on trial: {found}",
+            hint="run again once that is mended, or reboot the node to fall back",
+        )
+
+
+def _judge() -> Judge:
+    return Judge(read_this_node, Evidence(Folder("/"), _wait_until_healthy), Executor("/"))
 
 
 def confirm_or_undo_kubelet(

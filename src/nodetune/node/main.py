@@ -22,6 +22,8 @@ _COMMANDS = {
     "first-boot": ("first_boot:reboot_once", "what nodetune-first-boot.service runs"),
     "pre-start": ("pre_start:run", "what the units of the kubelet and the runtime run first"),
     "confirm": ("confirm:confirm", "what nodetune-confirm.service runs"),
+    "watch-trial": ("confirm:watch_trial", "what nodetune-trial.service runs"),
+    "end-trial": ("confirm:end_trial", "end a trial boot that has proved useful, or say why not"),
     "agent": ("agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
     "record": ("recorder.service:serve", "what nodetune-recorder.service runs"),

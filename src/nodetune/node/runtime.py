@@ -7,7 +7,7 @@ import os
 import shutil
 
 from nodetune.errors import NodetuneError
-from nodetune.model.pod import Pod
+from nodetune.model.pod import Pod, is_static
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
 from nodetune.node import commands
@@ -48,7 +48,7 @@ class PodFinder:
 def _pod_of(sandbox: Container, labels: dict[str, str], gpus: set[str]) -> Pod:
     uid = sandbox.pod_uid
     namespace, name = sandbox.annotation("sandbox-namespace"), sandbox.annotation("sandbox-name")
-    static = "-" not in uid  # the kubelet makes a static pod's UID from a hash, without dashes
+    static = is_static(uid)
     return Pod(uid, namespace, name, sandbox.pod_cgroup, labels, static, bool(gpus), sorted(gpus))
 
 

@@ -13,9 +13,10 @@ from functools import cached_property
 from nodetune.claims import Claims
 from nodetune.errors import InputError
 from nodetune.model import cmdline, envfile, grub, grub_menu, grub_script
+from nodetune.model.changes import Change, Write
 from nodetune.model.grub_menu import Boot
 from nodetune.model.reads import Reads
-from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot import Snapshot, text_digest
 from nodetune.platforms.boot import grub_trial, syntax
 from nodetune.platforms.boot.loader import (
     GRUB_DROP_IN,
@@ -29,6 +30,7 @@ from nodetune.platforms.firmware import GRUB, BootPath
 from nodetune.rendering import render
 
 _DROP_INS = "/etc/default/grub.d/*.cfg"
+LINUX_SCRIPT = "/etc/grub.d/10_linux"
 _ASSIGNS_AFRESH = re.compile(r"(?m)^\s*(?:export )?(GRUB_CMDLINE_LINUX_DEFAULT)=(?!.*\$\{?\1)")
 _WRITABLE_BY_GRUB = ("ext2", "ext3", "ext4", "xfs", "vfat")
 # RHEL 8's entries, those of future kernels too, take their whole command line from it.
@@ -61,12 +63,13 @@ class Grub(BootLoader):
         custom, prefix = boot.custom
         if any(place.path == custom for place in self._places()):
             raise NoTrial(f"the default entry is in {custom}")
-        device, kind = self._mount(f"{prefix}/{grub_trial.COUNTER}")
+        device, kind = self._mount(f"{prefix}/{grub.TRIAL_COUNTER}")
         if not kind:
             raise NoTrial("the file system of /boot is unknown")
         if kind not in _WRITABLE_BY_GRUB or re.match("/dev/(mapper/|dm-|md)", device):
             raise NoTrial(f"GRUB cannot write to {kind} on {device}")
-        fallback = grub_trial.fallback(boot, self._node, self._running_arguments())
+        fallback = grub_trial.present_fallback(boot) if self.booted_on_trial else None
+        fallback = fallback or grub_trial.fallback(boot, self._node, self._running_arguments())
         # Ubuntu's cloud images try first without an initrd, and may panic by design.
         trial = grub_trial.make(
             boot, wanted, tries * (1 + ("partuuid" in boot.variables)), fallback
@@ -77,8 +80,18 @@ class Grub(BootLoader):
         return trial
 
     def has_tried(self) -> bool:
-        found = self._node.snapshot.matching(f"*/{grub_trial.COUNTER}")
-        return any(grub_trial.is_used(self._files[path]) for path in found)
+        return any(grub_trial.is_used(self._files[path]) for path in self._counters)
+
+    def use_up_tries(self) -> list[Change]:
+        changes: list[Change] = []
+        for path in self._counters:
+            text, record = self._files[path], self._node.ledger.entries.get(path)
+            changes.append(Write(path, grub_trial.used_up(text), text_digest(text), record))
+        return changes
+
+    @property
+    def _counters(self) -> list[str]:
+        return self._node.snapshot.matching(f"*/{grub.TRIAL_COUNTER}")
 
     def _command_lines(self) -> list[tuple[str, list[str]]]:
         from_esp = self._path.esp or any(
@@ -166,6 +179,8 @@ class Grub(BootLoader):
         titles.add(configured := envfile.parse(self._defaults).get("GRUB_DEFAULT", "0"))
         found = []
         for path in self._node.snapshot.matching("/etc/grub.d/*"):
+            if path == LINUX_SCRIPT:
+                continue
             with contextlib.suppress(InputError):  # the generator refuses it, too
                 for command in grub_script.walk(grub_script.parse(self._files[path])):
                     names = grub_script.expand(command.words[1:], lambda name: "--id")
@@ -230,7 +245,7 @@ class _Files:
         return files
 
     def read(self, path: str) -> str | None:
-        if path in self._changed or path.endswith(f"/{grub_trial.COUNTER}"):
+        if path in self._changed or path.endswith(f"/{grub.TRIAL_COUNTER}"):
             return self._changed.get(path)
         return self._snapshot.files.get(self._path.real.get(path, path))
 

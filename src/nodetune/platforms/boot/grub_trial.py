@@ -12,7 +12,7 @@ from nodetune.platforms.boot.loader import NoTrial, Trial
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
-COUNTER = "nodetune.env"
+_FALLBACK = "nodetune-fallback"
 _ENVIRONMENT_BLOCK_BYTES = 1024
 
 
@@ -23,12 +23,12 @@ def make(boot: Boot, wanted: list[str], tries: int, fallback_commands: str) -> T
         "grub-trial.cfg",
         tries=tries,
         wanted=" ".join(wanted),
-        counter=COUNTER,
+        counter=grub.TRIAL_COUNTER,
         trial_words=cmdline.TRIAL_WORDS,
         trial_commands=_trial_commands(boot),
         commands=fallback_commands,
     )
-    counter = f"{prefix}/{COUNTER}"
+    counter = f"{prefix}/{grub.TRIAL_COUNTER}"
     return Trial(counter, {counter: _counter(tries, tries)}, {custom: script})
 
 
@@ -44,12 +44,23 @@ def is_used(counter: str) -> bool:
     return values.get("nodetune_tries") != values.get("nodetune_given")
 
 
+def used_up(counter: str) -> str:
+    """Return the counter with no try left."""
+    return _counter(int(grub.environment(counter).get("nodetune_given", "1")), 0)
+
+
+def present_fallback(boot: Boot) -> str | None:
+    """Return the commands of the fallback that an earlier run wrote, if it is still there."""
+    bodies = (entry.body for entry in boot.entries if entry.id == _FALLBACK)
+    return next((body.lstrip("\n") for body in bodies), None)
+
+
 def fallback(boot: Boot, node: Platform, running: list[str]) -> str:
     """Return the commands that boot the running kernel with the `running` arguments."""
     images = re.findall(r"BOOT_IMAGE=(?:\(.*?\))?(\S+)", " ".join(node.kernel_args))
     endings = (f"-{node.kernel_release}", *images)
     for entry in boot.entries:
-        if entry.is_submenu or entry.id in ("nodetune-trial", "nodetune-fallback"):
+        if entry.is_submenu or entry.id in ("nodetune-trial", _FALLBACK):
             continue
         commands = grub_script.linux_commands(entry.body)
         kernels = [name for c in commands for name in grub_script.expand(c.words[1:2])]

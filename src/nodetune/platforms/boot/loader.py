@@ -135,6 +135,15 @@ class BootLoader(ABC):
         """Return whether the boot loader has counted a boot of the present trial."""
         return False
 
+    @property
+    def booted_on_trial(self) -> bool:
+        """Whether the running arguments came as a trial. Its fallback, if it is there, is kept."""
+        return cmdline.TRIAL_WORDS.split()[-1] in self._node.kernel_args
+
+    def use_up_tries(self) -> list[Change]:
+        """Return the changes that leave the present trial no try."""
+        return []
+
     def counted_files(self) -> list[str]:
         """Return the trial's files that the boot loader has renamed."""
         return []

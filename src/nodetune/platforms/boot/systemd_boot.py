@@ -12,6 +12,7 @@ from nodetune.claims import Claims
 from nodetune.claims.syntax import Blocks
 from nodetune.errors import InputError
 from nodetune.model import bls, cmdline, envfile, paths
+from nodetune.model.changes import Change, Remove
 from nodetune.model.reads import Reads
 from nodetune.platforms.boot import syntax
 from nodetune.platforms.boot.loader import KERNEL_CMDLINE, BootLoader, NoTrial, Place, Trial
@@ -88,6 +89,19 @@ class SystemdBoot(BootLoader):
         counter = f"{new.partition}/loader/entries/{_NEW}"
         if (kind := self._mount(counter)[1]) != "vfat":
             raise NoTrial(f"systemd-boot cannot count on {kind or 'an unknown file system'}")
+        on_trial = cmdline.appended(new.options, cmdline.TRIAL_WORDS)
+        files = {
+            _BLESS_DROP_IN: _NO_BLESSING,
+            **self._fallback(new),
+            f"{counter}+{tries}.conf": new.copy("The new kernel arguments, on trial", on_trial),
+        }
+        return Trial(f"{counter}*", files, {self._loader_conf: f"default {_OURS}\n"})
+
+    def _fallback(self, new: _Entry) -> dict[str, str]:
+        """Return the path and the text of the entry that has the last proven arguments."""
+        present = self._node.snapshot.matching(f"*/loader/entries/{_FALLBACK}.conf")
+        if present and self.booted_on_trial:
+            return {path: self._files[path] for path in present}
         release = self._node.kernel_release
         for old in (new, *self._entries):
             named = re.search(rf"[/-]{re.escape(release)}(/|$)", old.get("linux"))
@@ -98,18 +112,15 @@ class SystemdBoot(BootLoader):
         # systemd-boot adds an initrd= for each `initrd` line.
         running = self._running_arguments()
         running = [w for w in running if not (w.startswith("initrd=") and old.get("initrd"))]
-        on_trial = cmdline.appended(new.options, cmdline.TRIAL_WORDS)
-        files = {
-            _BLESS_DROP_IN: _NO_BLESSING,
-            f"{old.partition}/loader/entries/{_FALLBACK}.conf": old.copy(
-                "The kernel arguments from before nodetune changed them", " ".join(running)
-            ),
-            f"{counter}+{tries}.conf": new.copy("The new kernel arguments, on trial", on_trial),
-        }
-        return Trial(f"{counter}*", files, {self._loader_conf: f"default {_OURS}\n"})
+        text = old.copy("The kernel arguments from before nodetune changed them", " ".join(running))
+        return {f"{old.partition}/loader/entries/{_FALLBACK}.conf": text}
 
     def has_tried(self) -> bool:
         return bool(self.counted_files())
+
+    def use_up_tries(self) -> list[Change]:
+        renamed = {path: re.sub(r"\+[0-9]+-", "+0-", path) for path in self.counted_files()}
+        return [Remove(path, keep_as=new) for path, new in renamed.items() if new != path]
 
     def counted_files(self) -> list[str]:
         found = self._node.snapshot.matching(f"*/loader/entries/{_NEW}*.conf")

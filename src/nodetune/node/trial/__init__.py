@@ -1,0 +1,1 @@
+"""Judges a trial boot: `judge` decides, on what `evidence` finds."""
