@@ -15,6 +15,7 @@ def booted_with(node):
 
 def test_a_vendor_drop_in_that_assigns_afresh_does_not_lose_ours(node):
     node.write("/etc/default/grub.d/vendor.cfg", 'GRUB_CMDLINE_LINUX_DEFAULT="console=ttyS0"\n')
+    node.update_grub()
     node.apply()
     assert booted_with(node) == ["ro", "console=ttyS0", *OURS]
 
@@ -40,6 +41,7 @@ def test_a_drop_in_after_ours_is_named_and_the_boot_configuration_is_kept(node):
 )
 def test_any_form_of_the_variable_works_and_a_second_run_changes_no_byte(node, defaults, existing):
     node.write("/etc/default/grub", defaults)
+    node.update_grub()
     node.apply()
     assert booted_with(node) == ["ro", *existing, *OURS]
     before = node.persistent_files()

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 
 from nodetune.errors import InputError
-from nodetune.model import grub
+from nodetune.model import grub, grub_arguments
 from nodetune.model.changes import Change, RebuildGrub, Write
+from nodetune.model.reads import Reads
 from nodetune.model.snapshot import text_digest
 from nodetune.platforms.boot import syntax
-from nodetune.platforms.boot.grub import Grub
+from nodetune.platforms.boot.grub import LINUX_SCRIPT, Grub
 from nodetune.platforms.boot.loader import BootLoader, Place
 from nodetune.platforms.platform import Platform
 
 
 class GeneratedGrub(Grub):
+    reads = Reads(files=[LINUX_SCRIPT])
+
     def detect(self) -> bool:
         if "boot" not in self._node.snapshot.facts:  # a saved machine, whose files are previewed
             return True
@@ -40,6 +43,7 @@ class GeneratedGrub(Grub):
         found = super().problems(wanted)
         if self._node.is_image:
             return found
+        found += self._changed_by_regenerating(wanted)
         sources = {place.key for place in self._in_custom_scripts()}
         return found + [
             f"the default entry '{place.key.partition(':')[2]}' is only in {grub.CONFIG}, and "
@@ -49,6 +53,17 @@ class GeneratedGrub(Grub):
             and place.key.startswith(syntax.MENU_ENTRY)
             and place.key not in sources
         ]
+
+    def _changed_by_regenerating(self, wanted: list[str]) -> list[str]:
+        """Foresee what the executor would find in the generator's output."""
+        if not any(isinstance(change, RebuildGrub) for change in self.changes(wanted)):
+            return []
+        config, script = self._files[grub.CONFIG], self._files.get(LINUX_SCRIPT, "")
+        found = []
+        for boot in self._known_boots:
+            if boot.file == grub.CONFIG and boot.linux and grub.is_own(config, boot.linux):
+                found.append(grub_arguments.foresee(boot.arguments, self._defaults, script))
+        return [problem for problem in found if problem]
 
     def next_arguments(self) -> list[str]:
         if self._awaits_generator:
