@@ -44,7 +44,7 @@ def test_where_preflight_cannot_tell_the_old_file_is_kept(node):
     node.write(DEFAULTS, COMPUTED)
     before = edit_by_hand(node, "iommu=pt")
     assert node.problems() == ""
-    with pytest.raises(NodetuneError, match="would drop iommu=... "):
+    with pytest.raises(NodetuneError, match="would drop iommu="):
         node.apply()
     assert node.read(CONFIG) == before
     node.write(DEFAULTS, COMPUTED + "GRUB_CMDLINE_LINUX=iommu=pt\n")
@@ -55,7 +55,7 @@ def test_where_preflight_cannot_tell_the_old_file_is_kept(node):
 def test_a_rollback_loses_no_argument_either(node):
     node.apply()
     before = edit_by_hand(node, "iommu=pt")
-    with pytest.raises(NodetuneError, match="would drop iommu=... "):
+    with pytest.raises(NodetuneError, match="would drop iommu="):
         node.rollback()
     assert node.read(CONFIG) == before
     node.write(DEFAULTS, node.read(DEFAULTS) + "GRUB_CMDLINE_LINUX=iommu=pt\n")

@@ -3,8 +3,7 @@
 import pytest
 
 from nodetune.errors import NodetuneError
-from nodetune.node import commands
-from nodetune.node.probes import static_pods
+from nodetune.node import commands, sandbox_image
 
 STORED = "docker.io/rancher/mirrored-pause:3.6"
 
@@ -20,7 +19,7 @@ def find(monkeypatch):
         monkeypatch.setattr(
             commands, "run", lambda words, _: next(answers[w] for w in words if w in answers)
         )
-        return static_pods._sandbox_image(["dump"], [])
+        return sandbox_image.find(["dump"], [])
 
     return run
 
