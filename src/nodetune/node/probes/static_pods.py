@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import commands, files, runtime
+from nodetune.node import files, sandbox_image
 from nodetune.node.cgroups import Cgroups, is_runnable
 from nodetune.node.probes import placement, room
 from nodetune.node.probes.threads import affinity
@@ -22,8 +21,6 @@ from nodetune.platforms.container import containers
 FOLDER = "/run/nodetune-probe"
 PREFIX = "nodetune-probe-"
 ROLES = ("guaranteed", "critical", "batch", "control")
-_SANDBOXES = 'labels."io.cri-containerd.kind"==sandbox'
-_DEFAULT_DOMAIN = "docker.io"  # of an image name that has none
 _MEMORY = 32 << 20
 # An emulated node on a busy machine can take minutes to start four pods.
 _START_S, _END_S, _SETTLE_S, _MEASURE_S = 270, 60, 15, 4.0
@@ -59,7 +56,7 @@ def probe(
         "batch": ("batch", {"requests": {"cpu": "200m"}}, 2),
         "control": ("normal", {"limits": {"cpu": "100m"}}, 1),
     }
-    image = _sandbox_image(print_config, list_images)
+    image = sandbox_image.find(print_config, list_images)
     needed = {"pods": len(specs), "millicpus": 1000 * core_cpus + 400, "memory": _MEMORY}
     room.require(needed, allocatable, bound or {})
     os.makedirs(manifests, 0o700, exist_ok=True)
@@ -155,38 +152,6 @@ def _wait(done: Callable[[], bool], seconds: float) -> bool:
             return False
         time.sleep(0.5)
     return True
-
-
-def _sandbox_image(print_config: list[str], list_images: list[str]) -> str:
-    """Every node has it. The pods run the host's own shell in it, so nothing is pulled."""
-    names, ctr = [], runtime.ctr()
-    listed = commands.run(list_images or [*ctr, "images", "list", "--quiet"], 60)
-    present = set(listed.replace('"', " ").split())
-    if not list_images:
-        sandboxes = commands.run([*ctr, "containers", "list", _SANDBOXES], 60)
-        names = re.findall(r"(?m)^[0-9a-f]+ +(\S+)", sandboxes)
-    if present.isdisjoint(map(_full_name, names)):
-        # CRI-O prints its defaults as comments.
-        named = r"""(?m)^[\s#]*(?:sandbox|sandbox_image|pause_image) *= *["'](\S+)["']"""
-        names = re.findall(named, commands.run(print_config, 60))
-    for name in (*names, *map(_full_name, names)):
-        if name in present:
-            return name
-    raise NodetuneError(
-        "the runtime's sandbox image is not on the node, and the probe pulls nothing"
-    )
-
-
-def _full_name(image: str) -> str:
-    """Return the name under which containerd stores an image."""
-    path, _, digest = image.partition("@")
-    domain, slash, rest = path.partition("/")
-    if not slash or not (re.search("[.:]", domain) or domain == "localhost"):
-        domain, rest = _DEFAULT_DOMAIN, path
-    if domain.removeprefix("index.") == _DEFAULT_DOMAIN:
-        domain, rest = _DEFAULT_DOMAIN, rest if "/" in rest else f"library/{rest}"
-    name, _, tag = rest.partition(":")
-    return f"{domain}/{name}@{digest}" if digest else f"{domain}/{name}:{tag or 'latest'}"
 
 
 def _manifest(
