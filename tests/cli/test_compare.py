@@ -292,3 +292,10 @@ def test_a_kubelet_that_could_not_be_read_is_no_agreement(nodetune, node, tmp_pa
     document = json.loads(done.stdout)
     assert (done.returncode, document["shapes"][0]["hosts"]) == (1, ["a", "b"])
     assert "need root" in document["errors"]["a"]
+
+
+def test_a_capture_that_lacks_the_kubelets_settings_is_saved_and_fails(nodetune, stock, tmp_path):
+    stock.write("/var/lib/kubelet/config.yaml", "{ not: [ yaml\n")
+    done = nodetune("capture", stock.inventory, "--out", tmp_path)
+    assert (done.returncode, "kubelet's settings cannot be read" in done.stderr) == (1, True)
+    assert archive.manifest(tmp_path / "@local.tar.gz")["traits"]["cpus.online"] == 8

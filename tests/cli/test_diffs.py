@@ -1,4 +1,4 @@
-"""Other people's kernel arguments can be secrets, so no diff or preview shows them."""
+"""Other people's files and kernel arguments can hold secrets, so no diff or preview shows them."""
 
 import pytest
 
@@ -35,3 +35,16 @@ def test_a_diff_shows_only_our_arguments(with_a_secret):
 def test_the_files_of_a_plan_hold_only_our_arguments(with_a_secret):
     plan = with_a_secret.desired().plan
     assert "S3CRET" not in repr(installed_files(with_a_secret.platform(), plan))
+
+
+@pytest.mark.parametrize(
+    "theirs", ["--token=S3CRET", '"--token S3CRET --v=2"', "'--token=\"a S3CRET\"' # S3CRET"]
+)
+def test_a_diff_shows_only_our_part_of_a_shared_line(node, theirs):
+    node.write("/etc/default/kubelet", f"KUBELET_EXTRA_ARGS={theirs}\n")
+    tuning = diff(node, node.desired())
+    node.apply()
+    for shown, sign in ((tuning, "+"), (diff(node, DesiredState(None)), "-")):
+        assert "S3CRET" not in shown
+        assert f"{sign}KUBELET_EXTRA_ARGS= ... --config-dir=/etc/kubernetes" in shown
+        assert "io.containerd.nri.v1.nri" in shown
