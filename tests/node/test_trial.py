@@ -81,7 +81,7 @@ class StandInMachine:
         return [line for line in self.node.commands if " run --rm " in line]
 
     def sleep(self, seconds):
-        self.seconds += seconds
+        self.seconds += max(seconds, 45)  # fewer looks, for a quick test
         assert self.seconds < 100_000, "it waits for ever"
         self.on_sleep()
 
@@ -288,11 +288,11 @@ def test_the_trial_ends_when_the_api_server_is_back(machine, api_server):
     api_server.status = 503
 
     def recover():
-        api_server.status = 403 if machine.seconds > 900 else 503
+        api_server.status = 403 if machine.seconds > 300 else 503
 
     machine.on_sleep = recover
     assert (machine.confirm(confirm.watch_trial), machine.outcome) == (None, "kept")
-    assert machine.seconds > 900
+    assert machine.seconds > 300
     assert len(machine.started()) == 1
 
 

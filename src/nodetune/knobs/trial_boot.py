@@ -97,9 +97,6 @@ def is_open(node: Platform) -> bool:
     return boot_loader(node).has_tried() and not fell_back(node)
 
 
-passed = is_open
-
-
 def is_switched_off(node: Platform) -> bool:
     return _tries(node) == 0
 

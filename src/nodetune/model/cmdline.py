@@ -18,9 +18,9 @@ TRIAL_WORDS = "panic=10 nodetune.trial"
 FALLBACK_MARKER = "nodetune.fallback"
 
 _WORD = r'(?:"[^"]*"|\S)+'
-_KEYS = "|".join(key.replace("_", "[_-]") for key in OWNED_KEYS)
-# For re and for sed -E alike, between spaces.
-OWNED_PATTERN = f"({_KEYS})(=[^ ]*)?"
+# For re and for the shell's `case` alike.
+OWNED_SPELLINGS = [key.replace("_", "[_-]") for key in OWNED_KEYS]
+OWNED_PATTERN = f"({'|'.join(OWNED_SPELLINGS)})(=[^ ]*)?"
 _OURS = re.compile(
     rf"(?:^|\s+)(?:{OWNED_PATTERN}|{MARKER}(?: .* {_SIGNATURE}\w+)?|{TRIAL_WORDS}"
     rf"|{re.escape(TRIAL_VARIABLE)})(?=\s|$)"

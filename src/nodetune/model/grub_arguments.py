@@ -21,7 +21,8 @@ def changed_by_regenerating(before: list[str], after: list[str], wanted: list[st
     # Where we replace the keys that we own, or bring them back, they are meant to differ.
     with_owned = not cmdline.owned(wanted) and cmdline.MARKER not in before
     old, new = _others(before, with_owned), _others(after, with_owned)
-    if old == new:
+    # A rollback returns the entry to the node's own settings, and stops only for a loss.
+    if old == new or (not wanted and set(old) <= set(new)):
         return None
     return _advice([w for w in old if w not in new], [w for w in new if w not in old])
 

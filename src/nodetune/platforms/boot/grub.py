@@ -155,7 +155,7 @@ class Grub(BootLoader):
         if wanted and self._uses_drop_in:
             text = render(
                 "grub.cfg",
-                replaced=cmdline.OWNED_PATTERN if cmdline.owned(wanted) else None,
+                replaced=cmdline.OWNED_SPELLINGS if cmdline.owned(wanted) else None,
                 arguments=[*wanted, f"\\{cmdline.TRIAL_VARIABLE}"],
                 before_init=re.search(r"""(?m)^[^#\n]*[\s"']--[\s"']""", self._defaults),
             )
