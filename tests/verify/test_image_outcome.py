@@ -1,6 +1,10 @@
 """A later build step spoils a baked image, mostly without touching a file of ours."""
 
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -223,3 +227,14 @@ def test_an_image_for_any_shape_frees_the_unconfined_units(tmp_path):
     bake(node.root, None, tmp_path / "site.toml")
     drop_in = f"{UNITS}/loader.service.d/zz-nodetune-unconfined.conf"
     assert "Slice=unconfined.slice" in node.read(drop_in)
+
+
+def test_the_mmdebstrap_hook_fails_without_a_boot_loader_unless_it_is_verified_later(node):
+    node.path(GRUB_CONFIG).unlink()
+    hook = ["sh", Path(__file__).parents[2] / "pipelines/mmdebstrap/customize90-nodetune.sh"]
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    statuses = [
+        subprocess.call([*hook, node.root], env=environment | {"NODETUNE_VERIFY": when})
+        for when in ("later", "")
+    ]
+    assert statuses == [0, 1]

@@ -33,7 +33,9 @@ def busy(node):
     """An untuned node with a GPU pod, under which the runtime is not restarted to open NRI."""
     node.write("/proc/interrupts", "".join(f"{n}: 0 PCI-MSI eth{n}\n" for n in (24, 25, 26)))
     node.run_pod(gpu=True)
-    return StandInHost(node)
+    host = StandInHost(node)
+    host.audit["agent"] = "degraded"
+    return host
 
 
 @pytest.mark.parametrize(
