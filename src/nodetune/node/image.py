@@ -12,6 +12,7 @@ from typing import Any
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model import changes as kinds
 from nodetune.model import paths
+from nodetune.model.plan import Plan
 from nodetune.model.reads import Reads
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
@@ -20,7 +21,6 @@ from nodetune.node import files, image_secrets
 from nodetune.node.executor import Execution, Executor
 from nodetune.platforms import kubelet
 from nodetune.platforms.collect import collect
-from nodetune.platforms.platform import Platform
 
 _NEEDED = {
     "/usr/bin/python3": ["/usr/bin/python3"],
@@ -107,10 +107,7 @@ def _missing_programs(tree: ImageRoot) -> list[str]:
 
 
 def _secrets(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
-    plan = Platform(taken).readable_plan
-    token_files = [plan.profile.metrics.token_file] if plan else []
-    credentials = kubelet.detect(taken).credentials
-    found = image_secrets.find(tree, credentials, [path for path in token_files if path])
+    found = image_secrets.find(tree, kubelet.detect(taken).credentials, _token_files(taken))
     return {
         "credentials": found.of_a_cluster,
         "other_secrets": found.others,
@@ -118,6 +115,14 @@ def _secrets(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
         "replaces_host_keys": image_secrets.replaces_host_keys(tree),
         "unsearched": found.unread,
     }
+
+
+def _token_files(taken: Snapshot) -> list[str]:
+    try:
+        token_file = Plan.load(taken.value(paths.PLAN)).profile.metrics.token_file
+    except (InputError, ValueError):  # it has no plan, or its checks say what is wrong with it
+        return []
+    return [token_file] if token_file else []
 
 
 def _kernel(tree: ImageRoot) -> dict[str, object]:
