@@ -1,5 +1,6 @@
 """A cpuset that someone else has set stays, and a container is never confined as a host service."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 from nodetune.knobs import Consent
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
+from nodetune.platforms.container_units import SEEN
 from tests.knobs.test_host_slices import CGROUPS, UNITS, cpus_of, drop_in, install_slurm, start
 from tests.verify.stand_in_host import StandInHost
 
@@ -117,6 +119,17 @@ def test_a_container_that_has_ended_by_the_time_of_the_change_can_come_back(node
     assert (cpus_of(node, "system.slice"), drop_in(node, "system.slice")) == (["0-7"], [])
     node.rollback()
     assert node.persistent_files() == before
+
+
+def test_a_damaged_list_of_container_units_is_replaced_and_a_later_releases_is_refused(node):
+    start(node, f"system.slice/docker-{ID}.scope")
+    apply_under_work(node)
+    whole = node.read(SEEN)
+    node.write(SEEN, whole[:-9])
+    assert apply_under_work(node) == [f"write {SEEN}"]
+    assert node.read(SEEN) == whole
+    node.write(SEEN, json.dumps({**json.loads(whole), "version": 99}))
+    assert SEEN in node.problems()
 
 
 def test_docker_that_comes_later_frees_its_slice_and_verify_agrees(node):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from nodetune.claims import Claims
 from nodetune.knobs.knob import DesiredState
+from nodetune.model import documents
 from nodetune.model.changes import Change
 from nodetune.platforms import container_units
 from nodetune.platforms.platform import Platform
@@ -15,5 +16,5 @@ from nodetune.platforms.platform import Platform
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     claims = Claims(node, "container_units")
     if desired.partition and (seen := container_units.seen(node.snapshot)):
-        claims.file(container_units.SEEN, "".join(f"{unit}\n" for unit in sorted(seen)))
+        claims.file(container_units.SEEN, documents.dump({"units": sorted(seen)}))
     return claims.changes()

@@ -9,13 +9,14 @@ import json
 import re
 from collections.abc import Iterator
 
-from nodetune.model import unit_files
+from nodetune.errors import InputError, LaterFormat
+from nodetune.model import documents, unit_files
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
 from nodetune.platforms.work import container_cgroups
 
 # Lists the units in which a container has been seen, since none runs yet as a node boots.
-SEEN = "/etc/nodetune/container-units"
+SEEN = "/etc/nodetune/container-units.json"
 
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/usr/local/bin", "/opt/bin", "/snap/bin")
 _MACHINES = ("machine.slice", "machine-.slice")
@@ -50,7 +51,7 @@ def names(snapshot: Snapshot) -> set[str]:
 
 def seen(snapshot: Snapshot) -> set[str]:
     """Return the units that hold a container, or did, and that no installed runtime explains."""
-    found = set(filter(_UNIT.fullmatch, snapshot.value(SEEN).splitlines()))
+    found = _stored(snapshot)
     expected = set(snapshot.facts.get("units_of_runtimes", []))
     for cgroup in snapshot.facts.get("container_cgroups", []):
         found.update(set(_units_in(cgroup)) - expected)
@@ -64,6 +65,17 @@ def holds(snapshot: Snapshot, cgroup: str) -> bool:
             return True
     services = (unit for unit in cgroup.split("/") if unit.endswith(".service"))
     return any(names(snapshot).intersection(unit_files.drop_in_names(unit)) for unit in services)
+
+
+def _stored(snapshot: Snapshot) -> set[str]:
+    if SEEN not in snapshot.files:
+        return set()
+    try:
+        return set(filter(_UNIT.fullmatch, documents.load(snapshot.files[SEEN], SEEN)["units"]))
+    except LaterFormat:
+        raise
+    except (InputError, KeyError, TypeError):  # a damaged file is replaced, and stops no boot
+        return set()
 
 
 def _of_installed_runtimes(tree: Tree) -> Iterator[str]:
