@@ -158,7 +158,8 @@ class StandInNode:
         """Returns what was done and what is pending, as text."""
         steps = schedule(self.platform(), desired, consent)
         for step in steps:
-            self.execute(step.now)
+            if step.now:
+                self.execute(step.now)
         if errors := [step.error for step in steps if step.error]:
             raise NodetuneError("; ".join(errors))
         return [str(c) for s in steps for c in s.now], [str(c) for s in steps for c in s.later]
