@@ -12,12 +12,16 @@ import time
 from pathlib import Path
 
 
-def start(cgroup, cpu, release):
+def start(cgroup, number, cpu, release):
+    everywhere = range(os.cpu_count())
     if pid := os.fork():
         Path(cgroup, "cgroup.procs").write_text(str(pid))
-        os.sched_setaffinity(pid, range(os.cpu_count()) if cpu is None else [cpu])
+        # Woken together they would all land on one CPU, and a CPU with no tick pulls none away.
+        os.sched_setaffinity(pid, [everywhere[-1 - number] if cpu is None else cpu])
         return pid
     os.read(release, 1)
+    if cpu is None:
+        os.sched_setaffinity(0, everywhere)
     while True:
         pass
 
@@ -31,7 +35,7 @@ def measure(settle_s, seconds, threads):
     pids = []
     try:
         for cgroup, cpus in threads.items():
-            pids += [start(cgroup, cpu, reader) for cpu in cpus]
+            pids += [start(cgroup, number, cpu, reader) for number, cpu in enumerate(cpus)]
         os.write(writer, b"x" * len(pids))
         time.sleep(settle_s)
         started, before = time.monotonic(), [used_s(cgroup) for cgroup in threads]

@@ -1,5 +1,6 @@
 """The agent, with real pods under a real kubelet."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -68,61 +69,93 @@ def spin(lab, threads, settle_s, seconds):
     return json.loads(lab.run(f"python3 -S - {argument}", program))
 
 
-def use_mode(lab, mode):
-    """Restarts the agent in that mode, by hiding the kubelet's version and the kernel's."""
-    steps = [f"systemctl stop {AGENT}", f"umount -q {KUBELET} {RELEASE} || true"]
-    if mode == "stock":
-        lab.run(" && ".join([*steps, "nodetune-node release"]))
-        return
-    if mode != tiers.RAISE:
-        steps.append(f"mount --bind /dev/null {KUBELET}")
-    if mode == tiers.LOWER_NO_IDLE:
-        steps.append(f"echo 6.8.0 > /run/osrelease && mount --bind /run/osrelease {RELEASE}")
-    lab.run(" && ".join([*steps, f"systemctl start {AGENT}"]))
-    lab.wait_for(f'{ATTACHED} && grep -F \'"mode": ["{mode}"\' {paths.AGENT_STATUS}', 90)
+class Modes:
+    """Changes the agent's mode, by hiding the kubelet's version and the kernel's."""
+
+    def __init__(self, lab):
+        self._lab, self._lowering = lab, tiers.LOWER
+
+    def each(self):
+        """Puts the agent in each mode, in the order that restarts it only once."""
+        other = tiers.LOWER_NO_IDLE if self._lowering == tiers.LOWER else tiers.LOWER
+        for mode in (self._lowering, tiers.RAISE, other):
+            self.use(mode)
+            yield mode
+
+    def use(self, mode):
+        hide_kubelet = f"mountpoint -q {KUBELET} || mount --bind /dev/null {KUBELET}"
+        self._lab.run(f"umount -ql {KUBELET} || true" if mode == tiers.RAISE else hide_kubelet)
+        if mode not in (tiers.RAISE, self._lowering):
+            hide_kernel = f"echo 6.8.0 > /run/osrelease; mount --bind /run/osrelease {RELEASE}"
+            change = f"umount {RELEASE}" if mode == tiers.LOWER else hide_kernel
+            self._lab.run(f"{change} && systemctl restart {AGENT}")
+            self._lowering = mode
+        in_mode = f"""grep -F '"mode": ["{mode}"' {paths.AGENT_STATUS}"""
+        self._lab.wait_for(f"{ATTACHED} && {in_mode}", 90)
+
+    @contextlib.contextmanager
+    def stock(self):
+        """Beside pods that are at rest, an agent that raises nothing has changed nothing."""
+        self.use(self._lowering)
+        self._lab.run(f"sleep 1; systemctl kill --signal=STOP {AGENT}")
+        try:
+            yield
+        finally:
+            self._lab.run(f"systemctl kill --signal=CONT {AGENT}")
 
 
-@pytest.mark.parametrize(
-    ("critical_qos", "normal_qos", "request_cpus"),
-    [
-        ("Burstable", "Burstable", 1.9),
-        ("Burstable", "Burstable", 0.5),
-        ("Burstable", "Guaranteed", 1.9),
-        ("Guaranteed", "Burstable", 1.9),
-        ("Guaranteed", "Guaranteed", 1.9),
-        ("BestEffort", "Burstable", 1.9),
-        ("BestEffort", "Guaranteed", 1.9),
-    ],
-)
-def test_a_normal_pod_gets_its_request_beside_a_critical_pod_on_every_cpu(
-    tuned, critical_qos, normal_qos, request_cpus
-):
-    critical_cpus = 3.9 if critical_qos == "Guaranteed" else 0.5
-    pods = tuned.start_pods(
-        manifest("critical", tier="critical", resources=resources(critical_qos, critical_cpus)),
-        manifest("normal", resources=resources(normal_qos, request_cpus)),
+@pytest.fixture(scope="class")
+def modes(tuned_lab):
+    modes = Modes(tuned_lab)
+    yield modes
+    modes.use(tiers.LOWER)
+    modes.use(tiers.RAISE)
+
+
+class TestBesideACriticalPodOnEveryCpu:
+    @pytest.mark.parametrize(
+        ("critical_qos", "normal_qos", "request_cpus"),
+        [
+            ("Burstable", "Burstable", 1.9),
+            ("Guaranteed", "Burstable", 1.9),
+            ("Burstable", "Guaranteed", 1.9),
+            ("Guaranteed", "Guaranteed", 1.9),
+            ("Burstable", "Burstable", 0.5),
+            ("BestEffort", "Burstable", 1.9),
+            ("BestEffort", "Guaranteed", 1.9),
+        ],
     )
-    critical, normal = (container_of(tuned, pod) for pod in pods)
-    # Only there does the agent move a weight, which takes it some seconds.
-    is_lowered = critical_qos == normal_qos == "Burstable"
-    got = {}
-    try:
-        for mode in ("stock", *reversed(MODES)):
-            use_mode(tuned, mode)
-            settle_s = 7 if is_lowered and mode != "stock" else 1
-            for count in (1, len(CPUS)):
+    def test_a_normal_pod_gets_its_request(
+        self, tuned, modes, critical_qos, normal_qos, request_cpus
+    ):
+        critical_cpus = 3.9 if critical_qos == "Guaranteed" else 0.5
+        pods = tuned.start_pods(
+            manifest("critical", tier="critical", resources=resources(critical_qos, critical_cpus)),
+            manifest("normal", resources=resources(normal_qos, request_cpus)),
+        )
+        critical, normal = (container_of(tuned, pod) for pod in pods)
+        # Only there does the agent move a weight, which takes it some seconds.
+        is_lowered = critical_qos == normal_qos == "Burstable"
+        counts, got = (1, len(CPUS)), {}
+
+        def measure(mode):
+            times = (8, 5) if is_lowered and mode != "stock" else (0.5, 3)
+            for count in counts:
                 threads = {critical: list(CPUS), normal: [None] * count}
-                got[mode, count] = spin(tuned, threads, settle_s, 5)
+                got[mode, count] = spin(tuned, threads, *times)
                 case = f"{critical_qos} beside {normal_qos} of {request_cpus}, {mode}, {count}x"
                 print(case + ": critical {:.2f}, normal {:.2f}".format(*got[mode, count]))
-    except BaseException:
-        use_mode(tuned, tiers.RAISE)
-        raise
-    for mode, count in itertools.product(MODES, (1, len(CPUS))):
-        due = min(request_cpus, got["stock", count][1])
-        assert got[mode, count][1] >= 0.9 * due, (mode, count)
-        if is_lowered and count > 1:
-            assert got[mode, count][0] >= 0.8 * (sum(got[mode, count]) - due), (mode, count)
+
+        with modes.stock():
+            assert tuned.setting(pods[1]) == weight_of_request(request_cpus)
+            measure("stock")
+        for mode in modes.each():
+            measure(mode)
+        for mode, count in itertools.product(MODES, counts):
+            due = min(request_cpus, got["stock", count][1])
+            assert got[mode, count][1] >= 0.9 * due, (mode, count)
+            if is_lowered and count > 1:
+                assert got[mode, count][0] >= 0.8 * (sum(got[mode, count]) - due), (mode, count)
 
 
 def test_a_rating_is_no_better_than_the_measured_share(tuned):
