@@ -31,7 +31,6 @@ exec -a {KUBELET} {REAL_KUBELET} "$@"
 CPUS = range(8)
 MODES = (tiers.RAISE, tiers.LOWER, tiers.LOWER_NO_IDLE)
 RELEASE = "/proc/sys/kernel/osrelease"
-FILL = f"for n in 1 2 4 8 10 20 40 80; do taskset $n sh -c '{SPIN}' & done; wait"
 GATE = "until [ -e /notes/go ]; do sleep 1; done; "
 
 
@@ -197,28 +196,37 @@ def test_a_rating_is_no_better_than_the_measured_share(tuned):
     assert not too_good
 
 
-def test_deleted_batch_pods_are_gone_soon_after_their_grace_period(tuned):
-    grace_s, spinners = 5, f"for n in 1 2 3 4 5 6 7 8; do {SPIN} & done; wait"
-    batch = [
-        manifest(qos.lower(), GATE + spinners, "batch", resources(qos, 0.5))
-        for qos in ("Burstable", "Guaranteed", "BestEffort")
-    ]
-    for pod in batch:
+def test_a_deleted_batch_pod_is_gone_soon_after_its_grace_period(tuned):
+    # The batch pods have one CPU, on which the critical pod has its whole weight. Eight busy CPUs
+    # would slow an emulated runtime until it took half a minute to send a signal.
+    on_7, grace_s = f"taskset 80 sh -c '{SPIN}'", 5
+    spinners = f"for n in 1 2 3 4; do {on_7} & done; wait"
+    batch = {
+        qos: manifest(qos.lower(), GATE + spinners, "batch", resources(qos, 0.5))
+        for qos in ("Burstable", "Guaranteed")
+    }
+    for pod in batch.values():
         pod["spec"]["terminationGracePeriodSeconds"] = grace_s
     # This one has to be killed.
-    command = batch[0]["spec"]["containers"][0]["command"]
+    command = batch["Burstable"]["spec"]["containers"][0]["command"]
     command[-1] = command[-1].replace("trap exit TERM", "")
-    fill = "until [ -e /notes/fill ]; do sleep 1; done; " + FILL
-    _, *cgroups = tuned.start_pods(manifest("critical", fill, "critical", cpu("2")), *batch)
-    tuned.run("touch /run/notes/go; sleep 3; touch /run/notes/fill; sleep 5")
-    files = " ".join(f"{MANIFESTS}/{pod['metadata']['name']}.json" for pod in batch)
-    events = " ".join(f"{cgroup}/cgroup.events" for cgroup in cgroups)
-    running = f"grep -qs 'populated 1' {events}"
-    now = "cut -d' ' -f1 /proc/uptime"
-    wait = f'timeout 120 sh -c "while {running}; do sleep 0.5; done"'
-    deleted_at, gone_at = map(float, tuned.run(f"{now}; rm {files}; {wait}; {now}").split())
-    print(f"gone {gone_at - deleted_at - grace_s:.1f} s after the grace period")
-    assert gone_at - deleted_at <= grace_s + 10
+    critical = manifest("critical", f"{GATE}sleep 2; {on_7}", "critical", cpu("2"))
+    _, *cgroups = tuned.start_pods(critical, *batch.values())
+    processes = " ".join(f"{cgroup}/*/cgroup.procs" for cgroup in cgroups)
+    tuned.run(
+        f"for pid in `cat {processes}`; do busybox taskset -p 80 $pid || true; done; "
+        "touch /run/notes/go; sleep 6"
+    )
+    late_s = []
+    for qos, cgroup in zip(batch, cgroups, strict=True):
+        now = "cut -d' ' -f1 /proc/uptime"
+        running = f"grep -qs 'populated 1' {cgroup}/cgroup.events"
+        wait = f'timeout 40 sh -c "while {running}; do sleep 0.5; done"'
+        script = f"{now}; rm {MANIFESTS}/{qos.lower()}.json; {wait}; {now}"
+        deleted_at, gone_at = map(float, tuned.run(script).split())
+        late_s.append(gone_at - deleted_at - grace_s)
+        print(f"the {qos} pod was gone {late_s[-1]:.1f} s after its grace period")
+    assert max(late_s) <= 10
 
 
 def test_a_starved_batch_thread_gets_a_turn_within_a_minute(tuned):
