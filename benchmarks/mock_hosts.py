@@ -32,7 +32,6 @@ def add_nodes(fleet: StandInFleet) -> None:
     results = {
         "nodetune.node.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
         "nodetune.node.gpu.examination:examine": _gpu_health(node),
-        "nodetune.node.probes.gpu_access:hook_injected": [],
         "nodetune.node.probes.room:least_requests": [
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
         ],

@@ -1,7 +1,7 @@
 """Runs on the lab node: spins in the given cgroups, and prints the CPUs that each got.
 
-Its argument is JSON: the seconds to settle, the seconds to measure, and for each cgroup its
-threads, each as the CPU to keep it on, or null.
+Its argument is a JSON list of cases: the seconds to settle, the seconds to measure, and for each
+cgroup its threads, each as the CPU to keep it on, or null.
 """
 
 import json
@@ -50,4 +50,4 @@ def measure(settle_s, seconds, threads):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*json.loads(sys.argv[1]))))
+    print(json.dumps([measure(*case) for case in json.loads(sys.argv[1])]))

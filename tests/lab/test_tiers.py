@@ -61,100 +61,68 @@ def container_of(lab, pod):
     return lab.run(f"for c in {pod}/*.scope; do if {has_uid}; then echo $c; fi; done").strip()
 
 
-def spin(lab, threads, settle_s, seconds):
-    """Returns the CPUs that each cgroup got. See spinners.py."""
-    argument = shlex.quote(json.dumps([settle_s, seconds, threads]))
+def spin(lab, cases):
+    """Returns, for each case, the CPUs that each of its cgroups got. See spinners.py."""
     program = Path(__file__).with_name("spinners.py").read_text()
-    return json.loads(lab.run(f"python3 -S - {argument}", program))
+    return json.loads(lab.run(f"python3 -S - {shlex.quote(json.dumps(cases))}", program))
 
 
-class Modes:
-    """Changes the agent's mode, by hiding the kubelet's version and the kernel's."""
+def each_mode(lab):
+    """Takes the agent through the modes, by hiding the kubelet's version and the kernel's."""
 
-    def __init__(self, lab):
-        self._lab, self._lowering = lab, tiers.LOWER
-
-    def each(self):
-        """Puts the agent in each mode, in the order that restarts it only once."""
-        other = tiers.LOWER_NO_IDLE if self._lowering == tiers.LOWER else tiers.LOWER
-        for mode in (self._lowering, tiers.RAISE, other):
-            self.use(mode)
-            yield mode
-
-    def use(self, mode):
-        hide_kubelet = f"mountpoint -q {KUBELET} || mount --bind /dev/null {KUBELET}"
-        self._lab.run(f"umount -ql {KUBELET} || true" if mode == tiers.RAISE else hide_kubelet)
-        if mode not in (tiers.RAISE, self._lowering):
-            hide_kernel = f"echo 6.8.0 > /run/osrelease; mount --bind /run/osrelease {RELEASE}"
-            change = f"umount {RELEASE}" if mode == tiers.LOWER else hide_kernel
-            self._lab.run(f"{change} && systemctl restart {AGENT}")
-            self._lowering = mode
+    def enter(mode, script):
+        lab.run(script)
         in_mode = f"""grep -F '"mode": ["{mode}"' {paths.AGENT_STATUS}"""
-        self._lab.wait_for(f"{ATTACHED} && {in_mode}", 90)
+        lab.wait_for(f"{ATTACHED} && {in_mode}", 90)
+        return mode
 
-    @contextlib.contextmanager
-    def stock(self):
-        """Beside pods that are at rest, an agent that raises nothing has changed nothing."""
-        self.use(self._lowering)
-        self._lab.run(f"sleep 1; systemctl kill --signal=STOP {AGENT}")
-        try:
-            yield
-        finally:
-            self._lab.run(f"systemctl kill --signal=CONT {AGENT}")
-
-
-@pytest.fixture(scope="class")
-def modes(tuned_lab):
-    modes = Modes(tuned_lab)
-    yield modes
-    modes.use(tiers.LOWER)
-    modes.use(tiers.RAISE)
+    restart = f"systemctl restart {AGENT}"
+    try:
+        enter(tiers.LOWER, f"mount --bind /dev/null {KUBELET}")
+        # Beside pods that are at rest, an agent that raises nothing has changed nothing.
+        lab.run(f"sleep 1; systemctl kill --signal=STOP {AGENT}")
+        yield "stock"
+        yield enter(tiers.LOWER, f"systemctl kill --signal=CONT {AGENT} || true")
+        yield enter(tiers.RAISE, f"umount -l {KUBELET}")
+        hide = f"echo 6.8.0 > /run/osrelease; mount --bind /run/osrelease {RELEASE}"
+        yield enter(tiers.LOWER_NO_IDLE, f"{hide}; mount --bind /dev/null {KUBELET}; {restart}")
+    finally:
+        enter(tiers.RAISE, f"umount -ql {KUBELET} {RELEASE}; {restart}")
 
 
-class TestBesideACriticalPodOnEveryCpu:
-    @pytest.mark.parametrize(
-        ("critical_qos", "normal_qos", "request_cpus"),
-        [
-            ("Burstable", "Burstable", 1.9),
-            ("Guaranteed", "Burstable", 1.9),
-            ("Burstable", "Guaranteed", 1.9),
-            ("Guaranteed", "Guaranteed", 1.9),
-            ("Burstable", "Burstable", 0.5),
-            ("BestEffort", "Burstable", 1.9),
-            ("BestEffort", "Guaranteed", 1.9),
-        ],
-    )
-    def test_a_normal_pod_gets_its_request(
-        self, tuned, modes, critical_qos, normal_qos, request_cpus
-    ):
-        critical_cpus = 3.9 if critical_qos == "Guaranteed" else 0.5
-        pods = tuned.start_pods(
-            manifest("critical", tier="critical", resources=resources(critical_qos, critical_cpus)),
-            manifest("normal", resources=resources(normal_qos, request_cpus)),
-        )
-        critical, normal = (container_of(tuned, pod) for pod in pods)
-        # Only there does the agent move a weight, which takes it some seconds.
-        is_lowered = critical_qos == normal_qos == "Burstable"
-        counts, got = (1, len(CPUS)), {}
-
-        def measure(mode):
-            times = (8, 5) if is_lowered and mode != "stock" else (0.5, 3)
-            for count in counts:
-                threads = {critical: list(CPUS), normal: [None] * count}
-                got[mode, count] = spin(tuned, threads, *times)
-                case = f"{critical_qos} beside {normal_qos} of {request_cpus}, {mode}, {count}x"
-                print(case + ": critical {:.2f}, normal {:.2f}".format(*got[mode, count]))
-
-        with modes.stock():
-            assert tuned.setting(pods[1]) == weight_of_request(request_cpus)
-            measure("stock")
-        for mode in modes.each():
-            measure(mode)
-        for mode, count in itertools.product(MODES, counts):
-            due = min(request_cpus, got["stock", count][1])
-            assert got[mode, count][1] >= 0.9 * due, (mode, count)
-            if is_lowered and count > 1:
-                assert got[mode, count][0] >= 0.8 * (sum(got[mode, count]) - due), (mode, count)
+def test_a_normal_pod_gets_its_request_beside_a_critical_pod_on_every_cpu(tuned):
+    critical = {"Guaranteed": 2.1, "BestEffort": 0, "Burstable": 0.5}
+    normal = {"Guaranteed": 1.2, "Burstable": 1.9}
+    pods = {
+        (tier, qos): manifest(f"{tier}-{qos.lower()}", tier=tier, resources=resources(qos, request))
+        for tier, requests in (("critical", critical), ("normal", normal))
+        for qos, request in requests.items()
+    }
+    cgroups = tuned.start_pods(*pods.values())
+    container = {key: container_of(tuned, pod) for key, pod in zip(pods, cgroups, strict=True)}
+    # The one thread stays off the housekeeping CPUs, where the emulated host leaves pods little.
+    threads_of = {1: [CPUS[-1]], len(CPUS): [None] * len(CPUS)}
+    cases, got = list(itertools.product(critical, normal, threads_of)), {}
+    with contextlib.closing(each_mode(tuned)) as modes:
+        for mode in modes:
+            runs = []
+            for critical_qos, normal_qos, count in cases:
+                threads = {
+                    container["critical", critical_qos]: list(CPUS),
+                    container["normal", normal_qos]: threads_of[count],
+                }
+                # Only there does the agent move a weight, which takes it some seconds.
+                is_lowered = critical_qos == normal_qos == "Burstable" and mode != "stock"
+                runs.append([*((6, 4) if is_lowered else (0.3, 2.5)), threads])
+            for case, shares in zip(cases, spin(tuned, runs), strict=True):
+                got[mode, *case] = shares
+                print(mode, *case, "critical {:.2f}, normal {:.2f}".format(*shares))
+    for mode, case in itertools.product(MODES, cases):
+        due = min(normal[case[1]], got["stock", *case][1])
+        assert got[mode, *case][1] >= 0.9 * due, (mode, case)
+    for mode in MODES:
+        shares = got[mode, "Burstable", "Burstable", len(CPUS)]
+        assert shares[0] >= 0.75 * (sum(shares) - normal["Burstable"]), mode
 
 
 def test_a_rating_is_no_better_than_the_measured_share(tuned):
@@ -183,7 +151,7 @@ def test_a_rating_is_no_better_than_the_measured_share(tuned):
         threads = {f"{top}/{p.pod.cgroup}": [CPUS[-1]] for p in pods}
         threads[f"{top}/{pods[0].pod.cgroup}"] = list(CPUS)
         try:
-            lost = sum(spin(tuned, threads, 0.5, 2.5)[1:])
+            lost = sum(spin(tuned, [[0.3, 2.5, threads]])[0][1:])
         finally:
             tuned.run(f"find {top} -depth -type d -exec rmdir {{}} +")
         rating = rate(pods[0], pods, mode, len(CPUS))

@@ -1,4 +1,5 @@
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
@@ -99,6 +100,15 @@ def test_a_rating_allows_for_a_weight_that_is_split_over_every_cpu():
     critical, batch = placed("Burstable", "critical", 4), placed("Burstable", "batch", 4)
     rating = rate(critical, [critical, batch], tiers.LOWER, 8)
     assert (rating.protection, "up to 38%" in rating.reason) == ("partial", True)
+
+
+@pytest.mark.parametrize(("qos", "measured_percent"), [("Guaranteed", 31.4), ("BestEffort", 42.7)])
+def test_a_rating_allows_for_what_other_classes_took_on_the_lab_node(qos, measured_percent):
+    critical, batch = placed("Burstable", "critical", 20), placed(qos, "batch", 20)
+    others = [batch._replace(pod=replace(batch.pod, uid=str(n))) for n in range(2)]
+    rating = rate(critical, [critical, *others], tiers.LOWER, 8)
+    assert rating.protection == "partial"
+    assert int(re.search(r"up to (\d+)%", rating.reason)[1]) >= measured_percent
 
 
 def test_the_rating_says_where_a_request_wins():

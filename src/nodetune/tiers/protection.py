@@ -15,6 +15,9 @@ _MOST_LEAK = 0.03
 # An idle sibling is preempted at each wake-up, so it takes its share only from a pod that never
 # sleeps. The benchmark's targets have been measured at up to 19%.
 _MOST_IDLE_LEAK = 0.2
+# A QoS class's weight is split less evenly than a pod's. On Linux 6.12 a CPU has had as little as
+# 53% of its even part.
+_UNEVEN_SPLIT = 0.5
 
 
 class PodState(NamedTuple):
@@ -90,7 +93,7 @@ def _rate_by_weights(subject: PodState, pods: Sequence[PodState], mode: str, cpu
 
 def _contests(
     subject: PodState, pods: Sequence[PodState], mode: str, cpus: int
-) -> list[tuple[int, list[Setting]]]:
+) -> list[tuple[float, list[Setting]]]:
     """Return, for each level of cgroups, the subject's weight and those of its rivals there."""
     tiered = {each.pod.uid: TieredPod(each.tier, each.pod.qos, each.weight) for each in pods}
     wanted = settings(tiered, mode, cpus)
@@ -105,7 +108,7 @@ def _contests(
     if rivals["BestEffort"]:
         at_top.append(Setting(MIN_WEIGHT))
     if subject.pod.qos == "Burstable":
-        return [(burstable_class, at_top), (own, rivals["Burstable"])]
+        return [(burstable_class * _UNEVEN_SPLIT, at_top), (own, rivals["Burstable"])]
     if rivals["Burstable"]:
         at_top.append(Setting(burstable_class))
     return [(own, at_top)]
