@@ -40,6 +40,7 @@ def add_kubelet_files(runtime: StandInRuntime) -> None:
 
 def start_pod(runtime: StandInRuntime, seeded: random.Random, replies: dict) -> dict:
     pod = runtime.make_pod(seeded.randint(1, 300), **seeded.choice(KINDS))
+    (runtime.cgroup(pod) / "cpu.pressure").write_text("some avg10=0.00 total=0\n")
     container = {"env": [f"VARIABLE_{n}=value" for n in range(40)]}
     if runtime.reserved and seeded.random() < GPU_SHARE:
         container["env"].append(f"NVIDIA_VISIBLE_DEVICES=GPU-{seeded.randrange(8)}")

@@ -9,6 +9,7 @@ from nodetune.model import paths
 from nodetune.model.example import example_snapshot
 from nodetune.model.hardware import collect_hardware
 from nodetune.model.tree import Folder
+from nodetune.platforms.work import POD, Work, Workload
 from nodetune.tiers.weights import settings
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
@@ -36,14 +37,15 @@ def add_nodes(fleet: StandInFleet) -> None:
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
         ],
     }
-    node.facts["pods"] = {"uids": [pod["uid"] for pod in pods]}
+    uids = [pod["uid"] for pod in pods]
+    node.facts["work"] = asdict(Work([Workload(POD, uid, uid, False) for uid in uids], uids))
     for variant in range(VARIANTS):
         for irq in IRQS:
             node.write(f"/proc/irq/{irq}/smp_affinity_list", f"{seeded.randrange(192)}\n")
         fleet.add_node(f"untuned{variant}", node, results=results)
-    running = node.facts.pop("pods")
+    running = node.facts.pop("work")
     tune(node)
-    node.facts["pods"] = running
+    node.facts["work"] = running
     isolated = str(node.platform().plan.isolated)
     node.checkpoint("static", "0-191")
     node.write("/sys/devices/system/cpu/nohz_full", f"{isolated}\n")

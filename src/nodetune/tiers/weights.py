@@ -8,7 +8,6 @@ where critical and system pods share all that the others did not request.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 
 from nodetune.tiers import (
@@ -26,32 +25,28 @@ from nodetune.tiers import (
 )
 
 _WEIGHT_PER_STARVED_THREAD = 0.001  # of its siblings' weight: several time slices in 15 s
+_FLOAT_ERROR = 1e-6
 
 
 def settings(pods: Mapping[str, TieredPod], mode: str, cpus: int) -> dict[str, Setting]:
     """Return every pod's setting, on a node with that many CPUs."""
     factors = _factors(pods.values()) if mode == RAISE else {}
     least = least_kept(pods, mode, cpus)
-    class_weights: Counter[str] = Counter()
-    for pod in pods.values():
-        if pod.tier != BATCH:
-            class_weights[pod.qos] += pod.weight
+    yielding = batch_setting(mode)
 
     wanted = {}
     for key, pod in pods.items():
-        if pod.yields:
-            wanted[key] = batch_setting(mode)
-            continue
-        weight: float = pod.weight
-        if key in least:
-            weight *= max(pod.kept, least[key])
-        elif pod.tier == BATCH and not pod.stopping and class_weights[pod.qos]:
-            enough = class_weights[pod.qos] * pod.starved_threads * _WEIGHT_PER_STARVED_THREAD
-            weight = min(weight, enough)
-        raised = round(weight * factors.get(pod.qos, 1), 6)  # without the error of floats
+        factor = factors.get(pod.qos, 1)
         # Rounding favours the request.
-        rounded = math.floor(raised) if pod.tier in (CRITICAL, SYSTEM) else math.ceil(raised)
-        wanted[key] = Setting(min(max(rounded, MIN_WEIGHT), MAX_WEIGHT))
+        if pod.tier in (CRITICAL, SYSTEM):
+            wanted[key] = Setting(math.floor(pod.weight * factor + _FLOAT_ERROR))
+        elif pod.tier == NORMAL:
+            kept = max(pod.kept, least.get(key, 1))
+            wanted[key] = _rounded_up(pod.weight * kept * factor)
+        elif pod.yields:
+            wanted[key] = yielding
+        else:
+            wanted[key] = _rounded_up(_weight_to_move_on(pod, pods.values()) * factor)
     return wanted
 
 
@@ -73,6 +68,18 @@ def least_kept(pods: Mapping[str, TieredPod], mode: str, cpus: int) -> dict[str,
     factor = _factors(pods.values())["Burstable"] if mode == RAISE else 1
     takers = favoured + batch_pods * batch_setting(mode).in_force / factor
     return dict.fromkeys(normal, takers / spare) if spare > takers else {}
+
+
+def _rounded_up(weight: float) -> Setting:
+    return Setting(min(max(math.ceil(weight - _FLOAT_ERROR), MIN_WEIGHT), MAX_WEIGHT))
+
+
+def _weight_to_move_on(batch: TieredPod, pods: Collection[TieredPod]) -> float:
+    """Return the unraised weight of a batch pod that is stopping, or has starved threads."""
+    siblings = sum(pod.weight for pod in pods if pod.qos == batch.qos and pod.tier != BATCH)
+    if batch.stopping or not siblings:
+        return batch.weight
+    return min(batch.weight, siblings * batch.starved_threads * _WEIGHT_PER_STARVED_THREAD)
 
 
 def _factors(pods: Collection[TieredPod]) -> dict[str, float]:
