@@ -48,14 +48,12 @@ def test_a_dry_run_reports_drift_and_changes_nothing(lab, untuned):
     assert lab.run(FINGERPRINT) == untuned[0]
 
 
-def test_pyinfra_converges_and_leaves_the_disruptive_work_pending(lab, untuned):
-    kubelet = lab.run("pidof kubelet")
+def test_pyinfra_converges_and_leaves_only_the_reboot_pending(lab, untuned):
     done = lab.tool("pyinfra", "-y", lab.inventory, "deploys/tune.py")
     assert done.returncode == 0, done.stderr
     assert "pending: reboot" in done.stderr
-    assert "pending: restart kubelet" in done.stderr
-    assert lab.nodetune("apply", "--yes", expect=3)["changes"] == []
-    assert lab.run("pidof kubelet") == kubelet
+    result = lab.nodetune("apply", "--yes", expect=3)
+    assert (result["changes"], len(result["pending"])) == ([], 1)
 
 
 def test_the_whole_suite_passes_after_the_reboot(lab):

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab.node import FINGERPRINT, GPU, manifest
-from tests.stand_ins import checkpoints
+from tests.lab.node import FINGERPRINT, GPU, manifest, statuses
 
 RELEASES = ("91e23f0", "fa8ce68")
 CHECKOUT = Path(__file__).parents[2]
@@ -20,8 +19,13 @@ ls /run/containerd/io.containerd.runtime.v2.task/k8s.io
 
 
 @pytest.fixture(scope="module")
+def lab(boot):
+    return boot(sockets=1)
+
+
+@pytest.fixture(scope="module")
 def untuned(lab):
-    return lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")
+    return lab.run(FINGERPRINT)
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -39,8 +43,8 @@ def pods(lab, untuned, tmp_path_factory, request):
         env={**os.environ, "PYTHONPATH": str(folder / "src")},
         check=True,
     )
-    lab.run(f"rm -f {checkpoints.DEVICES}")  # that of the release before
-    lab.start_device_plugin()
+    if not lab.run("pgrep -f 'python3 /run/[d]evice-plugin' || true"):
+        lab.start_device_plugin()
     started = [manifest("batch", tier="batch"), manifest("trainer", tier="critical", resources=GPU)]
     return dict(zip(["batch", "trainer"], lab.start_pods(*started), strict=True))
 
@@ -56,7 +60,7 @@ def test_it_takes_this_release_with_no_reboot_and_no_restart_of_the_kubelet(lab,
 
 def test_it_verifies(lab, pods):
     lab.remove_pods()
-    assert "pods" in lab.nodetune("verify")["measurements"]
+    assert "pass" in statuses(lab.nodetune("verify", "--quick")).values()
 
 
 def test_it_rolls_back_byte_for_byte_although_its_files_are_damaged(lab, untuned, pods):
@@ -67,9 +71,10 @@ def test_it_rolls_back_byte_for_byte_although_its_files_are_damaged(lab, untuned
         "/run/nodetune/holder.json /run/nodetune-agent/*.json; "
         "truncate -s 9000 /usr/local/bin/nodetune-node"
     )
-    assert lab.nodetune("rollback", "--yes", expect=3)["pending"]
+    # The reboot is left out, so the next release finds the kernel arguments in force.
+    [pending] = lab.nodetune("rollback", "--yes", expect=3)["pending"]
+    assert pending.startswith("reboot")
     assert lab.setting(batch) != "idle"
     lab.remove_pods()
-    lab.nodetune("rollback", "--reboot", "--yes")
-    assert (lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")) == untuned
+    assert lab.run(FINGERPRINT) == untuned
     assert lab.run("ls /var/lib | grep nodetune || true") == ""

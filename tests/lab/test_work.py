@@ -9,7 +9,7 @@ import pytest
 
 from nodetune.resources import PACKAGE
 from tests.lab.control_plane import ControlPlane, eventually
-from tests.lab.node import GPU
+from tests.lab.node import GPU, MANIFESTS, SPIN, manifest
 from tests.stand_ins import device_plugin
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -131,3 +131,24 @@ def test_a_node_with_an_ordinary_pod_is_drained_rebooted_and_handed_back(lab, pl
     assert web["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in pods_of(plane, "web")]
     assert lab.run("systemctl is-active stand-in-persistenced") == "active\n"
     assert lab.nodetune("status")["state"] == "tuned"
+
+
+def test_a_deleted_batch_pod_ends_beside_a_critical_pod_on_every_cpu(lab, plane):
+    """test_tiers.py has more pairings, on a node with too many CPUs for an emulator to fill."""
+    gate, grace_s = "until [ -e /notes/go ]; do sleep 1; done; ", 5
+    spinners = f"{gate}for cpu in 1 2 4 8; do taskset $cpu sh -c '{SPIN}' & done; wait"
+    batch = manifest("batch", spinners, "batch")
+    batch["spec"]["terminationGracePeriodSeconds"] = grace_s
+    # It ignores SIGTERM, so it has to be killed.
+    command = batch["spec"]["containers"][0]["command"]
+    command[-1] = command[-1].replace("trap exit TERM", "")
+    critical = manifest("critical", spinners, "critical", {"requests": {"cpu": "500m"}})
+    _, cgroup = lab.start_pods(critical, batch)
+    assert lab.setting(cgroup) == "idle"
+    now, running = "cut -d' ' -f1 /proc/uptime", f"grep -qs 'populated 1' {cgroup}/cgroup.events"
+    wait = f'timeout 90 sh -c "while {running}; do sleep 0.5; done"'
+    script = f"touch /run/notes/go; sleep 8; {now}; rm {MANIFESTS}/batch.json; {wait}; {now}"
+    deleted_at, gone_at = map(float, lab.run(script).split())
+    print(f"gone {gone_at - deleted_at - grace_s:.1f} s after its grace period")
+    print(lab.run("journalctl -o short-monotonic -u containerd -u nodetune-agent -n 25"))
+    assert gone_at - deleted_at - grace_s <= 10
