@@ -53,7 +53,7 @@ def profile_conflicts(profile: Profile) -> list[str]:
 
 
 def pod_conflicts(profile: Profile) -> list[str]:
-    """Return the conflicts on a node with a kubelet, which stays healthy and so passes a trial."""
+    """Return the conflicts on a node with a kubelet, which could then start no container."""
     why = "takes away a cgroup controller that pods need; remove it"
     return _refusals({w: why for w in profile.kernel.args if _match(_NO_POD_CONTROLLER, w)})
 
