@@ -144,7 +144,7 @@ def _sources(module: str) -> dict[str, str]:
         if "pkgutil.resolve_name" in sources[name]:  # a registry, which loads its modules by name
             queue += [f"{name}.{word}" for word in re.findall(r'"(\w+)[":]', sources[name])]
         nodes = list(ast.walk(ast.parse(sources[name])))
-        sources[name] = _without_docstrings(sources[name], nodes)
+        sources[name] = _without_prose(sources[name], nodes)
         for statement in nodes:
             if isinstance(statement, ast.ImportFrom) and statement.module:
                 queue += [
@@ -156,9 +156,18 @@ def _sources(module: str) -> dict[str, str]:
     return sources
 
 
-def _without_docstrings(source: str, nodes: list[ast.AST]) -> str:
-    """Empty each docstring, to keep the command short. Lines keep their numbers."""
-    lines = source.split("\n")
+def _without_prose(source: str, nodes: list[ast.AST]) -> str:
+    """Empty docstrings and lines of comment, to keep the command short. Line numbers stay."""
+    in_strings = {
+        number
+        for node in nodes
+        if isinstance(node, ast.Constant | ast.JoinedStr)
+        for number in range(node.lineno, node.end_lineno or node.lineno)
+    }
+    lines = [
+        "" if line.lstrip().startswith("#") and number not in in_strings else line
+        for number, line in enumerate(source.split("\n"))
+    ]
     for node in nodes:
         if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
             first, end = node.lineno - 1, node.end_lineno or node.lineno
