@@ -11,6 +11,7 @@ from nodetune.platforms.work import POD, SLURM_JOB, Work, Workload
 from nodetune.report.outcome import Outcome
 from nodetune.rollout.cluster import ClusterNode
 from nodetune.rollout.tuner import Tuner
+from tests.stand_ins import gpu_operator
 
 
 class StandInCluster:
@@ -55,6 +56,26 @@ def test_the_taint_stays_on_a_node_that_failed(cluster):
     cluster.outcome = Outcome(error=NodetuneError("preflight failed"))
     cluster.tuner.reconcile()
     assert cluster.taints == [STARTUP_TAINT]
+
+
+@pytest.mark.parametrize("disturbs", [Disturbs.SERVICE, Disturbs.CPUS])
+def test_the_taint_stays_while_a_restart_is_pending_but_not_for_a_reboot(cluster, disturbs):
+    cluster.workloads = [Workload(SLURM_JOB, "7", "7")]
+    cluster.outcome = Outcome(pending=[Restart("kubelet", disturbs), Reboot("arguments")])
+    cluster.tuner.reconcile()
+    assert cluster.taints == [STARTUP_TAINT]
+    cluster.workloads, cluster.outcome = [], Outcome(pending=[Reboot("arguments")])
+    cluster.tuner.reconcile()
+    assert cluster.taints == []
+
+
+@pytest.mark.parametrize("others", [[], [STARTUP_TAINT]])
+def test_the_autoscalers_start_up_taint_is_lifted_too_and_no_one_elses(cluster, others):
+    prefix = gpu_operator.AUTOSCALER_STARTUP_PREFIX
+    theirs = [gpu_operator.GPU_TAINT["key"], f"{prefix}cilium"]
+    cluster.taints = [*theirs, f"{prefix}nodetune", *others]
+    cluster.tuner.reconcile()
+    assert cluster.taints == theirs
 
 
 def runs_after_polls(cluster):

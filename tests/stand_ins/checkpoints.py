@@ -47,3 +47,11 @@ def cpus(shared, exclusive=None, policy="static"):
     entries = {uid: {"main": own} for uid, own in (exclusive or {}).items()}
     state = {"policyName": policy, "defaultCpuSet": shared}
     return json.dumps({**state, **({"entries": entries} if entries else {}), "checksum": 0})
+
+
+def prepared(statuses):
+    """After cmd/gpu-kubelet-plugin/checkpointv.go of NVIDIA's DRA driver, by each claim's UID."""
+    first = {uid: {"status": status, "preparedDevices": []} for uid, status in statuses.items()}
+    second = {uid: {"checkpointState": "PrepareCompleted", **claim} for uid, claim in first.items()}
+    versions = {"v1": {"preparedClaims": first}, "v2": {"checksum": 0, "preparedClaims": second}}
+    return json.dumps({"checksum": 0, **versions})

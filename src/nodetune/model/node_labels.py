@@ -8,6 +8,8 @@ PROFILE_LABEL = "nodetune.io/profile"
 # The value of that label which orders the tuner to roll the node back.
 NO_PROFILE = "none"
 STARTUP_TAINT = "nodetune.io/starting"
+# The Cluster Autoscaler knows the second by its prefix, with no flag.
+STARTUP_TAINTS = (STARTUP_TAINT, "startup-taint.cluster-autoscaler.kubernetes.io/nodetune")
 
 CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
 # Older clusters say `master`, and k3s and RKE2 can run etcd on Nodes of its own.

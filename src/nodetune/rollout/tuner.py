@@ -9,7 +9,7 @@ from nodetune import profiles
 from nodetune.deploy import interrupt
 from nodetune.errors import NodetuneError
 from nodetune.model.changes import Disturbs, disturbance
-from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL, STARTUP_TAINT
+from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL, STARTUP_TAINTS
 from nodetune.model.profile import Profile
 from nodetune.platforms.work import Work
 from nodetune.report.outcome import Outcome
@@ -49,11 +49,10 @@ class Tuner:
         if chosen is None:
             return
         wanted = self._profile(chosen)
-        outcome = self._outcome_of(wanted, tainted=node.has_taint(STARTUP_TAINT))
-        if outcome.failure:
-            return
-        if node.has_taint(STARTUP_TAINT):
-            self._lift_taint(wanted)
+        taints = [key for key in STARTUP_TAINTS if node.has_taint(key)]
+        outcome = self._outcome_of(wanted, tainted=bool(taints))
+        if taints and not outcome.failure:
+            self._lift_taints(taints, wanted, outcome)
 
     def _profile(self, name: str) -> Profile | None:
         """Return the profile that the label's value names, or None if it orders a rollback."""
@@ -84,21 +83,33 @@ class Tuner:
         self._done, self._done_at = wanted, time.monotonic()
         for change in outcome.pending:
             self.say(f"pending: {change}")
+        for note in outcome.notes if outcome.pending else ():
+            self.say(note)
         self.say(f"Error: {outcome.failure}" if outcome.failure else outcome.state(dry=False))
         return outcome
 
     def _became_free(self, last: Outcome) -> bool:
         """Return whether the work that held back a pending change has ended since the last look."""
-        held_back = set(map(disturbance, last.pending)) & {Disturbs.SERVICE, Disturbs.CPUS}
+        held_back = _held_back(last)
         if not held_back:
             return False
         work, before = self.read_work(), self._free_for
         self._free_for = {disturbs for disturbs in held_back if not work.disturbed_by(disturbs)}
         return bool(self._free_for - before)
 
-    def _lift_taint(self, wanted: Profile | None) -> None:
-        if wanted and wanted.tiers.enabled and not self.agent_is_attached():
-            self.say(f"the taint {STARTUP_TAINT} stays until the agent has attached")
-            return
-        self.cluster.remove_taint(self.name, STARTUP_TAINT)
-        self.say(f"lifted the taint {STARTUP_TAINT}")
+    def _lift_taints(self, taints: list[str], wanted: Profile | None, outcome: Outcome) -> None:
+        stays = f"the taint {taints[0]} stays until"
+        # Once pods are let in, a pending restart may have to wait for as long as the node lives.
+        if _held_back(outcome):
+            self.say(f"{stays} the work that holds back the pending changes has gone")
+        elif wanted and wanted.tiers.enabled and not self.agent_is_attached():
+            self.say(f"{stays} the agent has attached")
+        else:
+            for key in taints:
+                self.cluster.remove_taint(self.name, key)
+                self.say(f"lifted the taint {key}")
+
+
+def _held_back(outcome: Outcome) -> set[Disturbs]:
+    """Return what the pending changes would disturb, but for a reboot, which is never made."""
+    return set(map(disturbance, outcome.pending)) & {Disturbs.SERVICE, Disturbs.CPUS}
