@@ -108,8 +108,6 @@ def test_pods_under_a_cgroup_root_are_seen(node):
 @pytest.mark.parametrize(
     "files",
     [
-        {},
-        {DRA: checkpoints.claims({})},
         {checkpoints.DEVICES: ""},
         {checkpoints.DEVICES: checkpoints.devices({"other": ["GPU-a"]})[:40]},
         {checkpoints.DEVICES: '{"Data": {"Entries": []}}'},
@@ -139,7 +137,7 @@ def test_the_kubelets_root_is_read_again_when_its_unit_restarts(node):
     tree = Folder(str(node.root))
 
     node.write("/data/kubelet/dra_manager_state", "cut")
-    assert "/data/kubelet" not in GpuAllocations(tree).problem
+    assert GpuAllocations(tree).problem is None
     node.write("/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--root-dir=/data/kubelet\n")
     node.start("kubelet.service")
     assert "/data/kubelet" in GpuAllocations(tree).problem

@@ -14,14 +14,17 @@ from unittest.mock import Mock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from rich.text import Text
 
 from nodetune import bundle
 from nodetune.cluster.report_schema import parse
 from nodetune.diagnosis import diagnose, mean
 from nodetune.model import paths
-from nodetune.model.gpu import read_gpus
+from nodetune.model.gpu import Gpu, read_gpus
 from nodetune.node.gpu import nvml_process, sampler
 from nodetune.node.gpu.sampler import NO_GPU_PODS, Sampler
+from nodetune.node.gpu.service import render
+from nodetune.report.gpu import fleet_view
 from tests.stand_ins import checkpoints
 from tests.stand_ins.nvml import (
     AT_A_T4S_CAP,
@@ -160,6 +163,33 @@ def test_a_gpu_finds_its_pods_by_any_of_its_names(gpus, sampling):
         ["by-replica", "by-uuid"], ["by-uuid"], ["by-minor"], ["privileged"],
     ]  # fmt: skip
     assert found[0].samples[-1].memory_mib_of_pods == {}
+
+
+def test_a_gpu_finds_its_pods_by_the_ids_of_other_device_plugins(gpus, sampling):
+    gpus.load_driver({}, {}, {})
+    ids = {"bare": "nvidia7", "shared": "nvidia6/vgpu1", "by-address": "0000:c3:00.0"}
+    by_pod = {gpus.run_pod(name): [device] for name, device in ids.items()}
+    gpus.write(checkpoints.DEVICES[1:], checkpoints.devices(by_pod))
+    found = sampling.known(1)
+    assert [[pod.name for pod in gpu.pods] for gpu in found] == [[name] for name in ids]
+    assert not any(gpu.may_be_held for gpu in found)
+
+
+def test_beside_an_id_that_matches_no_gpu_none_is_shown_as_free(gpus, sampling):
+    gpus.load_driver({})
+    gpus.write(checkpoints.DEVICES[1:], checkpoints.devices({gpus.run_pod("a"): ["slice-9"]}))
+    [gpu] = found = sampling.known(1)
+    assert (gpu.pods, gpu.may_be_held) == ([], True)
+    assert list(fleet_view({"a": found}, {}).renderables[0].columns[2].cells) == [Text("unknown")]
+
+
+@pytest.mark.parametrize(
+    ("problem", "counts"), [(NO_GPU_PODS, []), ("NVML does not start", [0]), (None, [1])]
+)
+def test_the_count_of_gpus_is_unknown_while_nvml_is_closed_on_purpose(problem, counts):
+    served = text_string_to_metric_families(render([] if problem else [Gpu("GPU-0")], problem))
+    series = [sample for family in served for sample in family.samples]
+    assert [each.value for each in series if each.name == "nodetune_gpu_devices"] == counts
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from nodetune.node import commands, lock
-from tests.stand_ins import checkpoints
+from tests.stand_ins import checkpoints, gpu_operator
 
 ID = "3f4e8a1b9c0d" + "7" * 52
 CGROUPS = "/sys/fs/cgroup"
@@ -61,7 +61,30 @@ def keep_the_gpu_operator(node):
     node.add_gpu()
     node.write(checkpoints.DEVICES, checkpoints.devices({}))
     node.write("/sys/module/nvidia_uvm/refcnt", "2\n")
-    node.run_daemon_set_pod()
+    for name in (gpu_operator.DEVICE_PLUGIN, gpu_operator.EXPORTER):
+        gpu_operator.run_on(node, gpu_operator.pod_of(gpu_operator.operand(name)))
+
+
+def keep_a_monitor_with_admin_access(node):
+    node.add_gpu()
+    monitor = gpu_operator.pod_of(gpu_operator.operand(gpu_operator.DRA_EXPORTER))
+    status = gpu_operator.claim_status("gpu-0", admin=True)
+    gpu_operator.prepare_claims(node, {gpu_operator.run_on(node, monitor): status})
+
+
+def keep_a_cni_before_the_device_plugin(node):
+    node.add_gpu()
+    gpu_operator.run_on(node, gpu_operator.pod_of(gpu_operator.cni()))
+
+
+def run_a_pod_before_the_device_plugin(node):
+    node.add_gpu()
+    node.run_pod(name="konnectivity")
+
+
+def run_a_pod_with_a_nic(node):
+    uid = node.run_pod(name="storage")
+    node.write(checkpoints.DEVICES, checkpoints.devices({uid: ["0"]}, "nvidia.com/hostdev"))
 
 
 GPU_WORK = {
@@ -87,6 +110,8 @@ GPU_WORK = {
 }
 OTHER_WORK = {
     "the pod web-5d9": lambda node: node.run_pod(name="web-5d9"),
+    "the pod konnectivity": run_a_pod_before_the_device_plugin,
+    "the pod storage": run_a_pod_with_a_nic,
     "the pod db-0": lambda node: node.run_pod(name="db-0", labels=["controller-revision-hash"]),
     "the pod nodetune-connector-x": lambda node: node.run_pod(name="nodetune-connector-x"),
     "the pod nodetune-tuner-x": lambda node: node.run_pod(name="nodetune-tuner-x"),
@@ -95,7 +120,8 @@ WORK = {**GPU_WORK, **OTHER_WORK}
 NO_WORK = {
     "a static pod": lambda node: node.run_pod(name="haproxy", static=True),
     "the GPU Operator": keep_the_gpu_operator,
-    "a daemon before the device plugin": lambda node: (node.add_gpu(), node.run_daemon_set_pod()),
+    "a daemon before the device plugin": keep_a_cni_before_the_device_plugin,
+    "a monitor with admin access": keep_a_monitor_with_admin_access,
     "an idle MPS server": lambda node: compute(node, name="nvidia-cuda-mps"),
     "an idle slurmd": lambda node: run_slurmd(node, "slurmd"),
     "a Slurm job that has ended": end_a_slurm_job,

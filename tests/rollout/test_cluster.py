@@ -5,6 +5,9 @@ from nodetune.knobs import schedule
 from nodetune.model.changes import flatten
 from nodetune.rollout.cluster import Cluster, ClusterNode, match
 from nodetune.rollout.pods import PodInfo, fit_problem
+from tests.stand_ins import gpu_operator
+from tests.stand_ins.gpu_operator import claim_status
+from tests.stand_ins.node_api import StandInNodeApi
 
 
 def cluster_node(name, **identity):
@@ -55,6 +58,32 @@ def test_a_gpu_is_seen_as_a_limit_or_a_claim():
     assert pod_info(containers=[limited]).has_gpu
     assert pod_info(containers=[{}], resourceClaims=[{"name": "a"}]).has_gpu
     assert not pod_info(containers=[container("1")]).has_gpu
+
+
+@pytest.mark.parametrize(
+    ("version", "answer", "has_gpu"),
+    [
+        ("v1", claim_status("gpu-0", "gpu-1", admin=True), False),
+        ("v1beta1", claim_status("gpu-0", admin=True), False),
+        ("v1", claim_status("eth1", driver="dra.net"), False),
+        ("v1", claim_status("channel-0", driver="compute-domain.nvidia.com"), False),
+        ("v1", claim_status("gpu-0"), True),
+        ("v1", {"allocation": {"devices": {"results": [7]}}}, True),
+        ("v1", 403, True),
+        ("v1", 404, True),
+    ],
+)
+def test_a_claim_holds_a_gpu_unless_it_is_read_and_says_otherwise(
+    tmp_path, version, answer, has_gpu
+):
+    pod = gpu_operator.pod_of(gpu_operator.operand(gpu_operator.DRA_EXPORTER))
+    name = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+    path = f"/apis/resource.k8s.io/{version}/namespaces/gpu-operator/resourceclaims/{name}"
+    with StandInNodeApi(tmp_path, "a", "boot") as api:
+        api.pods = [pod]
+        api.claims[path] = answer if isinstance(answer, int) else {"spec": {}, "status": answer}
+        [listed] = Cluster(api.kubeconfig, None).list_pods("a")
+    assert listed.has_gpu == has_gpu
 
 
 def test_pods_that_the_new_kubelet_would_not_admit_are_named(node):

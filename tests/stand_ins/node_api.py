@@ -26,6 +26,7 @@ class StandInNodeApi(ThreadingHTTPServer):
             "status": {"nodeInfo": {**dict.fromkeys(_NODE_INFO.split(), ""), "bootID": boot_id}},
         }
         self.pods, self.patches = [], []
+        self.claims = {}  # by path: a ResourceClaim, or the status with which it is refused
         self.before_patch = lambda patch: None
         self.kubeconfig = folder / "kubeconfig"
         server = f"http://127.0.0.1:{self.server_port}"
@@ -81,9 +82,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         api = self.server
+        if "/resourceclaims/" in self.path:
+            claim = api.claims.get(self.path, 404)
+            if isinstance(claim, int):
+                return self._answer(claim, {"kind": "Status", "code": claim, "message": "refused"})
+            return self._answer(200, claim)
         lists = {"nodes": [api.node], "pods": api.pods}
         last = urlsplit(self.path).path.rpartition("/")[2]
-        self._answer(200, {"metadata": {}, "items": lists[last]} if last in lists else api.node)
+        body = {"metadata": {}, "items": lists[last]} if last in lists else api.node
+        return self._answer(200, body)
 
     def do_PATCH(self):
         api, patch = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

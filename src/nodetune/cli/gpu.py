@@ -134,6 +134,7 @@ def _from_fleet(
             "host": host,
             "culprits": [],
             "pods": sorted({f"{pod.namespace}/{pod.name}" for pod in g.pods}),
+            "may_be_held": g.may_be_held,
         }
         for host, gpus in hosts.items()
         for g in gpus

@@ -12,10 +12,11 @@ from aiohttp.web import HTTPBadRequest
 from nodetune.cluster import placement
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.fit import Shape, mismatches
-from nodetune.cluster.objects import GPU, MALFORMED, Node, Pod, is_gpu
+from nodetune.cluster.objects import GPU, MALFORMED, Node, Pod
 from nodetune.cluster.placement import MINUTES, GpuMemoryDemand, Profile, Slot
 from nodetune.cluster.sources import Reading
 from nodetune.cluster.usage import Span
+from nodetune.model.gpu_rule import counts_gpus
 
 _PROFILE_KEPT_MINUTES = 24 * 60
 
@@ -135,7 +136,7 @@ def _note_use(gpu: _SharedGpu, minute: int, used_mib: float | None) -> None:
 def _shares(node: Node, sampled: int) -> float:
     """Return how many pods can share each GPU of the node, or 0 if they are not shared."""
     offered = sum(
-        n for name, n in node.allocatable.items() if is_gpu(name) and name.startswith(GPU)
+        n for name, n in node.allocatable.items() if counts_gpus(name) and name.startswith(GPU)
     )
     count = _number(node, "count") or sampled
     return offered / 1000 / count if count and offered / 1000 > count else 0

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodetune.cluster.objects import GPU, Node, Pod, Raw, Taint, Term, is_gpu, text
+from nodetune.cluster.objects import GPU, Node, Pod, Raw, Taint, Term, text
+from nodetune.model.gpu_rule import counts_gpus
 
 NOTHING, ANYTHING = re.compile("(?!)"), re.compile(".*")
 # Taints that a node sheds by itself, and that an autoscaler may be told to ignore.
@@ -136,13 +137,15 @@ def _resource_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
         requests = f"it requests {_amount(name, asked)} of {name}"
         # A node with NVIDIA's GPUs may offer them under other names too, as with MIG.
         renamed = name.startswith("nvidia.com/") and shape.free.get(GPU)
+        # Schedulers that share GPUs offer the same ones again, under their own domains.
+        is_vendors_gpu = counts_gpus(name) and name.startswith(("nvidia.com/", "amd.com/"))
         if asked <= free:
             between = f"between {_amount(name, sure)} and {_amount(name, free)}"
             yield Mismatch(f"{requests}, and reserves and DaemonSets leave {between}", False)
         elif (
             shape.complete
             or name in shape.free
-            or (is_gpu(name) and GPU in shape.free and not renamed)
+            or (is_vendors_gpu and GPU in shape.free and not renamed)
         ):
             there = f"{'at most ' if sure < free else ''}{_amount(name, max(free, 0))}"
             yield Mismatch(f"{requests}, and there is {there}", lacks=name)

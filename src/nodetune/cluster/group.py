@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nodetune.cluster.fit import Shape
-from nodetune.cluster.objects import Taint, is_gpu, text
+from nodetune.cluster.objects import Taint, text
+from nodetune.model.gpu_rule import counts_gpus
 
 ZONE, ARCH, OS = "topology.kubernetes.io/zone", "kubernetes.io/arch", "kubernetes.io/os"
 # Labels that a node has by its type and its place, whatever its group says.
@@ -37,7 +38,7 @@ class Group:
             all(taint.effect == "PreferNoSchedule" for taint in shape.taints)
             and not shape.doubt
             and (
-                any(amount for name, amount in shape.free.items() if is_gpu(name))
+                any(amount for name, amount in shape.free.items() if counts_gpus(name))
                 or any(key.endswith("accelerator") for key in shape.labels)
             )
             for shape in self.running

@@ -8,20 +8,17 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from nodetune import kube
+from nodetune.model.gpu_rule import NVIDIA_GPU, counts_gpus
 
 Raw = Mapping[str, Any]
 ANTI_AFFINITY = "pod anti-affinity"
-GPU = "nvidia.com/gpu"
+GPU = NVIDIA_GPU
 NAME_FIELD = "metadata.name"
 WORKLOAD_LABEL = "nodetune.io/workload"
 MEMORY_ANNOTATION = "nodetune.io/gpu-memory-mib"
 # What the `read` methods raise for an object of the wrong form.
 MALFORMED = (KeyError, TypeError, AttributeError, ValueError, ArithmeticError)
 _OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt", "Gte", "Lte")
-
-
-def is_gpu(resource: str) -> bool:
-    return resource.startswith((GPU, "nvidia.com/mig-")) or resource == "amd.com/gpu"
 
 
 def text(value: object) -> str:
@@ -205,7 +202,7 @@ class Pod:
 
     @property
     def gpus(self) -> int:
-        requested = sum(amount for name, amount in self.requests.items() if is_gpu(name))
+        requested = sum(amount for name, amount in self.requests.items() if counts_gpus(name))
         return requested // 1000 + self.claimed_gpus
 
     @property

@@ -5,7 +5,8 @@ from itertools import combinations
 from typing import NamedTuple
 
 from nodetune.cluster.fit import Shape, mismatches
-from nodetune.cluster.objects import Budget, Node, Pod, is_gpu
+from nodetune.cluster.objects import Budget, Node, Pod
+from nodetune.model.gpu_rule import holds_gpu
 
 # Every set of these is tried, which a node of shared GPUs could make endless.
 _MOST_CANDIDATES = 10
@@ -35,7 +36,7 @@ def choose(
             return None
         if any(pod.unreadable for pod in staying):
             continue
-        if any(is_gpu(mismatch.lacks) for mismatch in found):
+        if any(holds_gpu(mismatch.lacks) for mismatch in found):
             idle = [p for p in staying if evictable(p) and all(b.permits([p]) for b in budgets)]
             if victims := _smallest_set(preemptor, node, staying, idle, budgets):
                 choices.append(Choice(preemptor, node.name, victims))

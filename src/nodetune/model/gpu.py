@@ -70,6 +70,7 @@ class Gpu:
     max_link_width: int | None = None
     pods: list[GpuPod] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    may_be_held: bool = False  # by a pod whose device id matches no GPU
 
     @property
     def samples_of_its_pods(self) -> list[Sample]:

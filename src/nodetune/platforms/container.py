@@ -138,7 +138,7 @@ def containers(tree: Tree = _THIS_NODE) -> Iterator[Container]:
 
 
 def gpu_containers(tree: Tree = _THIS_NODE) -> list[tuple[Container, set[str]]]:
-    """Return each container that holds GPUs, with their UUIDs, indexes and device nodes."""
+    """Return each container that holds GPUs, with the plain name of each."""
     allocations = GpuAllocations(tree)
     return [
         (container, names)

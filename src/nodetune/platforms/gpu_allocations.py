@@ -5,21 +5,23 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from nodetune.model import paths
+from nodetune.model import gpu_rule, paths
+from nodetune.model.gpu import is_gpu
 from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot, to_text
 from nodetune.model.tree import Tree
 from nodetune.platforms import kubelet
 from nodetune.platforms.kubelet.flavour import DEFAULT_KUBELET_ROOT, KUBELET
 
-GPU_RESOURCE = re.compile(r"^nvidia\.com/|gpu")
 # This folder is a constant of the device plugin API, so --root-dir does not move it.
 DEVICE_CHECKPOINT = f"{DEFAULT_KUBELET_ROOT}/device-plugins/kubelet_internal_checkpoint"
+PCI_DEVICES = "/sys/bus/pci/devices"
 _GPU_NODE = re.compile(r"/dev/(nvidia\d+|kfd)")
 _NO_NUMA_NODE = "-1"
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 # Images set these values themselves.
 _NOT_A_DEVICE = ("", "all", "none", "void")
 
@@ -37,74 +39,94 @@ class GpuAllocations:
     """The kubelet's record of who was given which GPU. Some of its pods may have ended."""
 
     def __init__(self, tree: Tree) -> None:
-        self.problem: str | None = None  # why the checkpoints cannot tell
-        self.damaged = False
+        self.problem: str | None = None  # which checkpoint is damaged
         self.numa_nodes: dict[str, set[str]] = {}  # by GPU, where its device plugin says
+        self._tree = tree
         self._devices: dict[str, dict[str, set[str]]] = {}  # by pod, then by container
         self._claims: dict[str, set[str]] = {}  # by pod
-        has_plugin = self._load(tree, DEVICE_CHECKPOINT, self._add_devices)
-        has_dra_driver = False
+        self._has_allocator = self._load(DEVICE_CHECKPOINT, self._add_devices)
         for root in kubelet_roots(tree):
-            self._load(tree, f"{root}/dra_manager_state", self._add_claims)
+            self._load(f"{root}/dra_manager_state", partial(self._add_claims, root))
             # The kubelet writes that checkpoint whether or not a driver is installed.
-            has_dra_driver |= bool(tree.glob(f"{root}/plugins_registry/*gpu*"))
-        if not (has_plugin or has_dra_driver or self._claims or self.problem):
-            self.problem = "no device plugin or DRA driver for GPUs has registered with the kubelet"
+            drivers = tree.names(f"{root}/plugins_registry")
+            self._has_allocator |= bool(self._claims) or any(map(gpu_rule.is_gpu_driver, drivers))
 
     def gpus_of(self, uid: str, request: GpuRequest | None = None) -> set[str]:
-        """Return the GPUs that a pod holds, as UUIDs, indexes and device nodes.
+        """Return the GPUs that a pod holds, each by its `gpu_rule.gpu_name`.
 
         With a `request`, it returns those of that one container.
         """
         by_container, claimed = self._devices.get(uid, {}), self._claims.get(uid, set())
         if request is None:
             return claimed.union(*by_container.values())
-        if given := by_container.get(request.container):
-            return given
-        # Schedulers that share a GPU name it in the variable, and allocate it to another pod.
+        # Schedulers that share a GPU name it in the variable, whatever the kubelet has allocated.
         named = _named_in_environment(request)
+        if given := by_container.get(request.container):
+            return named if named and all(map(gpu_rule.is_token, given)) else given
         # A claim belongs to the pod, and only some of its containers are given the devices.
         if claimed and any(map(_GPU_NODE.fullmatch, request.devices)):
             return named or _device_nodes(request) or claimed
-        if self.problem:
+        if self.problem or not self._has_allocator:
             return named or _device_nodes(request) or _named_by_cdi(request)
         return named
 
-    def _load(self, tree: Tree, path: str, add: Callable[[Any], None]) -> bool:
-        content = tree.read(path)
+    def _load(self, path: str, add: Callable[[Any], None]) -> bool:
+        content = self._tree.read(path)
         if content is None:
             return False
         try:
             add(json.loads(content)["Data"])
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            self.damaged = True
+        except _MALFORMED:
             self.problem = f"{path} is damaged, or in a format that nodetune does not know"
         return True
 
     def _add_devices(self, data: Any) -> None:
         for entry in data["PodDeviceEntries"] or []:
-            if GPU_RESOURCE.search(entry["ResourceName"]):
-                containers = self._devices.setdefault(entry["PodUID"], {})
-                containers.setdefault(entry["ContainerName"], set()).update(
-                    _gpu_name(name) for names in entry["DeviceIDs"].values() for name in names
-                )
-                for node, names in entry["DeviceIDs"].items():
-                    for name in names if node != _NO_NUMA_NODE else ():
-                        self.numa_nodes.setdefault(_gpu_name(name), set()).add(node)
+            by_node = entry["DeviceIDs"]
+            ids = [device_id for of_node in by_node.values() for device_id in of_node]
+            if not (gpu_rule.holds_gpu(entry["ResourceName"]) or any(map(self._is_gpu, ids[:1]))):
+                continue
+            containers = self._devices.setdefault(entry["PodUID"], {})
+            containers.setdefault(entry["ContainerName"], set()).update(map(gpu_rule.gpu_name, ids))
+            for node in by_node.keys() - {_NO_NUMA_NODE}:
+                for name in map(gpu_rule.gpu_name, by_node[node]):
+                    self.numa_nodes.setdefault(name, set()).add(node)
 
-    def _add_claims(self, data: Any) -> None:
+    def _is_gpu(self, device_id: str) -> bool:
+        """A site may offer its GPUs under any name, and then only the id tells."""
+        if address := gpu_rule.pci_address(device_id, {}):
+            return is_gpu(*pci_kind(self._tree, f"{PCI_DEVICES}/{address}"))
+        return gpu_rule.is_gpu_id(device_id)
+
+    def _add_claims(self, root: str, data: Any) -> None:
         for claim in json.loads(data)["ClaimInfoStateList"] or []:
             for driver, state in (claim["DriverState"] or {}).items():
-                if "gpu" not in driver:
+                if not gpu_rule.is_gpu_driver(driver):
                     continue
-                # NVIDIA's driver names a GPU by its minor number. A claim that is still being
-                # prepared has no devices yet.
-                names = {
-                    re.sub(r"^gpu-(\d+)(-.*)?$", r"/dev/nvidia\1", device["DeviceName"])
-                    for device in state["Devices"] or []
-                } or {driver}
+                devices = self._held_by(claim["ClaimUID"], f"{root}/plugins/{driver}")
+                if devices is None:
+                    # A claim that is still being prepared has no devices yet.
+                    devices = [each["DeviceName"] for each in state["Devices"] or []] or [driver]
                 for uid in claim["PodUIDs"] or {}:
-                    self._claims.setdefault(uid, set()).update(names)
+                    self._claims.setdefault(uid, set()).update(map(gpu_rule.gpu_name, devices))
+
+    def _held_by(self, claim: str, folder: str) -> list[str] | None:
+        """Return the devices that a claim holds, if its driver's folder has its allocation.
+
+        The kubelet keeps no record of admin access. NVIDIA's driver keeps the claim's status.
+        """
+        try:
+            stored = json.loads(self._tree.read(f"{folder}/checkpoint.json") or b"")
+            status = (stored.get("v2") or stored["v1"])["preparedClaims"][claim]["status"]
+            return [device for _, device in gpu_rule.allocated_gpus(status)]
+        except _MALFORMED:
+            return None
+
+
+def pci_kind(tree: Tree, folder: str) -> tuple[str, str]:
+    """Return the class and the vendor of the PCI device in a folder of sysfs."""
+    kind, vendor = (to_text(tree.read(f"{folder}/{name}") or b"") for name in ("class", "vendor"))
+    return kind.strip(), vendor.strip()
 
 
 def kubelet_command(tree: Tree) -> list[str]:
@@ -138,11 +160,6 @@ def _roots_in(*texts: str) -> set[str]:
     return {root.rstrip("/") for root in named}
 
 
-def _gpu_name(name: str) -> str:
-    """Return the GPU in `UUID::replica` (shared), `index:part` (MIG) or `kind=name` (CDI)."""
-    return re.sub(r"^.*=|:.*$", "", name) or name
-
-
 def _visible_devices(request: GpuRequest) -> list[str]:
     pairs = (entry.partition("=") for entry in request.environment)
     return [value for name, _, value in pairs if name == "NVIDIA_VISIBLE_DEVICES"]
@@ -150,7 +167,8 @@ def _visible_devices(request: GpuRequest) -> list[str]:
 
 def _named_in_environment(request: GpuRequest) -> set[str]:
     value = (_visible_devices(request) or [""])[-1]
-    return {name for name in map(_gpu_name, value.split(",")) if name.lower() not in _NOT_A_DEVICE}
+    names = map(gpu_rule.gpu_name, value.split(","))
+    return {name for name in names if name.lower() not in _NOT_A_DEVICE}
 
 
 def _device_nodes(request: GpuRequest) -> set[str]:
@@ -163,4 +181,4 @@ def _device_nodes(request: GpuRequest) -> set[str]:
 
 def _named_by_cdi(request: GpuRequest) -> set[str]:
     pattern = r"(nvidia|amd)\.com/(gpu|claim)=(?!all$)"
-    return {_gpu_name(name) for name in request.cdi_names if re.search(pattern, name)}
+    return {gpu_rule.gpu_name(name) for name in request.cdi_names if re.search(pattern, name)}

@@ -9,9 +9,9 @@ from __future__ import annotations
 import json
 
 from nodetune.model.gpu import NVIDIA, is_gpu
-from nodetune.model.snapshot import to_text
 from nodetune.model.tree import Tree
 from nodetune.platforms.container import Container, gpu_containers
+from nodetune.platforms.gpu_allocations import PCI_DEVICES, pci_kind
 
 # A privileged container has the kernel's log among its devices, and may open any device.
 _KEEPS_ACCESS = {"/dev/nvidiactl", "/dev/kmsg"}
@@ -36,10 +36,5 @@ def _is_given_by_the_hook(tree: Tree, container: Container) -> bool:
 
 
 def _has_nvidia_gpu(tree: Tree) -> bool:
-    for device in tree.glob("/sys/bus/pci/devices/*"):
-        kind, vendor = (
-            to_text(tree.read(f"{device}/{n}") or b"").strip() for n in ("class", "vendor")
-        )
-        if vendor == NVIDIA and is_gpu(kind, vendor):
-            return True
-    return False
+    kinds = (pci_kind(tree, device) for device in tree.glob(f"{PCI_DEVICES}/*"))
+    return any(vendor == NVIDIA and is_gpu(kind, vendor) for kind, vendor in kinds)

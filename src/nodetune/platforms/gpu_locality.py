@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Iterable
 
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.gpu_rule import pci_address
 from nodetune.model.snapshot import to_text
 from nodetune.model.tree import Tree
-from nodetune.platforms.gpu_allocations import GpuAllocations
+from nodetune.platforms.gpu_allocations import PCI_DEVICES, GpuAllocations
 
 _NODES = "/sys/devices/system/node"
 
 
 def pci_addresses(tree: Tree) -> dict[str, str]:
-    """Return the address of each of NVIDIA's GPUs, by its UUID, its device node and its index."""
+    """Return the address of each GPU by its plain names, for `gpu_rule.pci_address`."""
     found = {}
     for index, path in enumerate(tree.glob("/proc/driver/nvidia/gpus/*/information")):
         about = dict(re.findall(r"(?m)^(GPU UUID|Device Minor):\s*(\S+)", _text(tree, path)))
         names = about.get("GPU UUID", ""), f"/dev/nvidia{about.get('Device Minor')}", str(index)
         found.update(dict.fromkeys(filter(None, names), path.split("/")[-2].lower()))
+    for folder in tree.glob("/sys/class/drm/renderD*"):
+        if device := tree.link(f"{folder}/device"):
+            found[f"/dev/dri/{posixpath.basename(folder)}"] = posixpath.basename(device)
     return found
 
 
@@ -36,8 +41,8 @@ def cpus_near(tree: Tree, names: Iterable[str]) -> CpuSet:
 
 
 def _node_in_sysfs(tree: Tree, name: str) -> str:
-    address = pci_addresses(tree).get(name)
-    return _text(tree, f"/sys/bus/pci/devices/{address}/numa_node").strip() if address else ""
+    address = pci_address(name, pci_addresses(tree))
+    return _text(tree, f"{PCI_DEVICES}/{address}/numa_node").strip() if address else ""
 
 
 def _text(tree: Tree, path: str) -> str:

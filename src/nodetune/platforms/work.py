@@ -19,7 +19,7 @@ from nodetune.model.snapshot import to_text
 from nodetune.model.tree import Tree
 from nodetune.platforms import slurm
 from nodetune.platforms.container import Container, containers
-from nodetune.platforms.gpu_allocations import GpuAllocations
+from nodetune.platforms.gpu_allocations import PCI_DEVICES, GpuAllocations, pci_kind
 
 POD, SLURM_JOB, CONTAINER, GPU_PROCESS = "pod", "Slurm job", "container", "GPU process"
 UNKNOWN = "unknown work"
@@ -73,7 +73,7 @@ class Work:
     workloads: list[Workload] = field(default_factory=list)
     pods: list[str] = field(default_factory=list)  # every running pod but ours, daemons included
     own: list[str] = field(default_factory=list)  # the pods that nodetune's runs made, or run in
-    # Set where the node has GPUs and their holders are unknown. Its pods then count as holders.
+    # Set where the node has GPUs and a checkpoint is damaged. Its pods then count as holders.
     gpu_problem: str | None = None
 
     @classmethod
@@ -136,7 +136,7 @@ class _Pods:
 
     def __init__(self, tree: Tree, programs: Programs | None, computing: set[str | None]) -> None:
         self._programs = programs
-        self._allocations = allocations = GpuAllocations(tree)
+        allocations = GpuAllocations(tree)
         self._containers = list(containers(tree))
         self.own = {uid for path in tree.glob(_OWN_PODS) for uid in _text(tree, path).split()}
         self.running: set[str] = set()
@@ -158,7 +158,7 @@ class _Pods:
 
     def workloads(self) -> Iterator[Workload]:
         # A damaged checkpoint may hide a GPU that a daemon was given.
-        daemons = set() if self.gpu_problem and self._allocations.damaged else self._daemons()
+        daemons = set() if self.gpu_problem else self._daemons()
         names = {container.pod_uid: container.pod_name for container in self._containers}
         for uid in sorted(self.running - daemons):
             holds_gpu = uid in self._with_gpu or bool(self.gpu_problem)
@@ -246,10 +246,7 @@ def _is_empty(tree: Tree, cgroup: str) -> bool:
 
 
 def _has_gpus(tree: Tree) -> bool:
-    return any(
-        is_gpu(_text(tree, f"{device}/class"), _text(tree, f"{device}/vendor"))
-        for device in tree.glob("/sys/bus/pci/devices/*")
-    )
+    return any(is_gpu(*pci_kind(tree, device)) for device in tree.glob(f"{PCI_DEVICES}/*"))
 
 
 def _text(tree: Tree, path: str) -> str:

@@ -29,7 +29,8 @@ def fleet_view(hosts: Mapping[str, list[Gpu]], problems: Mapping[str, str]) -> G
             verdict = diagnosis.diagnose(gpu.samples_of_its_pods).verdict
             busy = diagnosis.mean(gpu.samples[-_SECONDS_A_BAR:], "gpu_busy")
             pods = {f"{pod.namespace}/{pod.name}": pod.tier or "-" for pod in gpu.pods}
-            names, tiers = "\n".join(pods) or "-", "\n".join(pods.values()) or "-"
+            names = "\n".join(pods) or ("unknown" if gpu.may_be_held else "-")
+            tiers = "\n".join(pods.values()) or "-"
             percent = "?" if busy is None else f"{busy:.0f}%"
             cells = [host, gpu.index, names, tiers, sparkline(gpu.samples), percent]
             table.add_row(*map(plain, cells), plain(verdict, _STYLES.get(verdict, "")))
@@ -52,7 +53,8 @@ def sparkline(samples: list[Sample]) -> str:
 
 def show_diagnoses(out: Console, gpus: Mapping[str, Mapping[str, Any]]) -> None:
     for name, found in gpus.items():
-        pods = ", ".join(found.get("pods", [])) or "no pod"
+        nobody = "its pod is unknown" if found.get("may_be_held") else "no pod"
+        pods = ", ".join(found.get("pods", [])) or nobody
         where = f" on {found['host']} ({pods})" if "host" in found else ""
         style = f"bold {_STYLES.get(found['verdict'], '')}"
         out.print(plain(f"GPU {name}{where}: {found['verdict']}", style))

@@ -16,8 +16,9 @@ from lightkube.types import PatchType
 
 from nodetune import kube
 from nodetune.errors import InputError, NodetuneError
+from nodetune.kube.claims import claims_gpu
 from nodetune.model import documents
-from nodetune.platforms.gpu_allocations import GPU_RESOURCE
+from nodetune.model.gpu_rule import counts_gpus
 from nodetune.platforms.kubelet.config import quantity
 from nodetune.platforms.platform import Platform
 from nodetune.rollout.pods import PodInfo
@@ -61,7 +62,7 @@ class ClusterNode:
     @property
     def gpus(self) -> dict[str, int]:
         allocatable = self._status.get("allocatable", {})
-        counts = {k: int(quantity(v)) for k, v in allocatable.items() if GPU_RESOURCE.search(k)}
+        counts = {k: int(quantity(v)) for k, v in allocatable.items() if counts_gpus(k)}
         return {name: count for name, count in counts.items() if count}
 
     @property
@@ -155,7 +156,8 @@ class Cluster:
             listed = self._client.list(Pod, namespace="*", fields={"spec.nodeName": name})
             pods = [pod.to_dict() for pod in listed]
         ended = ("Succeeded", "Failed")
-        return [PodInfo.read(p) for p in pods if p.get("status", {}).get("phase") not in ended]
+        running = [pod for pod in pods if pod.get("status", {}).get("phase") not in ended]
+        return [PodInfo.read(pod, claims_gpu=claims_gpu(self._client.http, pod)) for pod in running]
 
     def cordon(self, name: str) -> None:
         """Close the Node to new pods, and keep autoscalers from deleting it."""

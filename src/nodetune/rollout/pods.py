@@ -10,8 +10,8 @@ from typing import Any
 from nodetune import kube
 from nodetune.errors import NodetuneError
 from nodetune.knobs.boot_args import huge_pages
+from nodetune.model.gpu_rule import holds_gpu
 from nodetune.planning.kernel_args import after_boot
-from nodetune.platforms.gpu_allocations import GPU_RESOURCE
 from nodetune.platforms.kubelet.config import reserved_millicpus
 from nodetune.platforms.platform import Platform
 from nodetune.report.groups import first
@@ -34,10 +34,10 @@ class PodInfo:
     is_being_deleted: bool = False
 
     @classmethod
-    def read(cls, pod: Mapping[str, Any]) -> "PodInfo":
+    def read(cls, pod: Mapping[str, Any], *, claims_gpu: bool = True) -> "PodInfo":
+        """`claims_gpu` says whether its resource claims, if it has any, hold a GPU."""
         metadata, spec = pod["metadata"], pod["spec"]
         containers = [*spec.get("initContainers", []), *spec["containers"]]
-        limits = [name for c in containers for name in c.get("resources", {}).get("limits", {})]
         owners = [o["kind"] for o in metadata.get("ownerReferences", []) if o.get("controller")]
         guaranteed = pod.get("status", {}).get("qosClass") == "Guaranteed"
         cpus = [kube.request(container, "cpu") for container in containers]
@@ -47,8 +47,8 @@ class PodInfo:
             metadata["name"],
             int(1000 * kube.pod_request(spec, "cpu")),
             metadata["uid"],
-            # A claim's kind of device is in another object, and mistaking a GPU costs a job.
-            any(map(GPU_RESOURCE.search, limits)) or bool(spec.get("resourceClaims")),
+            any(map(_has_gpu_limit, containers))
+            or (claims_gpu and bool(spec.get("resourceClaims"))),
             next(iter(owners), None),  # a static pod's is its Node
             int(kube.pod_request(spec, "memory")),
             tuple(whole),
@@ -63,6 +63,11 @@ class PodInfo:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+def _has_gpu_limit(container: Mapping[str, Any]) -> bool:
+    limits = container.get("resources", {}).get("limits", {})
+    return any(holds_gpu(name) and kube.amount(amount) for name, amount in limits.items())
 
 
 def _local_data(pod: Mapping[str, Any]) -> tuple[str, ...]:

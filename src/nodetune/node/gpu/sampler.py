@@ -9,6 +9,7 @@ from typing import Any
 
 from nodetune.model import documents
 from nodetune.model.gpu import Gpu, GpuPod, Sample
+from nodetune.model.gpu_rule import pci_address
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tree import Folder
@@ -127,13 +128,18 @@ class Sampler:
         return rows
 
     def _assign_pods(self) -> None:
-        gpus = [
-            Gpu(
-                **d["about"],
-                pods=[p for p, given in self._names.items() if given & {*d["aliases"]}],
-            )
-            for d in self._devices
-        ]
+        gpus = [Gpu(**device["about"]) for device in self._devices]
+        addresses = {
+            name: gpu.pci or gpu.uuid
+            for gpu, device in zip(gpus, self._devices)
+            for name in device["aliases"]
+        }
+        for pod, names in self._names.items():
+            held = {pci_address(name, addresses) for name in names}
+            for gpu in gpus:
+                gpu.may_be_held |= None in held
+                if (gpu.pci or gpu.uuid) in held:
+                    gpu.pods.append(pod)
         # NVML, once opened again, leaves out a GPU that has fallen off the bus under its pod.
         listed = {gpu.uuid for gpu in gpus}
         for gpu, _ in self._gpus:

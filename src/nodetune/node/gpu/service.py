@@ -15,7 +15,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.node import files, serving, state_file
 from nodetune.node.exposition import family
-from nodetune.node.gpu.sampler import HISTORY, Sampler
+from nodetune.node.gpu.sampler import HISTORY, NO_GPU_PODS, Sampler
 
 _VERDICT_WINDOW_S = 300
 # Without GPM, eight GPUs take turns to have their PCIe traffic read.
@@ -74,7 +74,9 @@ def render(gpus: list[Gpu], problem: str | None) -> str:
     """Render the GPUs' metrics. An unknown value has no series."""
     series = [(labels, gpu) for gpu in gpus for labels in _label_sets(gpu)]
     text = family("gpu_sampling", "1 while NVML is open and answers.", [({}, int(not problem))])
-    text += family("gpu_devices", "GPUs that NVML reports.", [({}, 0 if problem else len(gpus))])
+    if problem != NO_GPU_PODS:  # NVML was not asked then, and 0 would say that the driver fails
+        count = 0 if problem else len(gpus)
+        text += family("gpu_devices", "GPUs that NVML reports.", [({}, count)])
     for column, (name, factor, summary) in _METRICS.items():
         latest = ((labels, _latest(gpu, column)) for labels, gpu in series)
         known = [

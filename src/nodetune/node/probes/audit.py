@@ -8,6 +8,7 @@ from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.gpu_rule import pci_address
 from nodetune.model.tree import Folder
 from nodetune.node import files, health
 from nodetune.node.cgroups import Cgroups
@@ -122,4 +123,5 @@ def _describe(placed: placement.Placement) -> dict[str, Any]:
 
 def _gpu_addresses(container: Container) -> list[str]:
     names = GpuAllocations(Folder("/")).gpus_of(container.pod_uid, container.gpu_request)
-    return sorted({at for name, at in pci_addresses(Folder("/")).items() if name in names})
+    addresses = pci_addresses(Folder("/"))
+    return sorted({at for name in names if (at := pci_address(name, addresses))})
