@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shlex
 import time
 
 import pytest
@@ -55,6 +56,61 @@ def test_an_interval_that_holds_1_is_no_difference_and_a_shorter_time_is_faster(
 def test_readings_come_from_progress_bars_colours_stderr_and_an_unfinished_line():
     command = r"printf '5 it/s\r\033[1m6.5\033[0m it/s\r'; echo 1,200 it/s >&2; printf '7 it/s'"
     assert readings(command) == [5, 6.5, 1200, 7]
+
+
+IMAGES = r"([\d.]+) images/s"
+
+
+@pytest.mark.parametrize(
+    ("line", "metric", "figure"),
+    [
+        ("1,050.5 images/s", IMAGES, 1050.5),
+        ("1,234,567 images/s", IMAGES, 1234567),
+        ("1.050,5 images/s", IMAGES, 1050.5),
+        ("1'050.5 images/s", IMAGES, 1050.5),
+        ("1_050.5 images/s", IMAGES, 1050.5),
+        ("1\N{NARROW NO-BREAK SPACE}050.5 images/s", IMAGES, 1050.5),
+        ("1.05e+03 images/s", IMAGES, 1050),
+        ("5e-1 images/s", IMAGES, 0.5),
+        ("12.5 images/s", r"(\d+) images/s", 12.5),
+        ("at 12.5 images/s", r".*([\d.]+) images/s", 12.5),
+        (".5 images/s", r"(\d+) images/s", 0.5),
+        ("speed 1,050.5.", r"speed ([\d.]+)", 1050.5),
+        ("speed 1.2k/s", r"speed ([\d.]+)", 1200),
+        ("speed 1.2k/s", r"speed ([\d.]+)k", 1.2),
+        ("speed 1.2MB/s", r"speed ([\d.]+)", 1.2),
+        ("speed: 1 250.5", r"speed: ([\d. ]+)", 1250.5),
+        ("step 12 250.5 images/s", IMAGES, 250.5),
+        ("12 250.5 images/s", f" {IMAGES}", 250.5),
+        ("step 3, 250.5 images/s", IMAGES, 250.5),
+        ("gpu0:25.5 images/s", IMAGES, 25.5),
+        ("run-25.5 images/s", IMAGES, 25.5),
+        ("working...25.5 images/s", IMAGES, 25.5),
+        ("7,250.5,3", r"^\d+,([\d.]+)", 250.5),
+        ("250,300", r"^(\d+),\d+", 250),
+    ],
+)
+def test_the_figure_is_the_whole_number_that_the_match_lies_in(line, metric, figure):
+    assert readings(f"echo {shlex.quote(line)}", metric) == [figure]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("50,5 images/s", "50.5, or two numbers"),
+        ("1 250.5 images/s", "one number or several"),
+        ("speed 1 050.5 images/s", "one number or several"),
+        ("resnet50,250.5 images/s", "one number or several"),
+        ("1:05.3 images/s", "one number or several"),
+        ("12,1050.5 images/s", "one number or several"),
+        ("1.2.3 images/s", "one number or several"),
+        ("-5 images/s", "0 or more"),
+        ("1e999 images/s", "0 or more"),
+    ],
+)
+def test_a_figure_with_two_readings_is_refused(line, cause):
+    with pytest.raises(NodetuneError, match=cause):
+        readings(f"echo ' '{shlex.quote(line)}", IMAGES)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
-import math
 import os
 import re
 import select
@@ -16,10 +14,10 @@ from collections import deque
 from collections.abc import Callable
 
 from nodetune.errors import NodetuneError
+from nodetune.node.bench.figures import figure_in
 
 _ROWS_AND_COLUMNS = struct.pack("HHHH", 50, 200, 0, 0)
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _LONGEST_LINE, _LINES_KEPT, _LONGEST_QUOTE = 4096, 5, 200
 
 
@@ -85,19 +83,15 @@ class Program:
             text = _ESCAPES.sub("", line[-_LONGEST_LINE:].decode(errors="replace"))
             self._last_lines.append(text[-_LONGEST_QUOTE:])
             if self._metric and (match := self._metric.search(text)):
-                found.append(self._number(next(filter(None, match.groups()), match[0]).strip()))
+                found.append(self._figure(match))
         self._has_printed_metric |= bool(found)
         return found
 
-    def _number(self, text: str) -> float:
-        with contextlib.suppress(ValueError):
-            value = float(text.replace(",", "") if _WITH_THOUSANDS.fullmatch(text) else text)
-            if 0 <= value < math.inf:
-                return value
-        raise self._error(
-            f"printed {text[:_LONGEST_QUOTE]!r} where --metric expects a number of 0 or more",
-            r"put only the number in a group, as in '([\d.]+) images/s'",
-        )
+    def _figure(self, match: re.Match[str]) -> float:
+        try:
+            return figure_in(match)
+        except NodetuneError as error:
+            raise self._error(str(error)) from None
 
     def _error(self, what: str, hint: str = "") -> NodetuneError:
         said = f". Its last output: {' | '.join(self._last_lines)}" if self._last_lines else ""
