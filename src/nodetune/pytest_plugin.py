@@ -210,4 +210,6 @@ def _measure(context: VerifyContext, probe: str, config: pytest.Config) -> dict[
         reason = f"the {probe} probe could not run: {error}"
     if probe in config.option.nodetune_allow_skip:
         pytest.skip(reason)
-    pytest.fail(f"{reason} (--allow-skip {probe} accepts that)", pytrace=False)
+    is_our_command = config.pluginmanager.has_plugin("nodetune.checking.relay")
+    option = "--allow-skip" if is_our_command else "--nodetune-allow-skip"
+    pytest.fail(f"{reason} ({option} {probe} accepts that)", pytrace=False)

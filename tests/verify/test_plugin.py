@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
+from nodetune import pytest_plugin
+from nodetune.errors import NodetuneError
 from nodetune.resources import PACKAGE, shipped
 
 
@@ -56,3 +59,11 @@ def test_the_suite_takes_its_short_options_with_and_without_autoload(run_pytest,
     said = run_pytest(*suite, "--quick", "--profile=training", **environment)
     assert ("test_kubelet_is_healthy" in said, "noisy_control" in said) == (True, False), said
     assert "absent.toml" in run_pytest(*suite, "--profile=absent.toml", **environment)
+
+
+def test_a_probe_that_cannot_run_advises_an_option_that_pytest_takes(pytestconfig):
+    def probe(name):
+        raise NodetuneError("it needs root")
+
+    with pytest.raises(pytest.fail.Exception, match=r"\(--nodetune-allow-skip jitter accepts"):
+        pytest_plugin._measure(SimpleNamespace(probe=probe), "jitter", pytestconfig)

@@ -125,6 +125,12 @@ def test_stolen_time_is_no_excuse_unless_it_is_allowed(host, options, status):
     assert (check["status"], "the hypervisor took up to 9%" in check["detail"]) == (status, True)
 
 
+def test_a_probe_that_cannot_run_advises_the_option_of_verify(host):
+    host.run = lambda command, takes_s: (False, "", "it needs root")
+    [check] = runner.verify(host, None, ["-k", "lose_less_time"])["checks"]
+    assert "(--allow-skip jitter accepts that)" in check["detail"]
+
+
 def test_a_check_that_is_run_alone_fails_on_a_damaged_plan(host):
     host.node.write(paths.PLAN, "")
     assert paths.PLAN in host.failures("-k", "workqueues")["workqueues_are_on_housekeeping_cpus"]
