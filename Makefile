@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+DEMO_READY := .venv/.demo-ready
+INSTALLED := $(shell command -v nodetune)
 # The tests start the command hundreds of times, and each start would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lab test-matrix lint
 
-demo: $(READY)
-	$(BIN)/nodetune lab demo --install-packages
+# It runs the nodetune that is installed. With none, it first installs one into .venv.
+demo: $(if $(INSTALLED),,$(DEMO_READY))
+	$(if $(INSTALLED),,$(BIN)/)nodetune lab demo --install-packages
 
 # The tests that read the real scheduler would take the others for culprits, so they run alone.
 test: $(READY)
@@ -28,10 +31,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(READY): pyproject.toml
+$(READY): EXTRAS := lab,dev
+$(DEMO_READY): EXTRAS := lab
+$(READY) $(DEMO_READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "nodetune needs Python 3.11 or later: make PYTHON=python3.11"; exit 1; }
 	$(PYTHON) -m venv .venv || \
 		{ echo "On Debian and Ubuntu, install python3-venv first"; exit 1; }
-	$(BIN)/pip install --quiet --editable '.[lab,dev]'
-	touch $@
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@ $(DEMO_READY)

@@ -2,12 +2,14 @@
 
 import fcntl
 import shutil
+import subprocess
 
 import pytest
 
 from nodetune.errors import NodetuneError
 from nodetune.lab import demo, tools
 from nodetune.report.text import console
+from nodetune.resources import PACKAGE
 
 
 @pytest.fixture
@@ -75,3 +77,24 @@ def test_a_row_that_lacks_a_figure_is_dropped(capsys):
         "Failed checks",
         "A Guaranteed pod's throttled periods",
     ]
+
+
+def commands_of_make(folder, target):
+    """Return what make would run in a fresh clone, whose PATH has only the folder's `bin`."""
+    shutil.copy(PACKAGE.parents[1] / "Makefile", folder)
+    (folder / "pyproject.toml").touch()
+    command = [shutil.which("make") or pytest.skip("there is no make"), "--dry-run", target]
+    return subprocess.check_output(command, cwd=folder, env={"PATH": f"{folder}/bin"}, text=True)
+
+
+def test_make_demo_runs_the_nodetune_that_is_installed(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nodetune").touch(0o755)
+    assert commands_of_make(tmp_path, "demo") == "nodetune lab demo --install-packages\n"
+
+
+def test_make_demo_installs_only_what_the_lab_needs_where_nothing_is(tmp_path):
+    commands = commands_of_make(tmp_path, "demo")
+    assert "'.[lab]'" in commands
+    assert commands.endswith(".venv/bin/nodetune lab demo --install-packages\n")
+    assert "'.[lab,dev]'" in commands_of_make(tmp_path, "test")
