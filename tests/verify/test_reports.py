@@ -76,6 +76,17 @@ def test_hosts_that_fail_alike_are_reported_once():
     assert (page.count("<section"), "41 of 200 hosts failed" in page) == (2, True)
 
 
+def test_the_page_gives_each_skip_once_with_its_hosts():
+    results = {f"gpu-{n}": result() for n in range(5)}
+    for name, own in results.items():
+        why = "no second NIC" if name == "gpu-4" else "no RDMA device"
+        own["checks"].append({"id": "rdma_works", "scope": "node", "status": "skip", "detail": why})
+    fleet, hosts = report_page(results).split("<h2>Hosts</h2>")
+    assert (fleet.count("no RDMA device"), fleet.count("no second NIC")) == (1, 1)
+    assert "gpu-4" in fleet.split("no second NIC")[1].split("<td")[0]
+    assert ("rdma_works" in hosts, hosts.count("1 skipped")) == (False, 5)
+
+
 def test_an_interrupted_host_keeps_its_real_failures_and_counts_once():
     stopped = Interrupted("interrupted")
     failing = result(kubelet_is_healthy="refused")["checks"]

@@ -30,9 +30,20 @@ def report_page(results: Results) -> str:
         interrupted=check_summary.interrupted(results),
         setups=check_summary.setups(results),
         totals=check_summary.check_totals(results),
+        skips=_skips(results),
         outliers=outliers,
         median_p99_us=median,
     )
+
+
+def _skips(results: Results) -> dict[str, dict[str, list[str]]]:
+    """For each check, the hosts that skipped it, by their reason."""
+    skips: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for host, result in results.items():
+        for check in result["checks"]:
+            if check["status"] == "skip":
+                skips[check["id"]].setdefault(check["detail"], []).append(host)
+    return dict(skips)
 
 
 def _host(name: str, result: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +62,7 @@ def _host(name: str, result: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": name,
         "setup": check_summary.setup_of(result),
-        "checks": result["checks"],
+        "judged": [check for check in result["checks"] if check["status"] != "skip"],
         "tally": tally(result["checks"]),
         "cpus": sorted(cpus, key=lambda cpu: cpu["id"]),
         "emulated": jitter["emulated"],
