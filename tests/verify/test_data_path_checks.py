@@ -179,6 +179,25 @@ def test_what_is_so_by_design_fails_nothing(judge, design):
     assert with_status(judge(BY_DESIGN[design]().details(**LIVE)), "fail") == {}
 
 
+@pytest.mark.parametrize(
+    ("master", "driver", "status"),
+    [("eth0", "hv_netvsc", "skip"), ("eth0", "virtio_net", "skip"), ("bond0", None, "fail")],
+)
+def test_a_nic_that_backs_a_vms_synthetic_interface_carries_no_gpu_traffic(
+    judge, master, driver, status
+):
+    server = StandInServer(gpus=1).set("/proc/driver/nvidia/version", CLOSED_DRIVER)
+    server.replace("/proc/cpuinfo", "avx2", "avx2 hypervisor")
+    server.set(f"{PORT}/link_layer", "Ethernet\n").set(f"{PCI}/{NIC}/net/enP1s1/flags", "0x1803\n")
+    above = f"/sys/devices/{'adapter' if driver else 'virtual'}/net/{master}"
+    server.links[server.resolve(f"{PCI}/{NIC}/net/enP1s1/master")] = above
+    if driver:
+        server.links[f"{above}/device"] = "../../../adapter"
+        server.links["/sys/devices/adapter/driver"] = f"../../bus/any/drivers/{driver}"
+    found = judge(server.set(f"{above}/flags", "0x1003\n").details(**LIVE))
+    assert found["rdma_nics_can_reach_gpu_memory"][0] == status
+
+
 def test_a_vm_needs_acs_and_its_iommu(judge):
     server = FAULTS["acs"][0]().set(f"{PCI}/{GPU}/iommu_group/type", "DMA\n")
     found = judge(server.replace("/proc/cpuinfo", "avx2", "avx2 hypervisor").details(**LIVE))

@@ -44,7 +44,11 @@ class DataPath:
         self.ports = read_ports(snapshot)
         self.gpus = [gpu for gpu in self._machine.gpus if "vfio" not in self._driver(gpu.pci)]
         by_address = {device.pci: device for device in self._machine.devices}
-        self._ports_in_use = [p for p in ports_in_use(self.ports) if p.pci in by_address]
+        self._ports_in_use = [
+            port
+            for port in ports_in_use(self.ports)
+            if port.pci in by_address and not port.backs_synthetic_nic
+        ]
         self.nics = list(dict.fromkeys(by_address[port.pci] for port in self._ports_in_use))
 
     def redirecting_ports(self) -> list[str]:

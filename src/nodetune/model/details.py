@@ -51,7 +51,7 @@ def collect_details(tree: Tree) -> Snapshot:
     snapshot.add(tree, *_FILES)
     if not snapshot.matching("/sys/devices/system/cpu/cpufreq/*"):
         snapshot.add(tree, "/sys/devices/system/cpu/cpu*/cpufreq/scaling_governor")
-    snapshot.add_links(tree, f"{RDMA}/*/device")
+    snapshot.add_links(tree, f"{RDMA}/*/device", f"{RDMA}/*/device/net/*/master/device")
     for parent in snapshot.matching(f"{RDMA}/*/parent"):  # a software device's interface
         snapshot.add(tree, f"/sys/class/net/{snapshot.value(parent)}/flags")
     _add_devices(snapshot, tree)

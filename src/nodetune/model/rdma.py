@@ -24,6 +24,7 @@ class Port:
     rate: str  # such as "400 Gb/sec (4X NDR)"
     interface_up: bool | None  # as its administrator has set it; None if it has none here
     errors: dict[str, int]
+    backs_synthetic_nic: bool  # as a VM's virtual function does under accelerated networking
 
     @property
     def is_active(self) -> bool:
@@ -66,6 +67,12 @@ def _read_port(snapshot: Snapshot, device: str, number: str, pci: str) -> Port:
         int(text, 16) for text in map(snapshot.value, files) if re.fullmatch("0x[0-9a-f]+", text)
     ]
     counts = {name: value(f"counters/{name}") for name in ERROR_COUNTERS}
+    # A bond or a bridge is a master too, but has no device of its own.
+    interfaces = f"{folder}/device/net"
+    backs_synthetic_nic = any(
+        f"{interfaces}/{name}/master/device" in snapshot.links
+        for name in snapshot.children(interfaces)
+    )
     return Port(
         device,
         number,
@@ -77,4 +84,5 @@ def _read_port(snapshot: Snapshot, device: str, number: str, pci: str) -> Port:
         value("rate"),
         any(flag & _IFF_UP for flag in flags) if flags else None,
         {name: int(count) for name, count in counts.items() if count.isdecimal()},
+        backs_synthetic_nic,
     )
