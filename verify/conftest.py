@@ -1,6 +1,5 @@
 """Options and fixtures of the suite. docs/verify.md says what each check proves."""
 
-import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -20,8 +19,6 @@ _CHECKS_OF_PODS = (
     "test_tiers",
     "test_workloads",
 )
-# Older kernels give no other sign that they manage an IRQ, short of refusing a write.
-_MANAGED_QUEUE = re.compile(r"\b(nvme\d+q[1-9]\d*|virtio\d+-req\.\d+)$")
 _HOSTS_WITHOUT_PLAN = pytest.StashKey[set]()
 
 
@@ -144,13 +141,7 @@ def not_deferred(context, arguments_deferred):
 @pytest.fixture
 def unmovable_irqs(context):
     """The numbers of the IRQs whose affinity the kernel keeps to itself."""
-    node = context.node
-    refused = {path for path, entry in node.ledger.entries.items() if entry.refused}
-    return set(node.snapshot.facts.get("read_only_irqs", [])) | {
-        irq.number
-        for irq in node.machine.irqs
-        if f"/proc/irq/{irq.number}/smp_affinity_list" in refused or _MANAGED_QUEUE.search(irq.name)
-    }
+    return context.node.unmovable_irqs
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 import errno
+import os
 
 import pytest
 
 from nodetune.errors import NodetuneError
 from nodetune.knobs import irqs
 from nodetune.model import envfile
-from nodetune.node import files
+from nodetune.node import files, live
+from tests.verify.stand_in_host import StandInHost
 
 IRQBALANCE = "/etc/default/irqbalance"
 
@@ -39,6 +41,50 @@ def test_a_refused_irq_is_unmovable_and_the_rest_go_on(node, kernel_refuses_irq_
     assert node.apply()[0] == []
     node.reboot()
     assert irqs.unmovable(node.platform()) == []
+
+
+@pytest.fixture
+def kernel_answers(monkeypatch):
+    """A stand-in for write_irq_affinity() in kernel/irq/proc.c. Returns the masks that it set.
+
+    It refuses a managed IRQ before it reads the mask, and finds an empty mask invalid.
+    """
+    write, masks_set = os.write, []
+
+    def with_managed(number, code):
+        def answer(descriptor, mask):
+            path = os.readlink(f"/proc/self/fd/{descriptor}")
+            if not path.endswith("smp_affinity_list"):
+                return write(descriptor, mask)
+            if f"/irq/{number}/" in path or not mask:
+                raise OSError(code if f"/irq/{number}/" in path else errno.EINVAL, "refused")
+            masks_set.append(mask)
+            return len(mask)
+
+        monkeypatch.setattr(os, "write", answer)
+        return masks_set
+
+    return with_managed
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EPERM])
+def test_the_kernel_is_asked_which_irqs_it_manages_and_none_is_moved(node, kernel_answers, code):
+    node.path("/proc/irq/26/smp_affinity_list").chmod(0o444)
+    masks_set = kernel_answers(25, code)
+    assert live.managed_irqs(str(node.root)) == [25, 26]
+    assert (masks_set, affinities(node)) == ([], ["0-7"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "managed", "failed"), [("virtio2-request", [25], 0), ("nvme0q1", [], 2)]
+)
+def test_the_kernels_answer_and_not_its_name_excuses_an_irq(node, name, managed, failed):
+    host = StandInHost.tuned(node)
+    node.write("/proc/interrupts", node.read("/proc/interrupts").replace("eth25", name))
+    node.write("/proc/irq/25/smp_affinity_list", "3\n")
+    host.answers["snapshot"] = host._snapshot({})
+    host.answers["snapshot"]["facts"]["managed_irqs"] = managed
+    assert len(host.failures("-k", "irqs_are_on_housekeeping or matches_its_plan")) == failed
 
 
 def test_enospc_is_explained_as_out_of_vectors(node, kernel_refuses_irq_25):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from fnmatch import fnmatchcase
 
@@ -16,8 +15,6 @@ from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
 
 DEFAULT_AFFINITY = "/proc/irq/default_smp_affinity"
-# Older kernels give no other sign that they manage an IRQ, short of refusing a write.
-_MANAGED_QUEUE = re.compile(r"\b(nvme\d+q[1-9]\d*|virtio\d+-req\.\d+)$")
 
 
 def affinity_path(irq: Irq) -> str:
@@ -25,15 +22,7 @@ def affinity_path(irq: Irq) -> str:
 
 
 def unmovable(node: Platform) -> list[Irq]:
-    read_only = set(node.snapshot.facts.get("read_only_irqs", []))
-    refused = {path for path, entry in node.ledger.entries.items() if entry.refused}
-    return [
-        irq
-        for irq in node.machine.irqs
-        if irq.number in read_only
-        or affinity_path(irq) in refused
-        or _MANAGED_QUEUE.search(irq.name)
-    ]
+    return [irq for irq in node.machine.irqs if irq.number in node.unmovable_irqs]
 
 
 def left_alone(node: Platform, plan: Plan) -> list[Irq]:

@@ -1,7 +1,8 @@
-"""Takes a snapshot of the running node. It only reads."""
+"""Takes a snapshot of the running node. It changes nothing."""
 
 from __future__ import annotations
 
+import errno
 import fnmatch
 import os
 import re
@@ -72,19 +73,34 @@ def read_snapshot(reads: Reads) -> Snapshot:
     taken.facts["processor"] = os.uname().machine
     grub_folder = "/boot/grub2" if os.path.isdir("/boot/grub2") else "/boot/grub"
     taken.facts["boot_mount"] = files.mount_of(grub_folder)
-    taken.facts["read_only_irqs"] = [
-        int(irq)
-        for irq in taken.children("/proc/irq")
-        if irq.isdigit() and _is_read_only(f"/proc/irq/{irq}/smp_affinity_list")
-    ]
+    taken.facts["managed_irqs"] = managed_irqs()
     return taken
 
 
-def _is_read_only(path: str) -> bool:
+def managed_irqs(root: str = "") -> list[int]:
+    """Return the IRQs whose affinity the kernel lets nobody set."""
+    numbers = sorted(int(name) for name in Folder(root or "/").names("/proc/irq") if name.isdigit())
+    return [n for n in numbers if _refuses_any_mask(f"{root}/proc/irq/{n}/smp_affinity_list")]
+
+
+def _refuses_any_mask(path: str) -> bool:
+    """Ask by writing an empty mask, which for a movable IRQ is only invalid.
+
+    Writing its present mask back could undo a move that irqbalance or `apply` made meanwhile.
+    """
     try:
-        return not os.stat(path).st_mode & 0o200
+        if not os.stat(path).st_mode & 0o200:
+            return True
+        descriptor = os.open(path, os.O_WRONLY)
     except OSError:
         return False
+    try:
+        os.write(descriptor, b"")
+    except OSError as error:
+        return error.errno in (errno.EPERM, errno.EIO)
+    finally:
+        os.close(descriptor)
+    return False
 
 
 def ask_programs(taken: Snapshot) -> dict[str, str]:

@@ -76,6 +76,16 @@ class Platform:
         return Ledger.read(self.snapshot.files.get, self.boot_id)
 
     @cached_property
+    def unmovable_irqs(self) -> set[int]:
+        """The IRQs that the kernel manages, or has refused to move in this boot."""
+        numbers = set(self.snapshot.facts.get("managed_irqs", []))
+        for irq in self.machine.irqs:
+            entry = self.ledger.entries.get(f"/proc/irq/{irq.number}/smp_affinity_list")
+            if entry and entry.refused:
+                numbers.add(irq.number)
+        return numbers
+
+    @cached_property
     def plan(self) -> Plan | None:
         text = self.snapshot.files.get(paths.PLAN)
         return None if text is None else Plan.load(text)
