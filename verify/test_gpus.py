@@ -84,6 +84,20 @@ def test_gpu_links_are_at_full_width(gpus, expect_none):
 
 
 @pytest.mark.gpu
+def test_gpu_nvlinks_are_up(gpu_report, gpus, expect_none, say):
+    """No GPU has fewer NVLinks up than another of its model, or none beside an NVSwitch.
+
+    Fix: Drain the node and reboot it. If the links stay down, reseat the bridge or the GPU.
+    """
+    expect_none([*health.lost_nvlinks(gpu_report), *_failed(gpus, "nvlinks")])
+    if not (up := sum(len(gpu.nvlinks_up) for gpu in gpus)):
+        pytest.skip("its GPUs have no NVLink, or none that is connected")
+    if partly := [str(gpu) for gpu in gpus if gpu.nvlinks_down]:
+        pytest.skip(f"{up} links are up, and the rest may be unused on {', '.join(partly)}")
+    say(f"{up} links")
+
+
+@pytest.mark.gpu
 def test_gpus_have_no_hardware_slowdown(gpus, expect_none):
     """No hardware slowdown, thermal limit or power brake is in force.
 

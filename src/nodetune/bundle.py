@@ -21,7 +21,9 @@ _MAX_ANSWER_MIB = 64
 # Linux takes 128 KiB in one argument, and sudo and the login shell add to ours.
 _LONGEST_COMMAND = 120_000
 _TYPING_ONLY = r"(?m)^if TYPE_CHECKING:\n(?: .*\n|\n)+"
-_UNUSED_NVML = re.compile("nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink|ConfCompute|System|Fan|Account)")
+_UNUSED_NVML = re.compile(
+    "nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink(?!State|RemoteDevice)|ConfCompute|System|Fan|Account)"
+)
 
 # Runs under whatever Python the node has, so it checks the version before it uses it.
 _BOOTSTRAP = f"""\

@@ -13,7 +13,7 @@
 enum { COUNT, HANG, BUSY, MEMORY, POWER, CLOCK, REASONS, RX, WIDTH, GPM, DRAM, MIG, BAD_NAME, PID,
        EVERY_CALL, HANDLE, BURST, ENCODER, DECODER, TOP_CLOCK, LIMIT, DEFAULT_LIMIT, ECC_MODE, UNCORRECTED,
        UNCORRECTED_EVER, CORRECTED, REMAPPED, REMAP_PENDING, REMAP_FAILED, RETIRED, RETIREMENT_PENDING,
-       RECOVERY, SRAM_THRESHOLD, VIRTUALIZATION, MODEL, FIELDS };
+       RECOVERY, SRAM_THRESHOLD, VIRTUALIZATION, MODEL, NVLINKS, NVLINKS_DOWN, NVLINK_REMOTE, FIELDS };
 enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9, GPUS = 8 };
 typedef unsigned long long u64;
 
@@ -121,6 +121,27 @@ int nvmlDeviceGetFieldValues(long gpu, int count, struct field *fields) {
         long long value = f->id == 230 ? VALUE(RECOVERY) : -INVALID_ARGUMENT;
         f->type = 1, f->error = value < 0 ? -value : 0, f->value = value < 0 ? 0xdead : value;
     }
+    return 0;
+}
+
+/* A link past the GPU's last is an invalid argument. NVLINKS_DOWN has a bit for each link. */
+#define FAIL_BY_LINK FAIL_BY(NVLINKS); if (link >= VALUE(NVLINKS)) return INVALID_ARGUMENT
+int nvmlDeviceGetNvLinkState(long gpu, unsigned link, int *active) {
+    FAIL_BY_LINK;
+    *active = !(VALUE(NVLINKS_DOWN) >> link & 1);
+    return 0;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(long gpu, unsigned link, int *type) {
+    FAIL_BY_LINK;
+    FAIL_BY(NVLINK_REMOTE);
+    *type = VALUE(NVLINKS_DOWN) >> link & 1 ? 0xFF : VALUE(NVLINK_REMOTE);
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(long gpu, unsigned *current, unsigned *pending) {
+    FAIL_IF_LOST;
+    *current = *pending = VALUE(MIG);
     return 0;
 }
 

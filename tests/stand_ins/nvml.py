@@ -9,6 +9,7 @@ from pathlib import Path
 
 FOLDER = "run/nvidia/driver/usr/lib64"
 NOT_SUPPORTED, NO_PERMISSION, LOST, RESET_REQUIRED, UNKNOWN = -3, -4, -15, -16, -999
+TO_A_GPU, TO_A_SWITCH = 0, 2
 _BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 # In the order of nvml.c.
 _HEALTHY = {
@@ -18,7 +19,8 @@ _HEALTHY = {
     "limit": 400_000, "default_limit": 400_000, "ecc_mode": 1, "uncorrected": 0,
     "uncorrected_ever": 0, "corrected": 0, "remapped": 0, "remap_pending": 0, "remap_failed": 0,
     "retired": NOT_SUPPORTED, "retirement_pending": NOT_SUPPORTED, "recovery": 0,
-    "sram_threshold": 0, "virtualization": 0, "model": 0,
+    "sram_threshold": 0, "virtualization": 0, "model": 0, "nvlinks": NOT_SUPPORTED,
+    "nvlinks_down": 0, "nvlink_remote": TO_A_SWITCH,
 }  # fmt: skip
 # A T4 retires pages instead of remapping rows, and its cloud gives it 8 of its 16 lanes.
 CLOUD_T4 = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nodetune.diagnosis import xids
+from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu import HARDWARE_REASONS, NVIDIA, Gpu
 from nodetune.model.gpu_health import GpuHealth, HealthReport
 from nodetune.model.machine import Machine
@@ -30,7 +31,7 @@ def faults(addresses: list[str], report: HealthReport) -> list[str]:
     """Return every fault that was seen. Readings that are missing are left to `verify`."""
     judges = (narrow_links, slowdowns, ecc_errors, unrepaired_memory)
     found = [fault for judge in judges for fault in judge(report.gpus)]
-    return [*unreachable(addresses, report), *found, *hardware_xids(report)]
+    return [*unreachable(addresses, report), *found, *lost_nvlinks(report), *hardware_xids(report)]
 
 
 def invisible(
@@ -66,6 +67,40 @@ def _due_width(gpu: GpuHealth, gpus: list[GpuHealth]) -> int:
     widest = min(gpu.max_link_width or 0, slot or gpu.max_link_width or 0)
     peers = [peer.link_width or 0 for peer in gpus if peer is not gpu and peer.name == gpu.name]
     return widest if slot and not peers else min(widest, max([_NARROWEST_BY_DESIGN, *peers]))
+
+
+def lost_nvlinks(report: HealthReport) -> list[str]:
+    """Report GPUs with fewer NVLinks up than another of their model.
+
+    That a link is down is no fault in itself, since boards leave some unwired.
+    """
+    # An A100 turns its links off in MIG mode.
+    gpus = [
+        gpu
+        for gpu in report.gpus
+        if "nvlinks" not in gpu.errors and (gpu.nvlinks_up or not gpu.in_mig_mode)
+    ]
+    found = []
+    for gpu in gpus:
+        peers = [peer for peer in gpus if peer.name == gpu.name]
+        best = max(peers, key=lambda peer: len(peer.nvlinks_up))
+        count, due = len(gpu.nvlinks_up), len(best.nvlinks_up)
+        down = f"links {CpuSet.of(gpu.nvlinks_down or best.nvlinks_up)} are down"
+        if count < due and not _may_be_unwired(gpu, best, peers):
+            found.append(f"{gpu} has {count} NVLinks up, where a peer has {due}: {down}")
+        elif report.has_nvswitch and gpu.nvlinks_down and not due and len(peers) > 1:
+            found.append(f"{gpu} has no NVLink up, beside an NVSwitch: {down}")
+    return found
+
+
+def _may_be_unwired(gpu: GpuHealth, best: GpuHealth, peers: list[GpuHealth]) -> bool:
+    if not best.nvlinks_are_direct:
+        return False
+    if gpu.nvlinks_up:
+        # A VM may have part of a mesh, where the links to the rest of it are off.
+        return bool(gpu.in_a_vm and best.nvlinks_down)
+    # A card may have no bridge. Bridges join two cards or four, so an odd one has lost its partner.
+    return sum(bool(peer.nvlinks_up) for peer in peers) % 2 == 0
 
 
 def slowdowns(gpus: list[GpuHealth]) -> list[str]:

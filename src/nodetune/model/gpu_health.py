@@ -26,7 +26,18 @@ class GpuHealth:
     remap_failed: bool | None = None
     retirement_pending: bool | None = None
     retired_pages: int | None = None
+    nvlinks: list[bool | None] = field(default_factory=list)  # by number, whether each is up
+    nvlinks_are_direct: bool | None = None  # those that are up lead to GPUs, not to a switch
+    in_mig_mode: bool | None = None
     errors: dict[str, str] = field(default_factory=dict)  # by reading
+
+    @property
+    def nvlinks_up(self) -> list[int]:
+        return [link for link, is_up in enumerate(self.nvlinks) if is_up]
+
+    @property
+    def nvlinks_down(self) -> list[int]:
+        return [link for link, is_up in enumerate(self.nvlinks) if is_up is False]
 
     def __str__(self) -> str:
         return f"GPU {self.pci or self.uuid}"
@@ -43,8 +54,10 @@ class HealthReport(NamedTuple):
     problem: str | None  # why NVML gave nothing
     xids: list[Xid]
     log_gap: str | None  # why Xids may be missing
+    has_nvswitch: bool
 
     @classmethod
     def read(cls, raw: dict[str, Any]) -> HealthReport:
         gpus = [GpuHealth(**gpu) for gpu in raw["gpus"]]
-        return cls(gpus, raw["problem"], [Xid(*xid) for xid in raw["xids"]], raw["log_gap"])
+        xids = [Xid(*xid) for xid in raw["xids"]]
+        return cls(gpus, raw["problem"], xids, raw["log_gap"], raw.get("has_nvswitch", False))

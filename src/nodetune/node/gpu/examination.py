@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from typing import Any
 
@@ -14,7 +15,9 @@ EXAMINE = "nodetune.node.gpu.examination:examine"
 
 def examine(root: str = "") -> dict[str, Any]:
     """Return a report for `HealthReport.read`. NVML is opened afresh, and closed again."""
-    nvml = NvmlProcess(root, with_health=True)
+    from nodetune.node.gpu import nvml_health  # it loads pynvml, which the controller can spare
+
+    nvml = NvmlProcess(root, health_of=nvml_health.read)
     try:
         nvml.wait_for_devices(START_TIMEOUT_S)
     finally:
@@ -23,7 +26,9 @@ def examine(root: str = "") -> dict[str, Any]:
         {**device["health"], "slot_width": _slot_width(root, device["health"]["pci"])}
         for device in nvml.devices or []
     ]
-    return {"problem": nvml.problem, "gpus": gpus, **kernel_log.xids(root)}
+    has_nvswitch = bool(glob.glob(f"{root}/sys/bus/pci/drivers/nvidia-nvswitch/*:*"))
+    found = {"problem": nvml.problem, "gpus": gpus, "has_nvswitch": has_nvswitch}
+    return found | kernel_log.xids(root)
 
 
 def _slot_width(root: str, address: str | None) -> int | None:

@@ -50,6 +50,25 @@ def _retired_pages(handle: object) -> int:
     return sum(len(pynvml.nvmlDeviceGetRetiredPages(handle, cause)) for cause in causes)
 
 
+def _nvlinks(handle: object) -> list[bool | None]:
+    """Return whether each link is up, by its number. One that the GPU lacks is None."""
+    states: list[bool | None] = []
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        try:
+            states.append(bool(pynvml.nvmlDeviceGetNvLinkState(handle, link)))
+        except pynvml.NVMLError as error:
+            if error.value not in (*_UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+                raise
+            states.append(None)
+    return states
+
+
+def _nvlinks_are_direct(handle: object) -> bool:
+    up = [link for link, is_up in enumerate(_nvlinks(handle)) if is_up]
+    ends = {pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) for link in up}
+    return ends == {pynvml.NVML_NVLINK_DEVICE_TYPE_GPU}
+
+
 _READINGS: dict[str, Callable[[object], object]] = {
     "needs_recovery": _needs_recovery,
     "in_a_vm": lambda handle: pynvml.nvmlDeviceGetVirtualizationMode(handle) in _GUEST_MODES,
@@ -63,4 +82,7 @@ _READINGS: dict[str, Callable[[object], object]] = {
         pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle)
     ),
     "retired_pages": _retired_pages,
+    "nvlinks": _nvlinks,
+    "nvlinks_are_direct": _nvlinks_are_direct,
+    "in_mig_mode": lambda handle: bool(pynvml.nvmlDeviceGetMigMode(handle)[0]),
 }

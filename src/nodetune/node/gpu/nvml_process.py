@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nodetune.errors import NodetuneError
@@ -15,10 +16,12 @@ from nodetune.errors import NodetuneError
 # Without persistence mode, the driver takes seconds to wake each GPU.
 START_TIMEOUT_S, READ_TIMEOUT_S = 60.0, 15.0
 _SHARED, _ALONE = b"s", b"a"
+_Reading = Callable[[Any], Any]
 
 
 class NvmlProcess:
-    def __init__(self, root: str = "", *, with_health: bool = False) -> None:
+    def __init__(self, root: str = "", *, health_of: _Reading | None = None) -> None:
+        """`health_of` is called in the child, once for each device."""
         self.problem: str | None = None
         self.devices: list[dict[str, Any]] | None = None
         self._buffer, self._asked = b"", False
@@ -27,7 +30,7 @@ class NvmlProcess:
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                _serve(root, requests, answers, with_health)
+                _serve(root, requests, answers, health_of)
             finally:
                 os._exit(0)
         os.close(answers)
@@ -77,7 +80,7 @@ class NvmlProcess:
         return None if self.problem else dict(json.loads(line))
 
 
-def _serve(root: str, requests: int, answers: int, with_health: bool) -> None:
+def _serve(root: str, requests: int, answers: int, health_of: _Reading | None) -> None:
     # Were it to hang, it must not keep the server's port, or an SSH session, open.
     quiet = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
@@ -85,7 +88,7 @@ def _serve(root: str, requests: int, answers: int, with_health: bool) -> None:
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, requests, answers}:
         with contextlib.suppress(OSError):
             os.close(descriptor)
-    from nodetune.node.gpu import nvml, nvml_health
+    from nodetune.node.gpu import nvml
 
     with open(answers, "w", buffering=1) as pipe:
         try:
@@ -94,7 +97,7 @@ def _serve(root: str, requests: int, answers: int, with_health: bool) -> None:
             print(json.dumps({"problem": str(error)}), file=pipe)
             return
         listed = [
-            {"about": d.about, "aliases": d.aliases, "health": with_health and nvml_health.read(d)}
+            {"about": d.about, "aliases": d.aliases, "health": health_of and health_of(d)}
             for d in devices
         ]
         print(json.dumps({"devices": listed}), file=pipe)
