@@ -30,7 +30,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as file:
             # The start may end within a character.
-            match = _decode(path, file.peek().rstrip(bytes(range(128, 256))))
+            start = file.peek().rstrip(bytes(range(128, 256)))
+            if b"\0" not in start.lstrip(b"\0")[:64]:  # a log, in which a crash may leave zeros
+                start = start.replace(b"\0", b"")
+            match = _decode(path, start)
             encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
             yield io.TextIOWrapper(file, encoding, errors="replace")
     except OSError as error:

@@ -162,21 +162,18 @@ def _name_culprits(gpus: list[dict[str, Any]], remotes: "list[Remote]", window_s
 
 
 def _from_recording(recording: "Recording", window: int | None, record: Path | None) -> _Findings:
-    from nodetune.traces.summary import summarize
+    from nodetune.traces import verdicts
 
     with contextlib.closing(recording):
         if window and recording.clock is UNTIMED:
             raise InputError(f"{recording.source} has no times", hint="leave out --window")
-        gpus, clock, end_s = recording.gpus, recording.clock, recording.end_s
-        found = {
-            name: diagnosis.judge(summarize(recording.blocks(gpu, window)), clock, end_s)._asdict()
-            for name, gpu in gpus.items()
-        }
+        gpus = recording.gpus
+        found = {name: d._asdict() for name, d in verdicts.diagnose(recording, window).items()}
         if record:
             samples = {name: recording.samples(gpu, window) for name, gpu in gpus.items()}
             traces.write(record, samples, recording.start_s)
-    notes = {"recording": " ".join(recording.notes)} if recording.notes else {}
-    return _Findings(found, notes, {})
+    note = " ".join([*recording.notes, *recording.damage.notes])
+    return _Findings(found, {"recording": note} if note else {}, {})
 
 
 @gpu.command()

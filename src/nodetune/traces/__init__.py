@@ -7,11 +7,13 @@ import csv
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from nodetune.diagnosis.summary import Figures
 from nodetune.errors import InputError
 from nodetune.model.gpu import Sample
+from nodetune.node import files
 
 # What a spreadsheet evaluates, after any apostrophes, so that a name's own are read back too.
 _FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r\n])")
@@ -21,7 +23,7 @@ def write(path: Path, gpus: Mapping[str, Iterable[Sample]], start_s: float) -> N
     """Write a trace. Its times count from `start_s`, since spreadsheets round a long number."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8", newline="") as file:
+        with _replacing(path) as aside, open(aside, "w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(["time_s", "gpu", *Figures._fields])
             for gpu, samples in gpus.items():
@@ -34,6 +36,12 @@ def write(path: Path, gpus: Mapping[str, Iterable[Sample]], start_s: float) -> N
                     writer.writerow([time_s, name, *cells])
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replacing(path: Path) -> AbstractContextManager[str]:
+    """Write beside a file, since half of a trace would read as a whole one."""
+    is_a_stream = path.exists() and not path.is_file()
+    return nullcontext(str(path)) if is_a_stream else files.replacing(str(path.resolve()))
 
 
 def name_in(cell: str) -> str:

@@ -10,9 +10,10 @@ from dateutil import parser
 _UNKNOWN = re.compile(
     r"[-?\N{EN DASH}\N{EM DASH}]*|\[[a-z /]+]|err!"
     r"|#?(n[/.]?a\.?|nan|null|none|undefined|unknown|not supported)"
+    r"|gpu is lost|gpu requires reset|unknown error"
 )
 _UNIT = re.compile(r" ?(%|w|mhz|mib)$")
-_PLAIN = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
+_PLAIN = re.compile(r"[+-]?(\d++[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' ])\d{3})(\2\d{3})*((?!\2)[.,]\d+)?", re.ASCII)
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d\d|\d{4})\b")
 TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
@@ -20,6 +21,7 @@ ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b")
 COMPACT = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[_-]?(\d\d)[:_-]?(\d\d)[:_-]?(\d\d)")
 STAMP = re.compile(r".*\d:\d\d:\d\d.*|1\d{9}[\d.]*")
 _ANY_YEAR = datetime(2000, 1, 1)
+_LONGEST_TIME = 100  # in characters
 
 
 def number(cell: str, decimal_mark: str | None, *, percent: bool = False) -> float:
@@ -75,7 +77,7 @@ def moment(cell: str, day_first: bool | None = None) -> float:
     if date and day_first is None and int(date[1]) != int(date[3]):
         raise ValueError(f"whose day and month could be either way round; {advice}")
     # A spreadsheet may have kept only minutes and seconds.
-    if not re.search(r"\d{4}|[A-Za-z]{3}|[/-]", cell):
+    if len(cell) > _LONGEST_TIME or not re.search(r"\d{4}|[A-Za-z]{3}|[/-]", cell):
         raise ValueError(f"which is not a time; {advice}")
     try:
         parsed = parser.parse(

@@ -5,10 +5,12 @@ import re
 from nodetune.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
-from nodetune.traces.table import OTHER_COLUMNS, SHELL_LINE, Header, Table, Text
+from nodetune.traces.table import OTHER_COLUMNS, SHELL_LINE, Header, Text
 
 # A script may have put the time before each line.
-_HEADER = re.compile(r"(?i)([^#]*)#\s*((?:date\s+)?(?:time\s+)?(?:gpu|entity)\s+(?!pid\b)[\w ]+)")
+_HEADER = re.compile(
+    r"(?i)([^#]*+)#\s*+((?:date\s++)?(?:time\s++)?(?:gpu|entity)\s++(?!pid\b)[\w ]++)"
+)
 _NOT_A_ROW = re.compile(r"#|I[Dd]\b|```|\^C|$")
 _ENTITY = re.compile(r"[A-Z][\w-]+")
 _SMI_TITLES = {
@@ -17,6 +19,8 @@ _SMI_TITLES = {
     "enc": "encoder_busy",
     "dec": "decoder_busy",
     "pwr": "power_w",
+    "pclk": "clocks.sm",
+    "mclk": "clocks.mem",
     "rxpci": "pcie_rx_mib_s",
     "txpci": "pcie_tx_mib_s",
     "tviol": "clocks_event_reasons.sw_thermal_slowdown",
@@ -34,6 +38,7 @@ def read(text: Text) -> Recording | None:
     if not match:
         return None
     stamp_words, titles = len(match[1].split()), match[2].split()
+    whole = " ".join(titles)
     is_smi = "gpu" in titles
     titles = [_SMI_TITLES.get(title, title) if is_smi else title for title in titles]
     width, has_commas = len(titles), "," in text.head[number - 1]
@@ -43,7 +48,8 @@ def read(text: Text) -> Recording | None:
         *stamp, rest = line.split(None, stamp_words) or [""]
         rest = rest.strip()
         if _NOT_A_ROW.match(rest):
-            if (again := _header(line)) and again[2].split() != match[2].split():
+            # A log may end in the middle of its header.
+            if (again := _header(line)) and not whole.startswith(" ".join(again[2].split())):
                 raise InputError(f"{text.path} has a second, different header, {OTHER_COLUMNS}")
             return ""
         cells = rest.split()
@@ -59,7 +65,7 @@ def read(text: Text) -> Recording | None:
     blocks = ("\n".join(map(as_csv, block.split("\n"))) for block in text.blocks(number))
     header = Header(",", number, ["timestamp", *titles] if stamp_words else titles)
     kind = "the output of nvidia-smi dmon" if is_smi else "the output of dcgmi dmon"
-    return rows.read(Table(text.path, header, blocks), Recording(text.path, kind))
+    return rows.read(Recording(text.path, kind), text.path, header, blocks)
 
 
 def _header(line: str) -> re.Match[str] | None:
@@ -69,5 +75,5 @@ def _header(line: str) -> re.Match[str] | None:
 
 def _has_figures(titles: list[str]) -> bool:
     """Tell a header from a comment that starts with the word GPU."""
-    smi = {*_SMI_TITLES, "fb", "mclk", "sbecc"}
+    smi = {*_SMI_TITLES, "fb", "sbecc"}
     return bool(smi & {*titles}) or all(re.fullmatch(r"[A-Z\d_]{3,}", t) for t in titles[1:])

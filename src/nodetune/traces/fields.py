@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodetune.diagnosis.summary import Figures
+from nodetune.diagnosis.summary import FULL_GPU, Figures
 from nodetune.model.gpu import CLOCK_REASONS, MIB_S_OF_A_LANE, SLOW_CLOCK
 from nodetune.traces.table import Array, column_name
 
@@ -54,7 +54,9 @@ _NAMES = {
     Field("power_limit_w"): "enforced.power.limit power.limit EPLMT PMLMT "
     "DCGM_FI_DEV_ENFORCED_POWER_LIMIT DCGM_FI_DEV_POWER_MGMT_LIMIT",
     Field("default_limit_w"): "power.default_limit PMDEF DCGM_FI_DEV_POWER_MGMT_LIMIT_DEF",
-    Field("clock_mhz"): "clocks.current.sm clocks.sm SMCLK DCGM_FI_DEV_SM_CLOCK",
+    Field("clock_mhz"): "clocks.current.sm clocks.sm SMCLK DCGM_FI_DEV_SM_CLOCK "
+    "clocks.current.graphics clocks.gr",
+    Field("memory_clock_mhz"): "clocks.current.memory clocks.mem MMCLK",
     Field("top_clock_mhz"): "clocks.max.sm SMMAX DCGM_FI_DEV_MAX_SM_CLOCK",
     Field("clock_bits"): "clocks_event_reasons.active DVCCTR DCGM_FI_DEV_CLOCKS_EVENT_REASONS "
     "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS",
@@ -72,7 +74,7 @@ _NAMES = {
 DCGM_METRICS = [name for names in _NAMES.values() for name in names.split() if "DCGM" in name]
 _FIELDS = {column_name(name): field for field, names in _NAMES.items() for name in names.split()}
 _FIELDS |= {column: Field(column) for column in COLUMNS}
-_UNIT = re.compile(r"(_(percent|percentage|pct|perc|w|watts|mhz))+$")
+_UNIT = re.compile(r"(_(percent|percentage|pct|perc|w|watts|mhz)){1,3}$")
 _OWN_NAME = re.compile(r"gpu_?(util(i[sz]ation)?|usage|load)|util(i[sz]ation)?_gpu")
 
 
@@ -88,15 +90,30 @@ def may_be_utilization(title: str) -> bool:
     return bool(_OWN_NAME.fullmatch(_UNIT.sub("", column_name(title))))
 
 
-def figures(columns: dict[str, Array], rows: int) -> Figures:
-    """Derive the figures that are judged from those that were recorded."""
+def may_be_ratios(values: Array) -> bool:
+    """Return whether percentages, damaged ones apart, are fractions that never pass 1."""
+    values = values[values <= 100]
+    return bool(not (values > 1).any() and (values % 1 > 0).any())
+
+
+def completed(columns: dict[str, Array], rows: int) -> dict[str, Array]:
+    """Return the columns with the best of their utilizations. One that is missing is unknown."""
     unknown = np.full(rows, math.nan, np.float32)
     found = defaultdict(lambda: unknown, columns)
     for column in UTILIZATION[1:]:
         found["gpu_busy"] = _first_known(found["gpu_busy"], found[column])
-    if columns.keys() & {"clock_bits", *CLOCK_REASONS}:
+    return found
+
+
+def figures(found: dict[str, Array], peers_mhz: float | None) -> Figures:
+    """Derive the figures that are judged from the `completed` columns."""
+    if found.keys() & {"clock_bits", *CLOCK_REASONS}:
         found["clock_limited"] = _first_known(found["clock_limited"], _clock_limited(found))
-    if "link_width" in columns:
+    if peers_mhz:
+        slow = (found["clock_mhz"] < SLOW_CLOCK * peers_mhz) & (found["gpu_busy"] >= FULL_GPU)
+        by_peers = np.where(found["clock_mhz"] > 0, 100.0 * slow, math.nan)
+        found["clock_limited"] = np.fmax(found["clock_limited"], by_peers)
+    if "link_width" in found:
         lanes = MIB_S_OF_A_LANE.items()
         rate = np.select([found["link_generation"] == g for g, _ in lanes], [r for _, r in lanes])
         capacity = np.where(rate * found["link_width"] > 0, rate * found["link_width"], math.nan)

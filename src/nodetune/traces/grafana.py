@@ -1,6 +1,7 @@
 """Reads series that Grafana, or a script, has exported as CSV."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -33,9 +34,10 @@ def read(text: Text) -> Recording | None:
         of_gpus = alike and (fields.field_of(names[-1]) or "gpu" in _panel(text.path).lower())
         is_wide = others and names[time_at] == "time" and (numbered or of_gpus or "%" in below)
         if is_long or legends or is_wide:
-            table = Table(text.path, header, text.blocks(header.line))
+            recording = Series(text.path, "a CSV export of series")
+            table = Table(text.path, header, text.blocks(header.line), recording.damage)
             clock = times.Times(table, time_at)
-            recording = Series(text.path, "a CSV export of series", clock.clock)
+            recording.clock = clock.clock
             if is_long:
                 _read_long(table, clock, recording, [at for at in others if names[at] != "value"])
             else:
@@ -47,8 +49,9 @@ def read(text: Text) -> Recording | None:
 def _read_wide(table: Table, clock: times.Times, recording: Series, positions: list[int]) -> None:
     titles = table.header.titles
     series = {at: _series(table, recording, titles[at], labels_of(titles[at])) for at in positions}
+    counts = Counter(titles)
     for at in positions:  # one legend may be that of several hosts' GPUs
-        if (found := series[at]) and "{" not in titles[at] and titles.count(titles[at]) > 1:
+        if (found := series[at]) and "{" not in titles[at] and counts[titles[at]] > 1:
             series[at] = Gpu("", f"{titles[at]} (column {at + 1})"), found[1]
     if TAKEN in recording.notes:
         rows.refuse_ratios(table, *(at for at in positions if series[at]))
@@ -64,6 +67,8 @@ def _read_long(table: Table, clock: times.Times, recording: Series, positions: l
     for batch in table:
         moments = clock.read(batch)
         for cells, within in rows.groups(batch, *positions):
+            if len(within) == 1 and batch.lines[within[0]] in recording.damage:
+                continue
             labels = {table.names[at]: cell for at, cell in zip(positions, cells, strict=True)}
             legend = next((labels[name] for name in _SERIES_NAMES if name in labels), "")
             if legend and gpu_of(labels).name != UNNAMED:  # so the legend names the figure
@@ -80,6 +85,7 @@ def _series(
 ) -> tuple[Gpu, Field] | None:
     """Return the GPU and figure of a series in a table, or None if it is of no use."""
     gpu = gpu_of(labels)
+    recording.models.setdefault(gpu, labels.get("modelname", ""))
     if name := labels.get("__name__"):
         return (gpu, field) if (field := fields.field_of(name)) else None
     panel = _panel(table.path)

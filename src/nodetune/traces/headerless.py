@@ -1,11 +1,14 @@
 """Reads nvidia-smi's `--format=csv,noheader`, where the cells' shapes tell the columns."""
 
 import re
+import statistics
+from collections import Counter
+from itertools import islice, pairwise
 
 from nodetune.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
-from nodetune.traces.table import DELIMITERS, Header, Table, Text, split
+from nodetune.traces.table import DELIMITERS, Header, Text, split
 
 _SHAPES = {
     "timestamp": r"\d{4}[/-]\d\d[/-]\d\d[ T][\d:.+Z-]+|1\d{9}(\.\d+|\d{3})?|\d\d:\d\d:[\d.]+",
@@ -21,9 +24,10 @@ _SHAPES = {
 def read(text: Text) -> Recording | None:
     # The last line may be cut short.
     lines = [line for line in text.head[:-1] or text.head if line.strip(f" {DELIMITERS}")]
-    delimiter = max(DELIMITERS, key="".join(lines[:1]).count)
+    delimiter = max(DELIMITERS, key="".join(lines[:3]).count)
     cells = [split(line, delimiter) for line in lines]
-    cells = [row for row in cells if len(row) == len(cells[0])]
+    width = statistics.mode(map(len, cells)) if cells else 0
+    cells = [row for row in cells if len(row) == width]
     titles = [_shape(column) for column in zip(*cells, strict=True)]
     has_units = {"percent", "with a unit"} & {*titles}
     if "up to 100" not in titles and "percent" not in titles:
@@ -43,25 +47,39 @@ def read(text: Text) -> Recording | None:
     titles[found[0]] = "utilization.gpu"
     recording = Recording(text.path, rows.SMI)
     recording.notes.append(f"It has no header, so column {found[0] + 1} is taken as utilization.")
-    return rows.read(Table(text.path, Header(delimiter, 0, titles), text.blocks()), recording)
+    return rows.read(recording, text.path, Header(delimiter, 0, titles), text.blocks())
 
 
 def _is_gpu_then_memory(cells: list[list[str]], found: list[int]) -> bool:
     """Return whether these are two adjacent percentages, of which the second is no higher."""
     if len(found) != 2 or found[1] != found[0] + 1:
         return False
-    gpu, memory = (sum(int(r[at][:-2]) for r in cells if r[at][0] != "[") for at in found)
-    return memory <= gpu
+    pairs = [row[found[0] : found[1] + 1] for row in cells]
+    known = [pair for pair in pairs if all(re.fullmatch(r"(\d\d?|100) %", cell) for cell in pair)]
+    return sum(int(gpu[:-2]) - int(memory[:-2]) for gpu, memory in known) >= 0
 
 
 def _shape(column: tuple[str, ...]) -> str:
     known = [cell for cell in column if not cell.startswith("[")] or [""]
-    fits = (t for t, shape in _SHAPES.items() if all(re.fullmatch(shape, c) for c in known))
-    return next(fits, "text")
+    for title, shape in _SHAPES.items():
+        if not re.fullmatch(shape, known[0]):  # a header is no damaged row
+            continue
+        misfits = (cell for cell in known if not re.fullmatch(shape, cell))
+        if next(islice(misfits, _most_damaged(len(known)), None), None) is None:
+            return title
+    return "text"
+
+
+def _most_damaged(lines: int) -> int:
+    return 0 if lines < 20 else 1 + lines // 200
 
 
 def _counts_gpus(column: list[str]) -> bool:
     """Return whether a column counts from 0, and starts again in each round."""
-    size = len(set(column))
-    repeats = 0 < size <= min(rows.MOST_IN_A_ROUND, len(column) // 2)
-    return repeats and all(cell == str(at % size) for at, cell in enumerate(column))
+    counts = Counter(column)
+    size = sum(count > _most_damaged(len(column)) for count in counts.values())
+    if not 0 < size <= min(rows.MOST_IN_A_ROUND, len(column) // 2):
+        return False
+    following = {str(at): str((at + 1) % size) for at in range(size)}
+    breaks = sum(following.get(cell) != after for cell, after in pairwise(column))
+    return breaks <= 2 * _most_damaged(len(column))

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
 
 import httpx2
 import ijson
@@ -14,14 +13,17 @@ import numpy as np
 from nodetune.diagnosis import episodes
 from nodetune.errors import InputError, NodetuneError
 from nodetune.traces import fields
+from nodetune.traces.damage import MOST_STRAYS
 from nodetune.traces.fields import Field
+from nodetune.traces.json_limits import BoundedJson
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
-from nodetune.traces.table import Array, Text
+from nodetune.traces.table import REMARK, SHELL_LINE, Array, Text
 
-_LABEL = re.compile(r'(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
-_SAMPLE = re.compile(
-    r"^[ \t]*((?=[\w{])[\w:]*(?:\{.*\})?)[ \t]+(\S+)(?:[ \t]+([\d.e+]+))?[ \t]*$", re.M
-)
+# Nothing here backtracks, so a line is read in one pass.
+_QUOTED = r'(?:[^"\\]++|\\.)*+'
+_LABEL = re.compile(rf'\b(\w++)\s*+=\s*+"({_QUOTED})"')
+_LABELS = re.compile(rf'\{{\s*+(?:(?:\w++|"{_QUOTED}")\s*+=\s*+"{_QUOTED}"\s*+,?\s*+)*+\}}')
+_SAMPLE = re.compile(r"((?=[\w{])[\w:]*+(?:\s*+\{.*\})?)\s++([^\s{]++)(?:\s++([\d.e+]++))?")
 _EXPOSITION = re.compile(r"# (HELP|TYPE) \w+ |\w*\{.*\} +\S+( \d+)? *$|DCGM_\w+ \S+$")
 UTILIZATION = Field("gpu_busy")
 TAKEN = "Its series do not name their metric, so they are taken as utilization in percent."
@@ -56,7 +58,7 @@ def query(
                     if not answer.is_success:
                         said = next(answer.iter_text(300), "").strip()
                         raise NodetuneError(f"{url} answers {answer.status_code}: {said}")
-                    _add_json(recording, answer.iter_bytes(), "data.result.item")
+                    _add_json(recording, answer.iter_bytes(), "data.result.item", is_a_log=False)
     except (httpx2.InvalidURL, httpx2.UnsupportedProtocol) as error:
         raise InputError(f"{url} is not a URL of Prometheus: {error}") from None
     except httpx2.HTTPError as error:
@@ -80,7 +82,7 @@ def read_json(text: Text) -> Recording | None:
     prefix = "item" if start[0] == "[" else "result.item" if '"result"' in start else ""
     recording = Series(text.path, "Prometheus's JSON", episodes.UTC)
     chunks = (block.encode() for block in text.blocks())
-    _add_json(recording, chunks, f"data.{prefix}" if '"data"' in start else prefix)
+    _add_json(recording, chunks, f"data.{prefix}" if '"data"' in start else prefix, is_a_log=True)
     return recording
 
 
@@ -89,28 +91,74 @@ def read_exposition(text: Text) -> Recording | None:
     if not any(_EXPOSITION.match(line) for line in text.head[:50]):
         return None
     recording = Series(text.path, "an exporter's /metrics text")
-    scrape, seen = 0, set[str]()
+    scrape, seen, line = 0, set[str](), 0
+    spans: dict[Gpu, tuple[int, int]] = {}
+    stamp_digits = None
     for block in text.blocks():
         points: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        for series, value, stamp in _SAMPLE.findall(block):
-            if not fields.field_of(labels_of(series).get("__name__", "")):
+        last_line = line + block.count("\n") + 1
+        for number, series, value, stamp in _samples(recording, block, line + 1):
+            if number == last_line and stamp_digits not in (None, len(stamp)):
+                recording.damage.show(f"line {number}", f"{value} {stamp}")  # it was cut short
                 continue
             if series in seen:
                 scrape, seen = scrape + 1, set()
             seen.add(series)
-            recording.clock = episodes.UTC if stamp else episodes.UNTIMED
             try:
                 points[series].append((float(stamp or scrape), float(value)))
             except ValueError:
-                raise InputError(f"{text.path}: {series:.60} is {value!r:.40}") from None
+                error = InputError(f"{text.path}, line {number}: {series:.60} is {value!r:.40}")
+                recording.damage.add([number], error)
+            else:
+                recording.clock = episodes.UTC if stamp else episodes.UNTIMED
+                stamp_digits = len(stamp)
         for series, found in points.items():
             _add(recording, labels_of(series), *np.array(found).T)
+            gpu = gpu_of(labels_of(series))
+            first, last = spans.get(gpu, (int(found[0][0]), 0))
+            spans[gpu] = first, max(last, int(found[-1][0]))
+        line = last_line - 1
+        recording.damage.check(line)
+    recording.find_gpus_that_left(spans, margin=1)
     return recording
 
 
-def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str) -> None:
+def _samples(recording: Series, block: str, first_line: int) -> Iterator[tuple[int, str, str, str]]:
+    """Yield the line, series, value and time of each sample of a metric that we know."""
+    for number, line in enumerate(map(str.strip, block.split("\n")), first_line):
+        if not line or line[0] == "#":
+            continue
+        sample = _SAMPLE.fullmatch(line)
+        known = sample and _is_known(sample[1])
+        # Where a recorder was cut off and started again, two lines have run together.
+        if not sample or (known is None and line.count("{") > 1):
+            if not (SHELL_LINE.match(line[:200]) or re.match(REMARK, line)):
+                recording.damage.show(f"line {number}", line)
+        elif known is None:
+            raise InputError(
+                f"{recording.source}, line {number}: the labels of {sample[1]!r:.60} are malformed",
+                hint='write them like {gpu="0"}',
+            )
+        elif known:
+            yield number, sample[1], sample[2], sample[3] or ""
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_known(series: str) -> bool | None:
+    """Return whether we read this series, or None if its labels are malformed."""
+    name, brace, labels = series.partition("{")
+    if brace and not _LABELS.fullmatch(brace + labels):
+        return False if name and not fields.field_of(name) and "{" not in labels else None
+    return bool(fields.field_of(labels_of(series).get("__name__", "")))
+
+
+def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str, *, is_a_log: bool) -> None:
+    """Add answers. Those of a log were appended, so one that is cut short leaves the earlier."""
+    bounded = BoundedJson(recording.source, chunks)
     try:
-        for series in _items(chunks, prefix):
+        for series in ijson.items(
+            ijson.from_iter(bounded), prefix, use_float=True, multiple_values=True
+        ):
             labels = {name.lower(): str(value) for name, value in series["metric"].items()}
             points = series["values"] if "values" in series else [series["value"]]
             at_s, values = np.array(points, float).reshape(-1, 2).T
@@ -118,7 +166,7 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str) -> None:
                 others = sorted(labels.keys() - {"__name__", "gpu", "device", "gpu_i_id"})
                 labels["instance"] = "/".join(labels[name] for name in others)
             if "__name__" not in labels:  # any function drops the name
-                if (values > 100).any() or (not (values > 1).any() and (values % 1 > 0).any()):
+                if (values > 100).sum() > MOST_STRAYS * len(values) or fields.may_be_ratios(values):
                     raise InputError(
                         f"{recording.source} has a series with no metric name, and values that "
                         "may not be percentages",
@@ -129,14 +177,11 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str) -> None:
             _add(recording, labels, at_s, values)
     except (ijson.JSONError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"{recording.source} is not a whole answer of Prometheus: {cause}"
-        ) from None
-
-
-def _items(chunks: Iterable[bytes], prefix: str) -> Iterator[Any]:
-    source = ijson.from_iter(filter(None, chunks))
-    yield from ijson.items(source, prefix, use_float=True, multiple_values=True)
+        if not (is_a_log and bounded.has_whole_value and isinstance(error, ijson.JSONError)):
+            raise InputError(
+                f"{recording.source} is not a whole answer of Prometheus: {cause}"
+            ) from None
+        recording.notes.append(f"It is read only up to an answer that is not whole: {cause}.")
 
 
 def _add(recording: Series, labels: Mapping[str, str], at_s: Array, values: Array) -> None:
@@ -144,7 +189,12 @@ def _add(recording: Series, labels: Mapping[str, str], at_s: Array, values: Arra
         if not np.isfinite(at_s).all():
             raise InputError(f"{recording.source} has a time that is not a number")
         at_s = np.where(at_s > _LATEST_S, at_s / 1000, at_s)
-        recording.add(gpu_of(labels), at_s, {field.column: field.convert(values)})
+        gpu, converted = gpu_of(labels), field.convert(values)
+        recording.add(gpu, at_s, {field.column: converted})
+        recording.models.setdefault(gpu, labels.get("modelname", ""))
+        if len(wrong := values[np.isnan(converted) & (values < fields.DCGM_BLANK)]):
+            place = f"{labels['__name__']:.60} of GPU {gpu.name!r:.60} where it is out of range"
+            recording.damage.show(place, f"{wrong[0]:g}")
 
 
 def gpu_of(labels: Mapping[str, str]) -> Gpu:

@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nodetune.diagnosis.summary import Figures
 from nodetune.errors import InputError, NodetuneError
 from nodetune.model.gpu import Sample
 from nodetune.traces import fields
+from nodetune.traces.damage import Damage
 from nodetune.traces.table import Array
 
 UNNAMED = "unnamed"
@@ -41,6 +42,10 @@ class Recording:
         self.source, self.kind, self.clock = source, kind, clock
         self.notes: list[str] = []  # what was assumed in reading it
         self.until_s: float | None = None  # the end that was asked for
+        self.damage = Damage()
+        self.models: dict[Gpu, str] = {}
+        self.peers_mhz: dict[Gpu, float] = {}  # of the GPUs whose clock is far under that
+        self._left_early: set[Gpu] = set()
         self._chunks: dict[Gpu, list[_Chunk]] = defaultdict(list)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._size = 0
@@ -49,9 +54,10 @@ class Recording:
         self._file.close()
 
     def add(self, gpu: Gpu, times: Array, columns: Mapping[str, Array]) -> None:
-        if not len(times):
+        """Keep samples, but for those whose time is NaN."""
+        order = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
+        if not len(order):
             return
-        order = np.argsort(times, kind="stable")
         times = times[order].astype(np.float64)
         values = np.array([column[order] for column in columns.values()], np.float32)
         marks = times[::_MARK_EVERY].copy()
@@ -78,12 +84,19 @@ class Recording:
     def start_s(self) -> float:
         return float(min(chunk.marks[0] for chunks in self._chunks.values() for chunk in chunks))
 
-    @property
-    def end_s(self) -> float | None:
-        """Return the time until which every GPU should have rows."""
-        if self.clock is episodes.UNTIMED:
-            return None
-        return self.until_s or max(map(self.last_s, self._chunks))
+    def ends(self) -> dict[Gpu, float]:
+        """Return the time until which each GPU should have rows, where that is known."""
+        due = self._left_early if self.clock is episodes.UNTIMED else self._chunks
+        return dict.fromkeys(due, self.until_s or max(map(self.last_s, self._chunks)))
+
+    def find_gpus_that_left(self, spans: Mapping[Gpu, tuple[int, int]], margin: int) -> None:
+        """With no times, a GPU has left if another's rows go on from among its own.
+
+        `spans` has the positions of each GPU's first and last rows in the file.
+        """
+        first, last = max(spans.values(), key=lambda span: span[1] - span[0], default=(0, 0))
+        ended = {gpu for gpu, (_, end) in spans.items() if first < end < last - margin}
+        self._left_early = ended & self._chunks.keys()
 
     @property
     def is_single_reading(self) -> bool:
@@ -97,6 +110,13 @@ class Recording:
 
     def blocks(self, gpu: Gpu, window_s: float | None = None) -> Iterator[tuple[Array, Figures]]:
         """Yield a GPU's times and figures in order, for its last `window_s` or in all."""
+        for times, columns in self.column_blocks(gpu, window_s):
+            yield times, fields.figures(columns, self.peers_mhz.get(gpu))
+
+    def column_blocks(
+        self, gpu: Gpu, window_s: float | None
+    ) -> Iterator[tuple[Array, dict[str, Array]]]:
+        """Yield the same blocks, with the columns as they were recorded."""
         chunks = self._chunks[gpu]
         since = self.last_s(gpu) - window_s if window_s else -math.inf
         marks = np.sort(np.concatenate([chunk.marks for chunk in chunks]))
@@ -108,7 +128,7 @@ class Recording:
             ]
             if sum(len(times) for times, _ in parts):
                 times, columns = self._combine(gpu, *_sorted(parts))
-                yield times, fields.figures(columns, len(times))
+                yield times, fields.completed(columns, len(times))
 
     def samples(self, gpu: Gpu, window_s: float | None = None) -> Iterator[Sample]:
         for times, figures in self.blocks(gpu, window_s):
@@ -124,21 +144,29 @@ class Recording:
         return times, columns
 
     def _read(self, chunk: _Chunk, start: float, end: float) -> tuple[Array, dict[str, Array]]:
-        self._file.seek(chunk.offset)
-        times = np.frombuffer(self._file.read(8 * chunk.rows), np.float64)
+        before, after = np.searchsorted(chunk.marks, [start, end]).tolist()
+        first, last = max(0, before - 1) * _MARK_EVERY, min(after * _MARK_EVERY, chunk.rows)
+
+        def read(offset: int, kind: type[np.floating[Any]]) -> Array:
+            self._file.seek(offset + first * kind().itemsize)
+            return np.frombuffer(self._file.read((last - first) * kind().itemsize), kind)
+
+        times = read(chunk.offset, np.float64)
         part = slice(*np.searchsorted(times, [start, end]))
         columns = {
-            name: np.frombuffer(self._file.read(4 * chunk.rows), np.float32)[part].copy()
-            for name in chunk.columns
+            name: read(chunk.offset + (8 + 4 * at) * chunk.rows, np.float32)[part]
+            for at, name in enumerate(chunk.columns)
         }
-        return times[part].copy(), columns
+        return times[part], columns
 
 
 class Trace(Recording):
     """Our own format, in which a GPU has one row for each time. Its hosts are sampled apart."""
 
-    end_s = None
     is_single_reading = False
+
+    def ends(self) -> dict[Gpu, float]:
+        return {}
 
     def _combine(
         self, gpu: Gpu, times: Array, columns: dict[str, Array]

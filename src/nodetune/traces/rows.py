@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -12,17 +13,18 @@ from nodetune.model.gpu import CLOCK_REASONS
 from nodetune.traces import cells, fields, name_in, times
 from nodetune.traces.fields import Field
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
-from nodetune.traces.table import Array, Batch, Header, Table, Text, column_name, headers
+from nodetune.traces.table import LOST_TEXT, Array, Batch, Header, Table, Text, column_name, headers
 
 # The best first.
 _GPU_NAMES = (
     *("gpu", "index", "gpu_index", "gpu_id", "gpu_idx", "idx", "entity"),
     *("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "device", "id", "serial", "gpu_serial"),
 )
-_HOST_NAMES, _MODEL_NAMES = ("hostname", "host", "node", "instance"), ("name", "gpu_name")
+_HOST_NAMES = ("hostname", "host", "node", "instance")
+_MODEL_NAMES = ("name", "gpu_name", "modelname", "dvnam")
 _STRICT = fields.COLUMNS[:7]  # a user's own column may have the name of a later one
 _LOST = r"(?i)is lost|requires reset"
-MOST_IN_A_ROUND = 16
+MOST_IN_A_ROUND, _FEW_ROUNDS = 16, 5
 SMI = "nvidia-smi's CSV"
 
 
@@ -31,12 +33,12 @@ def read_with_header(text: Text) -> Recording | None:
     header = max(headers(text), key=_known_titles)
     if not _known_titles(header):
         return None
-    table = Table(text.path, header, text.blocks(header.line))
-    if {"time_s", "gpu_busy"} <= {*table.names}:
-        return read(table, Trace(text.path, "a trace"))
-    if table.names[0] == "time" and len({*table.names[1:]}) == 1 < len(table.names[1:]):
+    names = [*map(column_name, header.titles)]
+    if {"time_s", "gpu_busy"} <= {*names}:
+        return read(Trace(text.path, "a trace"), text.path, header, text.blocks(header.line))
+    if names[0] == "time" and len({*names[1:]}) == 1 < len(names[1:]):
         return None  # Grafana's columns, one for each GPU, all under the metric's name
-    return read(table, Recording(text.path, SMI))
+    return read(Recording(text.path, SMI), text.path, header, text.blocks(header.line))
 
 
 def _known_titles(header: Header) -> int:
@@ -48,9 +50,9 @@ def _known_titles(header: Header) -> int:
     return len(found) + others if others or not any(map(cells.is_number, header.titles)) else 0
 
 
-def read(table: Table, recording: Recording) -> Recording:
+def read(recording: Recording, path: Path, header: Header, blocks: Iterable[str]) -> Recording:
     is_trace = isinstance(recording, Trace)
-    table.is_a_log = not is_trace
+    table = Table(path, header, blocks, None if is_trace else recording.damage)
     found, time_at = _fields(table.header), times.find(table.names)
     for at in [*found, *([] if time_at is None else [time_at])]:
         if (is_trace or table.names[0] == "time") and table.names.count(table.names[at]) > 1:
@@ -58,32 +60,46 @@ def read(table: Table, recording: Recording) -> Recording:
             raise InputError(f"{place}: there are two columns {table.names[at]}")
     clock = None if time_at is None else times.Times(table, time_at)
     recording.clock = clock.clock if clock else episodes.UNTIMED
-    gpus, counts = _Gpus(table, recording, time_at), dict[Gpu, int]()
+    gpus = _Gpus(table, recording, time_at)
     for at, field in found.items():
         if field.column == "gpu_busy" and not fields.field_of(table.header.titles[at]):
             refuse_ratios(table, at)
-    for batch in table:
-        columns = {}
-        for at, field in found.items():
-            columns[field.column] = figure(
-                batch, at, field, strict=is_trace and field.column in _STRICT
-            )
-            if field.column == "gpu_busy" and (lost := batch.matches(at, _LOST)).any():
-                columns["lost"] = lost
+    model_at = _first_of(table.names, _MODEL_NAMES)
+    counts, spans = dict[Gpu, int](), dict[Gpu, tuple[int, int]]()
+    for batch in gpus.in_order(table):
+        columns = _columns(batch, found, is_trace=is_trace)
         moments = clock.read(batch) if clock else None
         for gpu, rows in gpus.split(batch):
+            # A line of other text may happen to have as many cells as a row.
+            if len(rows) == 1 and gpu not in counts and batch.lines[rows[0]] in recording.damage:
+                continue
             before = counts.get(gpu, 0)
             counts[gpu] = before + len(rows)
             at_s = np.arange(before, counts[gpu]) if moments is None else moments[rows]
             recording.add(gpu, at_s, {name: values[rows] for name, values in columns.items()})
+            if len(rows):
+                first, last = batch.lines[rows[[0, -1]]].tolist()
+                spans[gpu] = spans.get(gpu, (first,))[0], last
+                if model_at is not None:
+                    recording.models.setdefault(gpu, batch.cell(model_at, rows[0]))
+    recording.find_gpus_that_left(spans, margin=_FEW_ROUNDS * len(spans))
     return recording
+
+
+def _columns(batch: Batch, found: dict[int, Field], *, is_trace: bool) -> dict[str, Array]:
+    columns = {}
+    for at, field in found.items():
+        strict = is_trace and field.column in _STRICT
+        columns[field.column] = figure(batch, at, field, strict=strict)
+        if field.column == "gpu_busy" and (lost := batch.matches(at, _LOST)).any():
+            columns["lost"] = lost
+    return columns
 
 
 def figure(batch: Batch, at: int, field: Field, *, strict: bool = False) -> Array:
     """Parse a column. Unless it is utilization or `strict`, a bad cell is only unknown."""
     if field.column in CLOCK_REASONS:
-        states = {"active": 1, "1": 1, "not active": 0, "0": 0}
-        return batch.parse(at, lambda cell: states.get(cell.lower(), math.nan))
+        return batch.parse(at, _is_active)
     if field.column == "clock_bits":
         return field.convert(batch.parse(at, _bits))
     strict = strict or field.column in fields.UTILIZATION
@@ -92,9 +108,9 @@ def figure(batch: Batch, at: int, field: Field, *, strict: bool = False) -> Arra
         values = np.where(batch.matches(at, "%"), values / field.factor, values)
     converted = field.convert(values)
     wrong = np.isnan(converted) & (values < fields.DCGM_BLANK)
-    if strict and wrong.any():
+    if strict:
         most = f"{100 / field.factor:g}" if field.is_percent else "any limit"
-        raise batch.error(at, wrong, f"outside 0 to {most}")
+        batch.reject(at, wrong, f"outside 0 to {most}")
     return converted
 
 
@@ -105,8 +121,8 @@ def refuse_ratios(table: Table, *positions: int) -> None:
         first.matches(at, "%").any() or re.search("(?i)%|perc|pct", titles[at]) for at in positions
     ):
         return
-    values = np.concatenate([first.numbers(at, percent=True) for at in positions])
-    if not (values > 1).any() and (values % 1 > 0).any():
+    values = np.concatenate([first.numbers(at, percent=True, strict=False) for at in positions])
+    if fields.may_be_ratios(values):
         raise InputError(
             f"{table.path}: {titles[positions[0]]} is never over 1, so it may be a ratio",
             hint="save it in percent, with % in its title or its cells",
@@ -116,7 +132,9 @@ def refuse_ratios(table: Table, *positions: int) -> None:
 def groups(batch: Batch, *positions: int) -> Iterator[tuple[list[str], Array]]:
     """Yield each combination of the cells of these columns, with its rows."""
     distinct = [batch.distinct(at) for at in positions]
-    codes = np.ravel_multi_index([batch.codes(at) for at in positions], [*map(len, distinct)])
+    codes = batch.codes(positions[0])
+    for names, at in zip(distinct[1:], positions[1:], strict=True):
+        codes = np.unique(codes.astype(int) * len(names) + batch.codes(at), return_inverse=True)[1]
     order = np.argsort(codes, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
         pairs = zip(distinct, positions, strict=True)
@@ -128,7 +146,7 @@ class _Gpus:
 
     def __init__(self, table: Table, recording: Recording, time_at: int | None) -> None:
         names, first = table.names, table.first
-        self._seen, self._round = 0, 1
+        self._seen, self._round, self._notes = 0, 1, recording.notes
         self._host_at = _first_of(names, _HOST_NAMES)
         self._gpu_at = _naming_column(table)
         self._part_at = _first_of(names, ("gpu_i_id",))
@@ -148,12 +166,26 @@ class _Gpus:
             else:
                 recording.notes.append("It has no index, so its rows are taken as one GPU's.")
 
+    def in_order(self, table: Table) -> Iterator[Batch]:
+        """Yield the rows. Where only their order tells the GPUs apart, a missing one ends them."""
+        for batch in table:
+            end = min(table.gaps) if self._round > 1 and table.gaps else math.inf
+            if len(before := batch.only(np.flatnonzero(batch.lines < end))):
+                yield before
+            if len(before) < len(batch):
+                self._notes.append(f"It is read only up to line {end}, where a row is missing.")
+                return
+
     def split(self, batch: Batch) -> Iterator[tuple[Gpu, Array]]:
         positions = [self._host_at, self._gpu_at, self._part_at]
         present = [at for at in positions if at is not None]
-        if self._gpu_at is not None and (empty := batch.matches(self._gpu_at, "^$")).any():
-            raise batch.error(self._gpu_at, empty, "")
+        unnamed = np.zeros(len(batch), bool)
+        if self._gpu_at is not None:
+            unnamed = batch.matches(self._gpu_at, "^$" if self._is_trace else f"^$|{LOST_TEXT}")
+            batch.reject(self._gpu_at, unnamed, "which names no GPU")
         for found, rows in groups(batch, *present) if present else ():
+            if unnamed[rows[0]]:
+                continue
             host, name, part = (
                 found[present.index(at)] if at in present else "" for at in positions
             )
@@ -182,14 +214,18 @@ def _rows_in_a_round(table: Table, time_at: int | None) -> int:
     """Count the GPUs of a query with no index, by its repeated headers or by its times."""
     if table.first and table.repeats:
         sizes = np.diff(np.searchsorted(table.first.lines, table.repeats), prepend=0)
-        if (sizes == sizes[0]).all() and sizes[0] <= MOST_IN_A_ROUND:
-            return max(1, int(sizes[0]))
+        usual = int(np.median(sizes))
+        if np.count_nonzero(sizes != usual) <= len(table.gaps) and usual <= MOST_IN_A_ROUND:
+            return max(1, usual)
     if time_at is not None:
         # The GPUs of one round are stamped milliseconds apart.
-        steps = np.abs(np.diff(times.Times(table, time_at).read(table.first)))
+        moments = times.Times(table, time_at).read(table.first)
+        unbroken = np.split(moments, np.searchsorted(table.first.lines, sorted(table.gaps)))
+        steps = np.abs(np.diff(max(unbroken, key=len)))
         for size in range(2, min(MOST_IN_A_ROUND, len(steps) // 2) + 1):
             rounds = steps[: len(steps) // size * size].reshape(-1, size)
-            if (rounds[:, -1] > 3 * rounds[:, :-1].max(axis=1)).mean() >= 0.9:
+            pause = int(np.median(rounds, axis=0).argmax()) if table.gaps else size - 1
+            if (rounds[:, pause] > 3 * np.delete(rounds, pause, 1).max(axis=1)).mean() >= 0.9:
                 return size
     return 1
 
@@ -212,6 +248,13 @@ def _fields(header: Header) -> dict[int, Field]:
 
 def _first_of(names: list[str], wanted: tuple[str, ...]) -> int | None:
     return next((names.index(name) for name in wanted if name in names), None)
+
+
+def _is_active(cell: str) -> float:
+    """Parse a clock reason. dmon has a flag, or the percentage of the time."""
+    if cell.isascii() and cell.isdecimal():
+        return float(cell) > 0
+    return {"active": 1, "not active": 0}.get(cell.lower(), math.nan)
 
 
 def _bits(cell: str) -> float:

@@ -20,16 +20,23 @@ from numpy.typing import NDArray
 
 from nodetune.errors import InputError
 from nodetune.traces import cells
+from nodetune.traces.damage import Damage
 
 Array = NDArray[Any]
 BLOCK_CHARS = 2 << 20
 _LONGEST_LINE, _HEAD_LINES, _MOST_TITLE_ROWS = 1 << 20, 2000, 50
 DELIMITERS = ",;\t|"
 OTHER_COLUMNS = "so another recording starts there; split the file"
-# Comments, and what nvidia-smi and a terminal write between rows.
-_REMARK = r"^(#( |$)|```|\^C|Unable to |Failed to |No devices |NVIDIA-SMI has |WARNING|Warning)"
+_MOST_COLUMNS, _MOST_BAD_CELLS = 10_000, 2000
+# What nvidia-smi writes in place of a row.
+_COMPLAINT = r"^(Unable to |Failed to |No devices |NVIDIA-SMI has )"
+# Comments, and what a terminal writes between rows.
+REMARK = r"^(#( |$)|```|\^C|WARNING|Warning)"
 # A shell's prompt, and what `date` prints in a loop.
-SHELL_LINE = re.compile(r"\$( |$)|.*\w@[\w.-]+.*[$#%]( |$)|.*\d:\d\d:\d\d\S*( [A-Z]+)*( \d{4})?$")
+SHELL_LINE = re.compile(
+    r"\$( |$)|(?>.*?\w@[\w.-]).*[$#%]( |$)|.*\d:\d\d:\d\d\S*+( [A-Z]++)*+( \d{4})?$"
+)
+LOST_TEXT = "\N{REPLACEMENT CHARACTER}"
 
 
 class Text:
@@ -48,8 +55,14 @@ class Text:
         block = self._stream.read(BLOCK_CHARS) + self._stream.readline(_LONGEST_LINE)
         if block.count('"') % 2:  # a quoted cell may go on in the next line
             block += self._stream.readline(_LONGEST_LINE)
-        # No-break spaces and full-width digits become plain ones.
-        return unicodedata.normalize("NFKC", block).rstrip("\x1a\0")
+        if "\0" in block:  # what a crash leaves of the writes that it lost
+            block = re.sub("\0+", LOST_TEXT, block)
+        if not block.isascii():
+            # No-break spaces and full-width digits become plain ones. It is done in pieces,
+            # since a run of accents takes quadratic time.
+            pieces = (block[at : at + 128] for at in range(0, len(block), 128))
+            block = "".join(unicodedata.normalize("NFKC", piece) for piece in pieces)
+        return block.rstrip("\x1a")
 
 
 class Header(NamedTuple):
@@ -61,6 +74,8 @@ class Header(NamedTuple):
 def headers(text: Text) -> Iterator[Header]:
     """Yield each way to read one of the first lines as a header, the likeliest first."""
     for number, line in enumerate(text.head[:_MOST_TITLE_ROWS], 1):
+        if max(map(line.count, DELIMITERS)) >= _MOST_COLUMNS:
+            raise InputError(f"{text.path}, line {number} has over {_MOST_COLUMNS} columns")
         near = text.head[number - 1 : number + 1]
         usable = [delimiter for delimiter in DELIMITERS if delimiter in line] or [";"]
         widths = {d: min(len(split(each, d)) for each in near if each or not line) for d in usable}
@@ -78,12 +93,15 @@ def column_name(title: str) -> str:
 
 
 class Table:
-    def __init__(self, path: Path, header: Header, blocks: Iterable[str]) -> None:
-        """`blocks` are the text below the header."""
-        self.path, self.header, self._blocks = path, header, blocks
+    def __init__(
+        self, path: Path, header: Header, blocks: Iterable[str], damage: Damage | None = None
+    ) -> None:
+        """`blocks` are the text below the header. Only a log may have `damage`."""
+        self.path, self.header, self._blocks, self.damage = path, header, blocks, damage
         self.names = [column_name(title) for title in header.titles]
         self._named = max(at + 1 for at, title in enumerate(header.titles) if title)
-        self.is_a_log = False  # whether a cut last line, and a shell's lines, are dropped
+        self.gaps: list[int] = []  # the first lines that stand where a row may be missing
+        self._lines_read = 0  # rows, and lines that should have been
         self.repeats: list[int] = []  # the first lines that repeat the header
 
     @cached_property
@@ -94,6 +112,12 @@ class Table:
 
     def __iter__(self) -> Iterator["Batch"]:
         return itertools.chain([self.first], self._batches)
+
+    def reject(self, lines: Iterable[int], error: InputError) -> None:
+        """Count lines of a log as damaged. Any other table is refused."""
+        if not self.damage:
+            raise error
+        self.damage.add(lines, error)
 
     @cached_property
     def decimal_mark(self) -> str | None:
@@ -108,9 +132,12 @@ class Table:
     def _read(self) -> Iterator["Batch"]:
         line = self.header.line
         for block in filter(None, self._blocks):
-            batch = self._split_regular(block, line) or self._split(block, line)
-            yield self._data_rows(batch)
+            batch = self._data_rows(self._split_regular(block, line) or self._split(block, line))
+            self._lines_read += len(batch)
+            yield batch
             line += block.count("\n")
+            if self.damage:
+                self.damage.check(self._lines_read)
 
     def _split_regular(self, block: str, line: int) -> "Batch | None":
         """Split quickly, unless cells are quoted or a row has an unusual number of them."""
@@ -132,24 +159,44 @@ class Table:
         return Batch(self, columns, line + 1 + np.arange(len(table)))
 
     def _split(self, block: str, line: int) -> "Batch":
-        delimiter, width, rows, lines = self.header.delimiter, self._named, [], []
-        reader = csv.reader(io.StringIO(block), delimiter=delimiter, skipinitialspace=True)
-        cut_line = block.count("\n") + 1 if self.is_a_log else None
-        try:
-            for row in reader:
-                if len(row) >= width and not "".join(row[width:]).strip():
-                    rows.append(row[:width])
-                    lines.append(line + reader.line_num)
-                elif reader.line_num != cut_line and not self._is_remark(row):
-                    raise InputError(
-                        f"{self.path}, line {line + reader.line_num} has {len(row)} cells, "
-                        f"and the header {width}",
-                        hint="remove it, or if it has decimal commas, save with semicolons",
-                    )
-        except csv.Error as error:
-            raise InputError(f"{self.path}, line {line + reader.line_num}: {error}") from None
+        width, rows, lines = self._named, [], []
+        if self.damage and block.count('"') % 2:  # a stray quote would swallow the lines after it
+            each = block.split("\n")
+            block = "\n".join(t.replace('"', "'") if t.count('"') % 2 else t for t in each)
+        cut_line = line + block.count("\n") + 1 if self.damage else None
+        for number, row in self._csv_rows(block, line):
+            if len(row) >= width and not "".join(row[width:]).strip():
+                rows.append(row[:width])
+                lines.append(number)
+            elif not self._is_remark(row):
+                self._skip_misfit(number, row, is_cut=number == cut_line)
         columns = list(zip(*rows, strict=True)) or [()] * width
         return Batch(self, [pa.array(c, pa.string()) for c in columns], np.array(lines, int))
+
+    def _csv_rows(self, block: str, line: int) -> Iterator[tuple[int, list[str]]]:
+        delimiter = self.header.delimiter
+        reader = csv.reader(io.StringIO(block), delimiter=delimiter, skipinitialspace=True)
+        try:
+            for row in reader:
+                yield line + reader.line_num, row
+        except csv.Error as error:
+            raise InputError(f"{self.path}, line {line + reader.line_num}: {error}") from None
+
+    def _skip_misfit(self, line: int, row: list[str], *, is_cut: bool) -> None:
+        """Leave out a line that has more or fewer cells than the header."""
+        text = " ".join(row).strip()
+        self._skip(line, text)
+        if not (is_cut or re.match(_COMPLAINT, text)):
+            self._lines_read += 1
+            cause = f"{self.path}, line {line} has {len(row)} cells, and the header {self._named}"
+            hint = "if it has decimal commas, save with semicolons" if row[self._named :] else ""
+            self.reject([line], InputError(cause, hint))
+
+    def _skip(self, line: int, text: str) -> None:
+        if len(self.gaps) < _HEAD_LINES:
+            self.gaps.append(line)
+        if self.damage:
+            self.damage.show(f"line {line}", text)
 
     def _data_rows(self, batch: "Batch") -> "Batch":
         """Drop repeated headers, remarks and blank rows."""
@@ -158,7 +205,11 @@ class Table:
         blank = batch.matches(0, "^$")
         for at in range(1, self._named if blank.any() else 0):
             blank &= batch.matches(at, "^$")
-        return batch.only(np.flatnonzero(~(repeated | blank | batch.matches(0, _REMARK))))
+        complaints = batch.matches(0, _COMPLAINT)
+        for row in np.flatnonzero(complaints)[:_HEAD_LINES]:
+            self._skip(int(batch.lines[row]), batch.cell(0, row))
+        skipped = repeated | blank | complaints | batch.matches(0, REMARK)
+        return batch.only(np.flatnonzero(~skipped))
 
     def _repeated_headers(self, batch: "Batch") -> Array:
         """Find the header's repeats, and refuse one that goes on with other columns."""
@@ -175,9 +226,9 @@ class Table:
 
     def _is_remark(self, row: list[str]) -> bool:
         line = "".join(row).strip()
-        if self.is_a_log and len(row) == 1 and SHELL_LINE.match(line[:200]):
+        if self.damage and len(row) == 1 and SHELL_LINE.match(line[:200]):
             return True
-        return not line or bool(re.match(_REMARK, line))
+        return not line or bool(re.match(REMARK, line))
 
 
 class Batch:
@@ -202,6 +253,9 @@ class Batch:
         columns[first] = pc.binary_join_element_wise(*parts, " ")
         return Batch(self._table, columns, self.lines)
 
+    def cell(self, at: int, row: int) -> str:
+        return str(self._columns[at][row].as_py().strip())
+
     def distinct(self, at: int) -> list[str]:
         return list(self._encode(at)[0].to_pylist())
 
@@ -223,11 +277,16 @@ class Batch:
         distinct, codes = self._encode(at)
         values = np.full(len(distinct), math.nan) if known is None else known
         left = np.flatnonzero(np.isnan(values))
+        causes: dict[int, str] = {}
         for code, cell in zip(left, distinct.take(left).to_pylist(), strict=True):
             try:
                 values[code] = parse(cell)
             except ValueError as error:
-                raise self.error(at, codes == code, str(error)) from None
+                causes[code] = str(error)
+                if len(causes) > _MOST_BAD_CELLS:
+                    raise self.error(at, codes == min(causes), causes[min(causes)]) from None
+        if causes:
+            self.reject(at, np.isin(codes, [*causes]), causes[min(causes)])
         return values[codes]
 
     def numbers(self, at: int, *, percent: bool = False, strict: bool = True) -> Array:
@@ -259,11 +318,16 @@ class Batch:
                 break
         return self.parse(at, lambda cell: cells.moment(cell, day_first), known)
 
+    def reject(self, at: int, rows: Array, cause: str) -> None:
+        """Take these rows' cells as damaged, which only a log's may be."""
+        if rows.any():
+            self._table.reject(self.lines[rows].tolist(), self.error(at, rows, cause))
+
     def error(self, at: int, rows: Array, cause: str) -> InputError:
         """Return an error about the first of `rows`."""
         row, table = int(rows.argmax()), self._table
         place = f"{table.path}, line {self.lines[row]}: {table.header.titles[at]:.60}"
-        cell = self._columns[at][row].as_py().strip()
+        cell = self.cell(at, row)
         return InputError(f"{place} is {cell!r:.40}, {cause}" if cell else f"{place} is empty")
 
     def _encode(self, at: int) -> tuple[Any, Array]:

@@ -17,6 +17,7 @@ _NAMES = (
     "date|elapsed(_time|_s|_sec|_seconds)?|seconds|t|t_s",
 )
 _DAY_S = 86400
+_STRAY_S, _STRAY_STEPS = 3600, 1000
 _SPREADSHEET_ORIGIN_S = -25569 * _DAY_S
 
 
@@ -27,43 +28,63 @@ def find(names: list[str]) -> int | None:
 
 class Times:
     def __init__(self, table: Table, at: int) -> None:
-        self._at, self._latest = at, -math.inf
+        self._at, self._latest, self._is_a_log = at, -math.inf, bool(table.damage)
         self.clock: episodes.Clock | None = None  # seconds, from 1970 or from any origin
         self._unit_s: float | None = None  # where times are numbers
         self._origin_s = 0
         self._date_at: int | None = None
         name, seen = table.names[at], table.first.distinct(at)
+        # Any one cell may be damaged.
+        usual = sorted([seen[0], seen[len(seen) // 2], seen[-1]], key=len)[1]
         if name == "time_s":
             self._unit_s = 1
-        elif cells.is_number(seen[0]) and not cells.COMPACT.fullmatch(seen[0]):
+        elif cells.is_number(usual) and not cells.COMPACT.fullmatch(usual):
             self._find_unit(name, np.unique(table.first.numbers(at)))
         else:
-            self.clock = episodes.UTC if cells.ZONE.search(seen[0]) else episodes.LOCAL
-            if cells.TIME_OF_DAY.fullmatch(seen[0]) and "date" in table.names:
+            self.clock = episodes.UTC if cells.ZONE.search(usual) else episodes.LOCAL
+            if cells.TIME_OF_DAY.fullmatch(usual) and "date" in table.names:
                 self._date_at = table.names.index("date")
                 seen = table.first.distinct(self._date_at)
-            elif cells.TIME_OF_DAY.fullmatch(seen[0]):
+            elif cells.TIME_OF_DAY.fullmatch(usual):
                 self.clock = episodes.TIME_OF_DAY
             self._day_first = cells.day_comes_first(seen)
 
     def _find_unit(self, name: str, times: Array) -> None:
-        since_1970 = (unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 < times[0] * unit < 1e10)
+        times = times[~np.isnan(times)]
+        usual = np.median(times) if len(times) else 0
+        since_1970 = (unit for unit in (1e-3, 1e-6, 1e-9) if 1e9 < usual * unit < 1e10)
         self._unit_s = next(since_1970, 1e-3 if name.endswith("_ms") else 1)
         # A spreadsheet counts days. Seconds of that size would not be so close together.
-        if 36526 < times[0] < 73050 and len(times) > 1 and np.median(np.diff(times)) < 0.045:
+        if 36526 < usual < 73050 and len(times) > 1 and np.median(np.diff(times)) < 0.045:
             self._unit_s, self._origin_s, self.clock = _DAY_S, _SPREADSHEET_ORIGIN_S, episodes.LOCAL
 
     def read(self, batch: Batch) -> Array:
+        """Return the rows' times. One that is damaged is NaN."""
         if self._unit_s:
             times = np.round(batch.numbers(self._at) * self._unit_s + self._origin_s, 6)
         elif self._date_at is not None:
             times = batch.joined(self._date_at, self._at).moments(self._date_at, self._day_first)
         else:
             times = batch.moments(self._at, self._day_first)
-        if not np.isfinite(times).all():
-            raise batch.error(self._at, ~np.isfinite(times), "which is not a time")
-        if self.clock is episodes.TIME_OF_DAY:
-            start = self._latest if self._latest >= 0 else times[0]
-            times = np.unwrap(np.append(start, times), period=_DAY_S)[1:]
-            self._latest = times[-1]
-        return times
+        known = np.isfinite(times)
+        batch.reject(self._at, ~known, "which is not a time")
+        if self.clock is episodes.TIME_OF_DAY and known.any():
+            start = self._latest if self._latest >= 0 else times[known][0]
+            times[known] = np.unwrap(np.append(start, times[known]), period=_DAY_S)[1:]
+            self._latest = times[known][-1]
+        strays = np.zeros(len(times), bool)
+        if self._is_a_log:
+            strays[known] = _strays(times[known])
+            batch.reject(self._at, strays, "which is far from the times around it")
+        return np.where(known & ~strays, times, math.nan)
+
+
+def _strays(times: Array) -> Array:
+    """Find each time that lies far outside those of its two neighbours."""
+    steps = np.abs(np.diff(times))
+    if np.count_nonzero(steps) < 10:
+        return np.zeros(len(times), bool)
+    around = np.pad(times, 1, mode="reflect")
+    low, high = np.minimum(around[:-2], around[2:]), np.maximum(around[:-2], around[2:])
+    far_s = max(_STRAY_S, _STRAY_STEPS * np.median(steps[steps > 0]))
+    return (times < low - far_s) | (times > high + far_s)  # type: ignore[no-any-return]
