@@ -10,7 +10,8 @@ import yaml
 
 from nodetune import kube
 from nodetune.errors import NodetuneError
-from nodetune.kube import config, transport
+from nodetune.kube import config, retry, transport
+from nodetune.rollout.cluster import Cluster
 from tests.stand_ins.proxy import http_server
 
 
@@ -35,7 +36,8 @@ def slept(monkeypatch):
     """The transport's pauses, which pass at once."""
     pauses = []
     clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append, time=time.time)
-    monkeypatch.setattr(transport, "time", clock)
+    for module in (transport, retry):
+        monkeypatch.setattr(module, "time", clock)
     return pauses
 
 
@@ -59,6 +61,33 @@ def test_no_request_is_sent_during_a_long_pause(connect, slept, asked):
         assert [client.http.get(path).status_code for path in ("/a", "/b")] == [429, 429]
         slept.append(120)
         assert client.http.get("/a").status_code == 200
+
+
+@pytest.mark.parametrize("method", ["GET", "PATCH"])
+def test_a_request_that_is_safe_to_repeat_outlasts_passing_errors(connect, slept, method):
+    cut_short = (200, "{", ("Content-Length", "9"))
+    with answering((500, ""), None, (429, ""), cut_short) as server:
+        response = connect(server).http.request(method, "/", json={})
+    assert (response.json(), len(slept), 0 < slept[0] < slept[-1]) == ({}, 4, True)
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "tries"), [("GET", 503, 6), ("GET", 403, 1), ("POST", 500, 1)]
+)
+def test_only_so_many_tries_are_made(connect, slept, method, status, tries):
+    with answering(*[(status, "")] * 9) as server:
+        assert connect(server).http.request(method, "/").status_code == status
+    assert len(slept) == tries - 1
+
+
+def test_a_rollout_lists_the_nodes_again_when_its_list_has_expired(connect, slept, tmp_path):
+    def page(name, **metadata):
+        return 200, json.dumps({"metadata": metadata, "items": [{"metadata": {"name": name}}]})
+
+    first = page("a", **{"continue": "next"})
+    with answering(first, (410, '{"code": 410}'), first, page("b")) as server:
+        connect(server)
+        assert [node.name for node in Cluster(tmp_path / "config", "a").nodes()] == ["a", "b"]
 
 
 def test_a_refused_eviction_is_not_sent_again_and_pauses_no_other(connect, slept):

@@ -112,6 +112,8 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Run probes last, so that no other check reads the probes' own pods."""
+    if backend := sys.modules.get("nodetune.connectors.testinfra_backend"):
+        backend.require_a_host(items)
     for item in items:
         for marker in item.iter_markers("needs_applied"):
             _require_knobs(item, marker.args)

@@ -6,12 +6,12 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from nodetune import kube
-from nodetune.cluster import informer
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.idleness import PREFIX
 from nodetune.cluster.reclaimer import Reclaimer
 from nodetune.cluster.sources import NodeSamplers
 from nodetune.cluster.telemetry import Telemetry
+from nodetune.kube import retry
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 from tests.stand_ins.api_server import StandInApiServer
 from tests.stand_ins.proxy import http_server
@@ -92,7 +92,7 @@ class SmallCluster:
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(informer, "_backoff_s", lambda failures: 0.01)
+    monkeypatch.setattr(retry, "pause_s", lambda failures: 0.01)
     cluster = SmallCluster()
     with http_server(lambda handler: cluster.answer(handler)) as server:
         cluster.port = server.server_port

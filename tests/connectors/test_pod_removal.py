@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -13,8 +14,9 @@ import pytest
 RUN = """
 import gevent, json, sys
 from nodetune.deploy import fleet, interrupt, parallel
-from nodetune.connectors import created_pod, session
-created_pod.REMOVAL_S, session._RETRY_S = float(sys.argv[2]), 0.05
+from nodetune.connectors import created_pod
+from nodetune.kube import retry
+created_pod.REMOVAL_S, retry.FIRST_PAUSE_S = float(sys.argv[2]), 0.05
 def tell():
     interrupt.requested.wait()
     print("interrupted", flush=True)
@@ -190,3 +192,38 @@ def test_only_the_ended_pods_of_dead_runs_are_swept_whatever_the_names(api):
     api.before = take_the_name
     assert finish(start()) == ([None], "")
     assert [name.rpartition("-")[2] for name in api.pods] == ["tenant", "live", "taken"]
+
+
+# Three refreshes of `gpu top`, on more nodes than it asks at once. gpu-1's answer is damaged.
+TOP = """
+import sys
+from nodetune.deploy import fleet, interrupt, parallel, remote
+from nodetune.cli import gpu
+parallel.PARALLEL, gpu._REFRESH_S, views = 1, 0, []
+def call(self, target, real=remote.Remote.call, **_):
+    return real(self, target) if "gpu-1" in self.name else self.run("true") and {"problem": None}
+def view(hosts, messages):
+    views.append((list(hosts), sorted(messages)))
+    if views[2:]:
+        print(views[-1], file=sys.__stderr__, flush=True)
+        input()
+        interrupt.requested.set()
+    return ""
+remote.Remote.call, remote.Remote.snapshot = call, lambda self: gpu
+gpu.machine = gpu.snapshot = None
+gpu.require_root = gpu.read_gpus = gpu.nvidia_addresses = lambda *_: []
+gpu.fleet_view = view
+sys.exit(gpu.top.main(["@kubernetes/gpu=true"], standalone_mode=False))
+"""
+
+
+def test_gpu_top_keeps_one_pod_a_node_and_no_stream_between_refreshes(api, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", TOP], text=True, **pipes) as running:
+        assert f"([{GPU_0!r}], [{GPU_0!r}, '@kubernetes/gpu-1'])" in running.stderr.readline()
+        for _ in range(300):
+            time.sleep(0.01 * bool(api.streams))
+        assert (len(api.created), len(api.pods), api.streams) == (2, 2, set())
+        running.communicate("\n")
+    assert (running.returncode, api.pods) == (0, {})

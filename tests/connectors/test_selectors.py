@@ -1,6 +1,7 @@
 """Which nodes an inventory's `@kubernetes` entries reach, and with what data."""
 
 import json
+import re
 import subprocess
 import sys
 from itertools import permutations
@@ -124,3 +125,65 @@ def test_a_deploy_under_plain_pyinfra_has_the_merged_data(api, tmp_path):
     done = pyinfra("-y", *inventories(tmp_path, entries), "deploy.py")
     assert "@kubernetes/gpu-0 training" in done.stdout, done.stderr
     assert api.pods == {}
+
+
+POOLS = """
+serve = ["@kubernetes/pool=main"]
+train = ["@kubernetes/pool=train"]
+"""
+LIMITED = """
+import sys
+from nodetune.deploy import fleet
+from nodetune.errors import NodetuneError
+from nodetune.kube import retry
+retry.FIRST_PAUSE_S = 0
+for source, *limits in map(str.split, sys.argv[1:]):
+    try:
+        print(*(remote.name for remote in fleet.load(source, limits)))
+    except NodetuneError as error:
+        print(error.exit_status, error)
+"""
+
+
+def outcomes(*runs):
+    """For each inventory and its limits, the hosts, or the exit status and the error."""
+    return subprocess.check_output([sys.executable, "-c", LIMITED, *runs], text=True).splitlines()
+
+
+def test_a_pool_with_no_node_stops_only_a_run_that_has_no_other(api, tmp_path):
+    (tmp_path / "hosts.py").write_text(POOLS)
+    *found, limited, alone, misspelt = outcomes(
+        "hosts.py",
+        "hosts.py serve",
+        "hosts.py serve,train",
+        "@kubernetes/pool=main,@kubernetes/pool=train",
+        "hosts.py train",
+        "@kubernetes/pool=a,@kubernetes/pool=b",
+        "hosts.py serve,trian",
+    )
+    assert found == ["@kubernetes/gpu-1"] * 4
+    assert re.match("2 .*no Linux node with pool=train,", limited)
+    assert re.match("2 .*no Linux node with pool=a or pool=b,", alone)
+    assert misspelt.startswith("2 --limit trian matches no host or group")
+
+
+@pytest.mark.parametrize(("others", "status"), [(",@kubernetes/pool=main", 0), ("", 4)])
+def test_a_site_check_fails_only_where_no_selector_finds_a_node(api, tmp_path, others, status):
+    (tmp_path / "test_site.py").write_text("def test_name(host): assert host.backend.hostname")
+    command = [sys.executable, "-m", "pytest", f"--hosts=@kubernetes/pool=train{others}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "pool=train" in done.stderr) == (status, bool(status))
+
+
+def test_plain_pyinfra_fails_where_its_only_selector_finds_no_node(api):
+    done = pyinfra("@kubernetes/pool=train", "exec", "--", "true")
+    assert (done.returncode, "no Linux node with pool=train" in done.stderr) == (1, True)
+
+
+def test_the_nodes_are_listed_in_spite_of_passing_errors_and_an_outage_is_no_bad_input(api):
+    # Each inventory is listed twice, in two pages.
+    statuses = iter([500, None, 410, None, 429, None, None, None])
+    api.before = lambda method, offset: next(statuses, 503)
+    found, error = outcomes("@kubernetes/pool=canary", "@kubernetes/pool=canary")
+    assert found == "@kubernetes/gpu-0 @kubernetes/cpu-0"
+    assert error == "1 cannot list the Nodes: status 503"

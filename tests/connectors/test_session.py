@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from nodetune import bundle
 from nodetune.connectors import session as client
 from nodetune.connectors.own_node import ProcessStream
 from nodetune.errors import NodetuneError, Unreachable
+from nodetune.kube import retry
 from nodetune.node import session as node_side
 
 SOURCE = Path(node_side.__file__).read_text()
@@ -47,7 +49,7 @@ class StandInRoute:
 
 @pytest.fixture
 def start(monkeypatch):
-    monkeypatch.setattr(client, "_RETRY_S", 0.05)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.05)
     started = []
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as root:
@@ -171,3 +173,63 @@ def test_the_next_run_waits_for_the_last_command_of_a_controller_that_died(start
         time.sleep(0.05)
     take_lock(following, route.root)
     assert (tmp_path / "finished").exists()
+
+
+class StandInCuttingProxy:
+    """A route whose streams open and greet, and are cut at each command but those in `answers`."""
+
+    def __init__(self, answers):
+        self.pod_uids, self.opened, self._answers = [], 0, answers
+
+    def open(self, session):
+        self.opened += 1
+        assert self.opened < 1000, "it reconnects without end"
+        return self
+
+    def send(self, content):
+        self._is_command = b'{"job"' in content[:6]
+
+    def receive(self, timeout_s):
+        answer = next(self._answers, None) if self._is_command else {"instance": "one"}
+        if answer is None:
+            raise ConnectionError("the stream was cut")
+        return json.dumps(answer).encode() + b"\n"
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr(retry, "time", clock)
+    return pauses
+
+
+def test_a_stream_that_is_cut_at_each_command_is_opened_ever_more_slowly_and_given_up(slept):
+    route = StandInCuttingProxy(iter([]))
+    with pytest.raises(Unreachable, match="the stream was cut"):
+        client.Session(route).run("true")
+    assert (len(slept), 600 <= sum(slept) <= 610) == (route.opened - 1, True)
+    assert (route.opened < 100, len(set(slept))) == (True, len(slept))
+
+
+def test_an_answer_to_the_command_starts_the_pauses_and_the_deadline_again(slept):
+    cuts, done = [None] * 50, {"status": 0, "stdout": "", "stderr": ""}
+    route = StandInCuttingProxy(iter([*cuts, {"running": True}, *cuts, done]))
+    assert client.Session(route).run("true").status == 0
+    assert (sum(slept) > 600, slept[50] < 1 < slept[49]) == (True, True)
+
+
+def test_a_suspended_session_keeps_its_server_and_no_stream(start, monkeypatch):
+    monkeypatch.setattr(client, "POLL_S", 0.01)
+    monkeypatch.setattr(client, "_SUSPENDED_S", 0.2)
+    session, route = start()
+    session.suspend()
+    suspended_at = time.monotonic()
+    while len(route.streams) < 2 or route.streams[1]._process.returncode is None:
+        assert time.monotonic() < suspended_at + 60
+        time.sleep(0.01)
+    assert time.monotonic() > suspended_at + 0.15
+    assert session.run("echo back").stdout == b"back\n"

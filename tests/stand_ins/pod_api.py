@@ -15,13 +15,17 @@ from wsproto.connection import Connection, ConnectionType
 
 
 class StandInPodApi(ThreadingHTTPServer):
-    """`nodes` has each Node's labels. `before(method, pod_name)` may wait, or return a status."""
+    """`nodes` has each Node's labels. `before(method, pod_name)` may wait, or return a status.
+
+    Nodes are listed two to a page. Before each, `before` is called with "LIST" and its offset.
+    """
 
     def __init__(self, folder, nodes):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.nodes, self.pods, self.created, self.greeted = nodes, {}, [], []
         self.before = lambda method, name: None
         self.deleting = threading.Event()
+        self.streams = set()  # those that are open
         self.kubeconfig = folder / "kubeconfig"
         server = f"http://127.0.0.1:{self.server_port}"
         config = {
@@ -60,8 +64,8 @@ class _Handler(BaseHTTPRequestHandler):
         if name == "exec":
             return self._exec()
         if name == "nodes":
-            found = [_node(*pair) for pair in api.nodes.items()]
-        elif name == "pods":
+            return self._list_nodes(query)
+        if name == "pods":
             node = query["fieldSelector"].removeprefix("spec.nodeName=")
             found = [pod for pod in list(api.pods.values()) if pod["spec"]["nodeName"] == node]
         elif kind == "nodes":
@@ -70,6 +74,15 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, api.pods[name]) if name in api.pods else self._answer(404)
         items = [item for item in found if _matches(item, query["labelSelector"])]
         return self._answer(200, {"metadata": {}, "items": items})
+
+    def _list_nodes(self, query):
+        start, nodes = int(query.get("continue", 0)), list(self.server.nodes.items())
+        if status := self.server.before("LIST", start):
+            return self._answer(status)
+        page = [_node(*pair) for pair in nodes[start : start + 2]]
+        items = [node for node in page if _matches(node, query["labelSelector"])]
+        metadata = {"continue": str(start + 2)} if nodes[start + 2 :] else {}
+        return self._answer(200, {"metadata": metadata, "items": items})
 
     def do_POST(self):
         api, asked = self.server, self._body()
@@ -95,7 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
         return json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
 
     def _answer(self, status, body=None):
-        content = json.dumps(body or {"kind": "Status", "message": f"status {status}"}).encode()
+        content = json.dumps(
+            body or {"kind": "Status", "code": status, "message": f"status {status}"}
+        ).encode()
         with contextlib.suppress(OSError):
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
@@ -108,6 +123,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Upgrade", "websocket")
         self.end_headers()
         self.close_connection = True
+        self.server.streams.add(self)
+        try:
+            self._relay()
+        finally:
+            self.server.streams.remove(self)
+
+    def _relay(self):
         socket, received = Connection(ConnectionType.SERVER), b""
         while content := self.connection.recv(1 << 16):
             socket.receive_data(content)

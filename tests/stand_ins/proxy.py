@@ -33,7 +33,7 @@ def http_server(answer, context=None):
                 self.end_headers()
                 self.wfile.write(body.encode() if isinstance(body, str) else body)
 
-        do_POST = do_PUT = do_GET
+        do_PATCH = do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass

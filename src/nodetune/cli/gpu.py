@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _WINDOW_S, _VISIT_S, _TOP_WINDOW_S, _TOP_VISIT_S, _REFRESH_S = 600, 20, 300, 5, 2
 _PROMETHEUS_WINDOW_S, _LONGEST_WINDOW_S = 3600, 366 * 86400
 _CULPRITS_WATCH_S = 5
+_LONGEST_SKIP_S = 300
 _NO_GPU = "it has no NVIDIA GPU"
 
 
@@ -197,9 +198,16 @@ def top(inventory: str, limit: Sequence[str], once: bool, timeout_s: int) -> int
         while True:
             latest = view()
             if interrupt.requested.is_set():  # the last whole view stays on the screen
-                return 0
+                break
             live.update(latest, refresh=True)
             time.sleep(_REFRESH_S)
+    return int(bool(fleet.not_closed))
+
+
+class _Failure(NamedTuple):
+    message: str
+    since_s: float
+    retry_at_s: float
 
 
 class _Fleet:
@@ -208,22 +216,24 @@ class _Fleet:
         self._addresses: dict[str, list[str]] = {}
         self.notes: dict[str, str] = {}
         self.errors: dict[str, str] = {}
+        self.not_closed: dict[str, NodetuneError] = {}
         self._keep_open = False
+        self._failures: dict[str, _Failure] = {}
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
-        """Keep the connections open between samples, unless there are too many hosts."""
-        from nodetune.deploy.parallel import PARALLEL
+        """Keep the connections between samples, and so each connector's pod."""
+        from nodetune.deploy.parallel import close_all
 
-        self._keep_open = len(self._remotes) <= PARALLEL
+        self._keep_open = True
         try:
             yield
         finally:
-            for remote in self._remotes:
-                remote.close()
+            self.not_closed = close_all(self._remotes)
+            shared.print_errors(self.not_closed)
 
     def sample(self, history_s: int, sample_s: int, *, without_pods: bool) -> dict[str, list[Gpu]]:
-        from nodetune.deploy.parallel import each
+        from nodetune.deploy.parallel import PARALLEL, each
 
         def ask(remote: "Remote") -> list[Gpu]:
             if remote.name not in self._addresses:
@@ -241,14 +251,38 @@ class _Fleet:
             self._note(remote.name, gpus, report["problem"])
             return gpus
 
+        def ask_and_stay(remote: "Remote") -> list[Gpu] | str:
+            """Return a failure as its message, since `each` would remove a failed host's pod."""
+            found = self._attempt(remote, ask)
+            if isinstance(found, str) or len(self._remotes) > PARALLEL:
+                remote.suspend()
+            return found
+
         self.notes, self.errors = {}, {}
         hosts = {}
-        for name, found in each(self._remotes, ask, keep_open=self._keep_open).items():
-            if isinstance(found, NodetuneError):
-                self.errors[name] = str(found)
-            else:
+        work = ask_and_stay if self._keep_open else ask
+        for name, found in each(self._remotes, work, keep_open=self._keep_open).items():
+            if isinstance(found, list):
                 hosts[name] = found
+            else:
+                self.errors[name] = str(found)
         return hosts
+
+    def _attempt(self, remote: "Remote", ask: "Callable[[Remote], list[Gpu]]") -> list[Gpu] | str:
+        """Leave a host alone for as long as it has been failing: each try may take a new pod."""
+        last = self._failures.get(remote.name)
+        if last and time.monotonic() < last.retry_at_s:
+            return last.message
+        try:
+            gpus = ask(remote)
+        except NodetuneError as error:
+            now = time.monotonic()
+            since_s = last.since_s if last else now
+            retry_at_s = now + min(now - since_s, _LONGEST_SKIP_S)
+            self._failures[remote.name] = _Failure(str(error), since_s, retry_at_s)
+            return str(error)
+        self._failures.pop(remote.name, None)
+        return gpus
 
     def _note(self, host: str, gpus: list[Gpu], problem: str | None) -> None:
         addresses = self._addresses[host]

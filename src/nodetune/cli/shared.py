@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nodetune.connectors import CONTEXT_VARIABLE
+from nodetune.connectors import CONTEXT_VARIABLE, host_list
 from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 from nodetune.report.text import console, plain
@@ -107,7 +107,10 @@ def connect(inventory: str, limit: Sequence[str], timeout_s: int = _TIMEOUT_S) -
     from nodetune.deploy import fleet
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return fleet.load(inventory, limit, timeout_s)
+    remotes = fleet.load(inventory, limit, timeout_s)
+    if host_list.unmatched:  # a pool that is scaled to zero, or a misspelt label
+        progress(f"Note: {host_list.describe_unmatched()}")
+    return remotes
 
 
 def progress(message: str) -> None:

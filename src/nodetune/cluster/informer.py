@@ -15,11 +15,12 @@ from lightkube import ApiError
 from nodetune import kube
 from nodetune.cluster.objects import MALFORMED, Raw
 from nodetune.errors import NodetuneError
+from nodetune.kube import retry
 
 Item = TypeVar("Item")
 # A dead watch looks like a quiet one, so the server is asked to end each after this long.
 WATCH_S, GRACE_S = 20, 5
-_FIRST_WATCH_S, _LONGEST_BACKOFF_S, _ABSENT_RETRY_S = 2, 8, 60
+_FIRST_WATCH_S, _ABSENT_RETRY_S = 2, 60
 # An API server that is starting refuses for a moment what it will allow.
 _REFUSALS, _REFUSED_ATTEMPTS = (401, kube.FORBIDDEN, kube.GONE), 4
 
@@ -90,7 +91,7 @@ class Informer(Generic[Item]):
             except Exception as error:  # listing again repairs the cache, whatever the cause
                 self._fresh_until_s = -math.inf
                 log.warning("lost the watch on %s: %s", self.name, _cause(error))
-                time.sleep(_backoff_s(failures))
+                time.sleep(retry.pause_s(failures))
                 failures += 1
 
     def _list(self) -> None:
@@ -147,7 +148,7 @@ class Informer(Generic[Item]):
         if time.monotonic() - started > seconds / 2:
             self._heard()
         else:  # cut short, which proves nothing
-            time.sleep(_backoff_s(0))
+            time.sleep(retry.pause_s(0))
 
     def _heard(self) -> None:
         self._fresh_until_s = time.monotonic() + WATCH_S + GRACE_S
@@ -190,12 +191,8 @@ def patiently(to: str, call: Callable[[], Item]) -> Item:
             if refusals == _REFUSED_ATTEMPTS:
                 raise NodetuneError(f"cannot {to}: {_cause(error)}") from None
             log.warning("cannot %s, and will try again: %s", to, _cause(error))
-            time.sleep(_backoff_s(failures))
+            time.sleep(retry.pause_s(failures))
     raise AssertionError
-
-
-def _backoff_s(failures: int) -> float:
-    return min(1 << min(failures, 10), _LONGEST_BACKOFF_S)
 
 
 def _checked(response: httpx2.Response) -> httpx2.Response:

@@ -3,9 +3,11 @@
 A failure that may pass raises ConnectionError, and any other NodetuneError.
 """
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Callable, Iterator
 from functools import cache
 from http import HTTPStatus
 from typing import Any
@@ -15,6 +17,7 @@ import httpx2
 from nodetune import kube, rendering
 from nodetune.connectors import CONTEXT_VARIABLE
 from nodetune.errors import NodetuneError
+from nodetune.kube import retry
 
 
 class Unanswered(ConnectionError):
@@ -32,17 +35,41 @@ def http() -> httpx2.Client:
 
 
 def call(method: str, path: str, namespace: str, absent_ok: bool = False, **options: Any) -> Any:
-    try:
+    with _reporting(namespace):
         response = http().request(method, path, **options)
+        if absent_ok and response.status_code == HTTPStatus.NOT_FOUND:
+            return None
+        return response.raise_for_status().json()
+
+
+def names(path: str, namespace: str, selector: str, wanted: Callable[[Any], bool]) -> list[str]:
+    """List the names of the objects that match a label selector and are `wanted`."""
+
+    def read_pages() -> list[str]:
+        found = []
+        query = {"labelSelector": selector, "limit": "500", "continue": ""}
+        while True:
+            page = http().get(path, params=query).raise_for_status().json()
+            found += [item["metadata"]["name"] for item in page["items"] if wanted(item)]
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                return found
+
+    with _reporting(namespace):
+        return retry.whole_list(read_pages)
+
+
+@contextlib.contextmanager
+def _reporting(namespace: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx2.HTTPStatusError as error:
+        expired = error.response.status_code == HTTPStatus.GONE
+        raise failure(error.response, namespace, may_pass=expired) from None
     except httpx2.HTTPError as error:
         unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
         kind = ConnectionError if unsent else Unanswered
         raise kind(f"the API server: {str(error) or type(error).__name__}") from None
-    if absent_ok and response.status_code == HTTPStatus.NOT_FOUND:
-        return None
-    if not response.is_success:
-        raise failure(response, namespace)
-    return response.json()
 
 
 def failure(response: httpx2.Response, namespace: str, may_pass: bool = False) -> Exception:

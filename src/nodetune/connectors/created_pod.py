@@ -7,17 +7,16 @@ import atexit
 import contextlib
 import sys
 import threading
-import time
 from concurrent.futures import Future, wait
 from typing import Any
 
 from nodetune.connectors import api
 from nodetune.errors import NodetuneError
+from nodetune.kube.retry import Backoff
 
 # How long a removal waits for a POST under way, and then how long it tries to delete the pod.
 REMOVAL_S = 20
 _DELETE_S = 10
-_RETRY_S = 1
 
 _may_remain: set["CreatedPod"] = set()
 
@@ -64,15 +63,14 @@ class CreatedPod:
     def remove(self) -> str | None:
         """Delete the pod, with retries. Return the problem where it may remain, or else None."""
         wait(self._posts, REMOVAL_S)
-        deadline = time.monotonic() + REMOVAL_S
+        backoff = Backoff(REMOVAL_S)
         while True:
             try:
                 self._delete()
                 return None
             except (OSError, NodetuneError) as error:
-                if isinstance(error, NodetuneError) or time.monotonic() >= deadline:
+                if isinstance(error, NodetuneError) or not backoff.pause():
                     return f"its privileged pod {self} may remain: {error}"
-            time.sleep(_RETRY_S)
 
     def _post(self, manifest: dict[str, Any], post: "Future[None]") -> None:
         try:

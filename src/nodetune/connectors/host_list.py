@@ -8,6 +8,14 @@ from nodetune.errors import InputError
 # Those within the brackets of `pool in (a,b)` separate nothing.
 _COMMA = re.compile(r",(?![^()]*\))")
 
+# The selectors that have matched no node. An inventory keeps no trace of them.
+unmatched: set[str] = set()
+
+
+def describe_unmatched() -> str:
+    selectors = " or ".join(sorted(unmatched))
+    return f"the cluster has no Linux node with {selectors}, the control plane aside"
+
 
 def is_selector(text: str) -> bool:
     """Return whether the text can only be a label selector, and not a node's or a host's name."""

@@ -55,8 +55,11 @@ class Connector(BaseConnector):
         try:
             _require_whole(text)
             names = node_names(selector)
+            # It is the whole inventory, and pyinfra would succeed with no host.
+            if not names and text in sys.argv[1:]:
+                raise InputError(host_list.describe_unmatched())
         except NodetuneError as error:
-            raise InventoryError(str(error)) from None
+            raise InventoryError(str(error)) from error
         for node in names:
             data = {"kubernetes_node": node}
             yield f"{PREFIX}{node}", data, [entries.Entry.of(text, data, by_name=by_name)]

@@ -13,7 +13,7 @@ from nodetune import rendering
 from nodetune.connectors import api, host_list
 from nodetune.connectors.created_pod import CreatedPod, delete
 from nodetune.connectors.session import RELAY
-from nodetune.errors import InputError, NodetuneError
+from nodetune.errors import InputError, NodetuneError, Unreachable
 from nodetune.kube.exec_stream import ExecStream
 from nodetune.model.node_labels import is_unasked_control_plane
 from nodetune.node.session import UNIT_PREFIX
@@ -42,7 +42,10 @@ _uids_by_node: dict[str, list[str]] = {}
 
 
 def node_names(selector: str) -> list[str]:
-    """Return the node of this name, or the Linux workers that match a label selector."""
+    """Return the node of this name, or the Linux workers that match a label selector.
+
+    A selector that matches none is recorded in `host_list`. An outage raises Unreachable.
+    """
     if not host_list.is_selector(selector):
         if not re.fullmatch(_NAME, selector.lower()):
             raise InputError(
@@ -50,22 +53,17 @@ def node_names(selector: str) -> list[str]:
                 hint="write @kubernetes/NODE or @kubernetes/LABEL=VALUE",
             )
         return [selector.lower()]
-    names: list[str] = []
-    query = {"labelSelector": selector, "limit": "500", "continue": ""}
-    while True:
-        try:
-            page = api.call("GET", "/api/v1/nodes", _namespace(None), params=query)
-        except OSError as error:
-            raise NodetuneError(f"cannot list the Nodes: {error}") from None
-        for node in page["items"]:
-            labels = node["metadata"].get("labels", {})
-            if not (_is_windows(node) or is_unasked_control_plane(labels, selector)):
-                names.append(node["metadata"]["name"])
-        query["continue"] = page["metadata"].get("continue", "")
-        if not query["continue"]:
-            break
+
+    def is_worker(node: dict[str, Any]) -> bool:
+        labels = node["metadata"].get("labels", {})
+        return not (_is_windows(node) or is_unasked_control_plane(labels, selector))
+
+    try:
+        names = api.names("/api/v1/nodes", _namespace(None), selector, is_worker)
+    except OSError as error:
+        raise Unreachable(f"cannot list the Nodes: {error}") from None
     if not names:
-        raise InputError(f"the cluster has no Linux node with {selector}, the control plane aside")
+        host_list.unmatched.add(selector)
     return names
 
 

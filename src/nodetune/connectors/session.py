@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from nodetune.errors import NodetuneError, Unreachable
-from nodetune.node.session import MOST_MIB, POLL_S
+from nodetune.kube.retry import Backoff
+from nodetune.node.session import GRACE_S, MOST_MIB, POLL_S
 from nodetune.packing import NODE_PYTHON
 from nodetune.resources import PACKAGE
 
@@ -24,10 +25,11 @@ RELAY = [
     *("--net", "--", NODE_PYTHON, "-I", "-c", _BOOTSTRAP),
 ]
 _ANSWER_S = 60
-_RETRY_S = 2
 CONNECT_S = 300
 # A node takes minutes to find that its kubelet stays down, and to undo the change.
 _RECONNECT_S = 600
+# How often a suspended session is visited, so that the node's side does not end.
+_SUSPENDED_S = GRACE_S / 3
 
 
 class Stream(Protocol):
@@ -65,6 +67,7 @@ class Session:
         self._jobs = 0
         self._turn = threading.RLock()
         self._closed = threading.Event()
+        self._suspended_at: float | None = None
         self.obstacle = ""  # why there is no stream
 
     def open(self) -> None:
@@ -73,7 +76,8 @@ class Session:
             first = not self._instance
             if first:
                 atexit.register(self._close_at_exit)
-            self._attach(CONNECT_S)
+            self._suspended_at = None
+            self._attach(Backoff(CONNECT_S))
             if first:
                 threading.Thread(target=self._keep_alive, daemon=True).start()
 
@@ -83,6 +87,7 @@ class Session:
             raise NodetuneError(f"the command's input is over the limit of {MOST_MIB} MiB")
         encoded = base64.b64encode(stdin).decode()
         with self._turn:
+            self._suspended_at = None
             answer = self._result({"command": command, "stdin": encoded, "timeout_s": timeout_s})
         if "timed_out" in answer:
             raise TimeoutError(f"the command did not finish within {timeout_s} s")
@@ -96,6 +101,12 @@ class Session:
         stream, self._stream = self._stream, None
         if stream:
             stream.close()
+
+    def suspend(self) -> None:
+        """Keep the session and its pod, but no open stream, until the next command."""
+        with self._turn:
+            self._suspended_at = time.monotonic()
+            self.drop()
 
     def close(self) -> None:
         """End the session, once any running command has finished. It cannot be opened again.
@@ -124,25 +135,30 @@ class Session:
 
     def _result(self, job: dict[str, Any]) -> dict[str, Any]:
         self._jobs += 1
-        # A stream that was cut while idle must not make a command seem lost.
-        with contextlib.suppress(OSError):
-            self._ask({})
-        self._attach(_RECONNECT_S)
+        backoff = Backoff(_RECONNECT_S)
+        try:
+            # A stream that was cut while idle must not make a command seem lost.
+            if self._stream:
+                self._ask({})
+        except OSError as error:
+            self._pause(backoff, error)
+        self._attach(backoff)
         instance, request = self._instance, job
         while True:
             try:
                 answer = self._ask({"job": self._jobs, **request})
-            except OSError:
-                self._attach(_RECONNECT_S)
+            except OSError as error:
+                self._pause(backoff, error)
+                self._attach(backoff)
                 if self._instance != instance:
                     raise Unreachable("the node restarted or gave up during a command") from None
                 continue  # the server starts each number only once
             if "running" not in answer:
                 return answer
-            request = {}
+            # Only now: a proxy can let a stream open, and cut it at each command.
+            request, backoff = {}, Backoff(_RECONNECT_S)
 
-    def _attach(self, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
+    def _attach(self, backoff: Backoff) -> None:
         while self._stream is None:
             try:
                 with self._dropping_on_failure():
@@ -151,10 +167,12 @@ class Session:
                     greeting = self._ask({"pod_uids": self._route.pod_uids})
                     self._instance, self.obstacle = greeting["instance"], ""
             except OSError as error:
-                self.obstacle = str(error)
-                if time.monotonic() >= deadline:
-                    raise Unreachable(f"no way to the node: {error}") from None
-                time.sleep(_RETRY_S)
+                self._pause(backoff, error)
+
+    def _pause(self, backoff: Backoff, error: OSError) -> None:
+        self.obstacle = str(error)
+        if not backoff.pause():
+            raise Unreachable(f"no way to the node: {error}") from None
 
     def _relay_program(self) -> str:
         source = (PACKAGE / "node/session.py").read_text(encoding="utf-8")
@@ -188,6 +206,11 @@ class Session:
         """Keep the node's lock while the run waits for something else, such as a drain."""
         while not self._closed.wait(POLL_S):
             with self._turn, contextlib.suppress(OSError, NodetuneError):
-                if not self._closed.is_set():
-                    self._attach(0)
+                if self._closed.is_set():
+                    return
+                if self._suspended_at is None:
+                    self._attach(Backoff(0))
                     self._ask({})
+                elif time.monotonic() - self._suspended_at > _SUSPENDED_S:
+                    self._attach(Backoff(0))
+                    self.suspend()

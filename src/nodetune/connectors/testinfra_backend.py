@@ -3,8 +3,11 @@
 from typing import Any
 from urllib.parse import unquote
 
+import pytest
 from testinfra.backend.base import BaseBackend, CommandResult
+from testinfra.host import Host
 
+from nodetune.connectors import host_list
 from nodetune.connectors.node_pod import NodePod, node_names
 from nodetune.connectors.session import Session
 from nodetune.errors import NodetuneError
@@ -41,3 +44,11 @@ def close_all() -> list[NodetuneError]:
         except NodetuneError as error:
             errors.append(error)
     return errors
+
+
+def require_a_host(items: list[pytest.Item]) -> None:
+    """Fail where the selectors left a test with no host, which pytest would only skip."""
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if host_list.unmatched and not isinstance(given.get("_testinfra_host"), Host | None):
+            raise pytest.UsageError(host_list.describe_unmatched())

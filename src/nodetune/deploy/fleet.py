@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any, cast
 from urllib.parse import quote
 
-from pyinfra.api import Config, Inventory, State
+from pyinfra.api import Config, Host, Inventory, State
 from pyinfra.api.exceptions import InventoryError
 from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 from pyinfra_cli.util import exec_file
@@ -21,7 +21,7 @@ from pyinfra_cli.util import exec_file
 from nodetune.connectors import PREFIX, host_list
 from nodetune.deploy import host_keys
 from nodetune.deploy.remote import TIMEOUT_S, Remote
-from nodetune.errors import InputError
+from nodetune.errors import InputError, Unreachable
 
 
 def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) -> list[Remote]:
@@ -36,19 +36,27 @@ def load(source: str, limits: Sequence[str] = (), timeout_s: float = TIMEOUT_S) 
         _run(path, lambda: exec_file(path))
     if source.endswith(".py") and not os.path.isfile(source):
         raise InputError(f"there is no inventory file {source}")
+    host_list.unmatched.clear()
     inventory = _read(source)
     ctx_inventory.set(inventory)
     _run(f"the inventory {source}", lambda: state.init(inventory, config))
-    hosts = list(inventory)
+    hosts = _limited(inventory, limits, source) if limits and len(inventory) else list(inventory)
     if not hosts:
-        raise InputError(f"the inventory {source} has no hosts")
-    chosen: set[str] = set()
+        scope = f" within --limit {','.join(limits)}" if len(inventory) else ""
+        cause = f": {host_list.describe_unmatched()}" if host_list.unmatched else ""
+        raise InputError(f"the inventory {source} has no hosts{scope}{cause}")
+    return [Remote(host, timeout_s) for host in hosts]
+
+
+def _limited(inventory: Inventory, limits: Sequence[str], source: str) -> list[Host]:
+    """Return the hosts that a limit names. A group may be empty, as a pool scaled to zero is."""
+    hosts, chosen = list(inventory), set[str]()
     for pattern in (pattern for limit in limits for pattern in limit.split(",")):
         matching = {h.name for h in hosts if pattern in h.groups or fnmatchcase(h.name, pattern)}
-        if not matching:
+        if not matching and pattern not in inventory.group_data:
             raise InputError(f"--limit {pattern} matches no host or group in {source}")
         chosen |= matching
-    return [Remote(host, timeout_s) for host in hosts if not limits or host.name in chosen]
+    return [host for host in hosts if host.name in chosen]
 
 
 def _read(source: str) -> Inventory:
@@ -61,7 +69,7 @@ def _read(source: str) -> Inventory:
         return cast(Inventory, read())
     # Python's own error would quote the line, which can hold a password.
     with contextlib.suppress(InputError):
-        if len(inventory := read()):
+        if len(inventory := read()) or host_list.unmatched:
             return cast(Inventory, inventory)
     raise InputError(
         f"{source} is not a pyinfra inventory, which is a Python file",
@@ -80,6 +88,8 @@ def _run(what: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
     except InventoryError as error:
+        if isinstance(error.__cause__, Unreachable):  # the API server, which is no bad input
+            raise error.__cause__ from None
         raise InputError(f"cannot load {what}: {error}") from None
     except Exception as error:  # the user's files are programs, and can raise anything
         raise InputError(f"cannot load {what}: {getattr(error, 'exception', error)!r}") from None

@@ -75,6 +75,20 @@ def each(
     return {remote.name: results.get(remote.name, not_started) for remote in queue}
 
 
+def close_all(remotes: Iterable[Remote]) -> dict[str, NodetuneError]:
+    """Close connections that were kept open, also after Ctrl-C. Return the hosts' failures."""
+    failures = {}
+
+    def close(remote: Remote) -> None:
+        try:
+            remote.close()
+        except Exception as error:
+            failures[remote.name] = as_failure(error)
+
+    Pool(PARALLEL).map(close, remotes)
+    return failures
+
+
 def as_failure(error: Exception) -> NodetuneError:
     """Return any exception as an error for the report."""
     if not isinstance(error, NodetuneError):

@@ -105,6 +105,15 @@ class Remote:
             hint="look at its console, or raise --reboot-timeout",
         )
 
+    def suspend(self) -> None:
+        """Hold no open file until the next command. A connector's pod stays, until `close`."""
+        if not self._pod:
+            self.close()
+            return
+        if self._pod.session:
+            self._pod.session.suspend()
+        self._drop_connection()
+
     def close(self) -> None:
         """Close the connection. Raises NodetuneError where a connector's pod may remain."""
         try:

@@ -1,4 +1,4 @@
-"""Sends requests to the API server as a kubeconfig says, and waits when it is told to."""
+"""Sends requests to the API server as a kubeconfig says, and outlasts passing failures."""
 
 import contextlib
 import ipaddress
@@ -13,11 +13,11 @@ from urllib.parse import quote
 import httpx2
 
 from nodetune.errors import InputError, NodetuneError
-from nodetune.kube import credentials, tls, tokens
+from nodetune.kube import credentials, retry, tls, tokens
 from nodetune.kube.config import Target, User
 from nodetune.kube.credentials import Credentials
 
-_ATTEMPTS, _PATIENCE_S, _LONGEST_PAUSE_S = 5, 30, 600
+_PATIENCE_S, _LONGEST_PAUSE_S = 30, 600
 
 
 class Transport(httpx2.BaseTransport):
@@ -38,16 +38,36 @@ class Transport(httpx2.BaseTransport):
         self._paused_until: dict[str, float] = {}  # by an eviction's path, or "" for all requests
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not _may_be_repeated(request):
+            return self._send_when_allowed(request)
+        backoff = retry.Backoff(_PATIENCE_S)
+        for attempts_left in reversed(range(retry.ATTEMPTS)):
+            try:
+                response = self._send_when_allowed(request)
+                response.read()  # an answer can be cut short too
+            except httpx2.TransportError as error:
+                if "CERTIFICATE" in str(error) or not (attempts_left and backoff.pause()):
+                    raise
+                continue
+            # A pause that the server asked for has been kept to already.
+            failed = _may_pass(response.status_code) and not self._is_paused()
+            if not (failed and attempts_left and backoff.pause()):
+                break
+        return response
+
+    def _send_when_allowed(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request, with new credentials after a 401, and after the server's Retry-After."""
         # An eviction is never sent late, and a budget that refuses one holds up nothing else.
         eviction = request.url.path if request.url.path.endswith("/eviction") else ""
         renewed = False
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        for attempts_left in reversed(range(retry.ATTEMPTS)):
             until = max(self._paused_until.get(scope, 0) for scope in ("", eviction))
             wait_s = max(0, until - time.monotonic())
             if wait_s > (0 if eviction else _PATIENCE_S):
                 message = f"the API server asked for a pause, which lasts {wait_s:.0f} s more"
                 return httpx2.Response(429, json={"code": 429, "message": message})
-            time.sleep(wait_s)
+            if wait_s:
+                time.sleep(wait_s)
             used, response = self._send(request)
             if response.status_code == HTTPStatus.UNAUTHORIZED and not renewed:
                 again = renewed = self._renew(used)[0][:2] != used[:2]
@@ -104,6 +124,9 @@ class Transport(httpx2.BaseTransport):
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
         return httpx2.HTTPTransport(verify=context, proxy=self._proxy, limits=limits)
 
+    def _is_paused(self) -> bool:
+        return self._paused_until.get("", 0) > time.monotonic()
+
     def _pause(self, scope: str, seconds: float) -> None:
         with self._lock:
             now = time.monotonic()
@@ -111,10 +134,20 @@ class Transport(httpx2.BaseTransport):
             self._paused_until = {**paused, scope: max(paused.get(scope, 0), now + seconds)}
 
 
+def _may_be_repeated(request: httpx2.Request) -> bool:
+    """Reads and our merge patches do no harm twice. A watch or an exec has a retry of its own."""
+    is_stream = "watch" in request.url.params or "Upgrade" in request.headers
+    return request.method in ("GET", "PATCH") and not is_stream
+
+
+def _may_pass(status: int) -> bool:
+    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
 def retry_after_s(status: int, headers: Mapping[str, str]) -> float:
     """Return the pause that a refusal asks for, in seconds or by a date, or else 0."""
     asked = headers.get("Retry-After", "").strip()
-    if status != HTTPStatus.TOO_MANY_REQUESTS and status < HTTPStatus.INTERNAL_SERVER_ERROR:
+    if not _may_pass(status):
         return 0
     try:
         seconds = (

@@ -16,6 +16,7 @@ from lightkube.types import PatchType
 
 from nodetune import kube
 from nodetune.errors import InputError, NodetuneError
+from nodetune.kube import retry
 from nodetune.kube.claims import claims_gpu
 from nodetune.model import documents
 from nodetune.model.gpu_rule import counts_gpus
@@ -142,9 +143,12 @@ class Cluster:
         self._listing_pods = threading.BoundedSemaphore(_POD_LISTS_AT_ONCE)
 
     def nodes(self, selector: str = "") -> list[ClusterNode]:
-        with kube.asking("list the Nodes"):
+        def read_pages() -> list[ClusterNode]:
             listed = self._client.list(Node, chunk_size=500, labels=_labels(selector))
             return [ClusterNode(_without_large_fields(node).to_dict()) for node in listed]
+
+        with kube.asking("list the Nodes"):
+            return retry.whole_list(read_pages)
 
     def node(self, name: str) -> ClusterNode:
         with kube.asking(f"read the Node {name}"):
