@@ -1,13 +1,13 @@
 """Refuses an unknown SSH host key, unless the inventory or the SSH configuration accepts it."""
 
-import contextlib
 from functools import cache
-from pathlib import Path
+from typing import Any
 
-from paramiko import HostKeys, MissingHostKeyPolicy, PKey, SSHClient, SSHException
-from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
+from paramiko import MissingHostKeyPolicy, PKey, SSHClient, SSHException
 from pyinfra.connectors import ssh
 from pyinfra.connectors.sshuserclient import client as pyinfra_client
+
+from nodetune.deploy import known_hosts
 
 _GLOBAL_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 
@@ -19,6 +19,7 @@ def enforce() -> None:
     # It makes the clients of jump hosts itself, and these are the only way to reach those.
     pyinfra_client.get_missing_host_key_policy = _policy
     pyinfra_client.get_host_keys = _known_keys
+    pyinfra_client.append_hostkey = _add_key
 
 
 class _Refuse(MissingHostKeyPolicy):
@@ -42,20 +43,10 @@ def _policy(policy: str | None) -> MissingHostKeyPolicy:
 
 
 @cache
-def _known_keys(filenames: tuple[str, ...]) -> HostKeys:
-    """Read known_hosts files. paramiko's reader stops at a line such as `@cert-authority`."""
-    lines: list[str] = []
-    for filename in (*filenames, _GLOBAL_KNOWN_HOSTS):
-        with contextlib.suppress(OSError):
-            lines += Path(filename).read_text(errors="replace").splitlines()
-    entries = [line.split() for line in lines]
-    revoked = {words[3] for words in entries if len(words) > 3 and words[0] == "@revoked"}
-    keys = HostKeys()
-    for words in reversed(entries):  # a later `add` replaces an earlier one
-        if len(words) < 3 or words[0].startswith(("#", "@")) or words[2] in revoked:
-            continue
-        with contextlib.suppress(InvalidHostKey, SSHException, ValueError):
-            if entry := HostKeyEntry.from_line(" ".join(words)):
-                for name in entry.hostnames:
-                    keys.add(name, entry.key.get_name(), entry.key)
-    return keys
+def _known_keys(filenames: tuple[str, ...]) -> known_hosts.KnownHosts:
+    return known_hosts.KnownHosts([*filenames, _GLOBAL_KNOWN_HOSTS])
+
+
+def _add_key(client: Any, hostname: str, key: PKey) -> None:
+    if client._host_keys_filename:
+        known_hosts.add(client._host_keys_filename, hostname, key)
