@@ -18,8 +18,10 @@ _START_BYTES = 1 << 20
 def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     """Return a file's text, with Unix line endings."""
     with failing_as(f"cannot read the {kind} {path}"), path.open("rb") as file:
-        content = file.read((limit_mib << 20) + 1)
-    if len(content) > limit_mib << 20:
+        # A pipe has no size until it is read.
+        is_too_large = path.stat().st_size > limit_mib << 20
+        content = b"" if is_too_large else file.read((limit_mib << 20) + 1)
+    if is_too_large or len(content) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
     return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
 

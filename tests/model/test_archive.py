@@ -78,3 +78,19 @@ def test_a_cut_off_archive_is_refused(tmp_path, keep):
     (tmp_path / "a.tgz").write_bytes(archive.pack(example_snapshot())[:keep])
     with pytest.raises(InputError, match=r"a\.tgz"):
         archive.load_machine(tmp_path / "a.tgz")
+
+
+@pytest.mark.parametrize("extra", [0, 100])
+@pytest.mark.parametrize("read", [archive.load_machine, archive.manifest])
+def test_a_plain_archive_that_was_cut_between_entries_is_refused(tmp_path, read, extra):
+    whole = gzip.decompress(archive.pack(example_snapshot()))
+    with tarfile.open(fileobj=io.BytesIO(whole)) as tar:
+        last = tar.getmembers()[-1]
+    (tmp_path / "a.tar").write_bytes(whole[: last.offset + extra])
+    with pytest.raises(InputError, match="nor a whole tar archive"):
+        read(tmp_path / "a.tar")
+
+
+def test_a_name_past_the_limit_of_depth_is_refused(tmp_path):
+    with pytest.raises(InputError, match="limit of 64 folders"):
+        archive.load_machine(tar_of(tmp_path / "a.tgz", {"a/" * 65 + "a": ""}))

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nodetune.errors import InputError, failing_as
+from nodetune.errors import InputError
 from nodetune.model import documents
+from nodetune.text_files import read_text
 
+LIMIT_MIB = 512  # a large fleet's report is over 100 MB
 # Room for the difference between two runs on one healthy node.
 _FACTOR, _ALLOWANCE_US = 2, 10
 
@@ -24,8 +26,7 @@ def timer_p99_limit_us(path: Path) -> int:
 @contextmanager
 def saved_json(path: Path, command: str, what: str) -> Iterator[dict[str, Any]]:
     """Yield a command's saved output. A failure to find `what` in it is bad input."""
-    with failing_as(f"cannot read the baseline {path}"):
-        content = path.read_bytes()
+    content = read_text(path, LIMIT_MIB, "baseline")
     try:
         yield documents.load(content, str(path))
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):

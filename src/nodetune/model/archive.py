@@ -24,7 +24,7 @@ from nodetune.model.snapshot import Snapshot, to_bytes
 from nodetune.model.tree import Folder, Tree
 
 MAX_UNPACKED_BYTES = 256 << 20
-MAX_MEMBERS = 500_000
+MAX_DEPTH = 64
 _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -62,11 +62,14 @@ def manifest(path: Path) -> dict[str, Any]:
         if path.is_dir():
             text = Folder(str(path)).read(_MANIFEST)
         else:
-            with tarfile.open(fileobj=_unpacked(path), mode="r:") as tar:
+            content = _unpacked(path)
+            with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
                 first = tar.next()
                 is_manifest = first and first.isreg() and _absolute(first.name) == _MANIFEST
                 file = tar.extractfile(first) if first and is_manifest else None
                 text = file.read(MAX_UNPACKED_BYTES) if file else None
+            if text is not None:
+                _require_end(content[-tarfile.BLOCKSIZE :])
     return {} if text is None else documents.load(text, str(path))
 
 
@@ -97,15 +100,22 @@ def _is_example(path: Path) -> bool:
     return str(path) == "example" and not path.exists()
 
 
-def _unpacked(path: Path) -> io.BytesIO:
+def _unpacked(path: Path) -> bytes:
     """Decompress an archive, up to the size limit. tarfile would load a name of any length."""
     with path.open("rb") as file:
         magic = file.read(6)
+    _check_size(path, path.stat().st_size)
     opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), open)
     with opener(path, "rb") as file:
-        content = file.read(MAX_UNPACKED_BYTES + 1)
+        content: bytes = file.read(MAX_UNPACKED_BYTES + 1)
     _check_size(path, len(content))
-    return io.BytesIO(content)
+    return content
+
+
+def _require_end(block: bytes) -> None:
+    """Require the empty block that ends an archive. tarfile takes a cut or damage for the end."""
+    if block != bytes(tarfile.BLOCKSIZE):
+        raise EOFError
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -118,16 +128,18 @@ class _Archive(Tree):
         self._files: dict[str, bytes] = {}
         self._links: dict[str, str] = {}
         self._folders: dict[str, set[str]] = {}
-        with tarfile.open(fileobj=_unpacked(path), mode="r:") as tar:
+        content = _unpacked(path)
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
             size = 0
-            for count, member in enumerate(tar, 1):
+            for member in tar:
                 size += member.size
                 _check_size(path, size)
-                if count > MAX_MEMBERS:
-                    raise InputError(f"{path} has over the limit of {MAX_MEMBERS} entries")
+                if member.name.count("/") > MAX_DEPTH:
+                    raise InputError(f"{path} has an entry below the limit of {MAX_DEPTH} folders")
                 if ".." in member.name.split("/"):
                     raise InputError(f"{path} has an entry outside itself: {member.name!r}")
                 self._add(tar, member)
+            _require_end(content[tar.offset : tar.offset + tarfile.BLOCKSIZE])
         # People archive the folder as often as its contents.
         wrapped = (name for name in self._folders if name.endswith(_CPU_FOLDER))
         self._prefix = min(wrapped, key=len, default=_CPU_FOLDER)[: -len(_CPU_FOLDER)]
