@@ -17,7 +17,7 @@ from pyinfra.context import state
 from pyinfra.facts.server import Arch, Command, KernelVersion, OsRelease
 from pyinfra.operations import apt, files, server, systemd
 
-from nodetune import facts, operations
+from nodetune import bundle, facts, operations
 from nodetune.deploy import containerd_settings
 from nodetune.errors import NodetuneError
 
@@ -34,12 +34,6 @@ CONFIG = "/etc/containerd/config.toml"
 READ_SITE_CONFIG = (
     f"if [ -e {CONFIG} ] && ! dpkg-query -W -f '${{Conffiles}}' containerd "
     f'| grep -qF "{CONFIG} $(md5sum < {CONFIG} | cut -c -32)"; then cat {CONFIG}; fi'
-)
-# The text can hold registries' passwords, so it comes on standard input, into a private file.
-WRITE_CONFIG = (
-    f"mkdir -p /etc/containerd && trap 'rm -f {CONFIG}.new' EXIT "
-    f"&& (umask 077 && cat > {CONFIG}.new) "
-    f"&& containerd --config {CONFIG}.new config dump > /dev/null && cat {CONFIG}.new > {CONFIG}"
 )
 
 
@@ -80,7 +74,10 @@ def containerd_config(has_gpu: bool, sandbox_image: str | None) -> Iterator[Pyin
         yield refusal(str(error))
         return
     if wanted != text:
-        yield StringCommand(WRITE_CONFIG, _stdin=wanted, _get_pty=False)
+        # The text can hold registries' passwords, so it comes on standard input.
+        arguments = {"path": CONFIG, "text": wanted}
+        command, stdin = bundle.call("nodetune.node.containerd_file:replace", arguments)
+        yield StringCommand(command, _stdin=stdin, _get_pty=False)
 
 
 def lacks_python() -> bool:

@@ -68,6 +68,12 @@ def test_the_sites_settings_are_kept_and_a_second_run_restarts_nothing(stock, pr
     assert (stock.read(CONFIG), stock.read("/tmp/done").count("containerd")) == (edited, 1)
 
 
+def test_the_file_is_replaced_whole_and_never_rewritten_in_place(stock, provision):
+    with stock.path(CONFIG).open() as old:
+        provision()
+        assert old.read() == SITE != stock.read(CONFIG)
+
+
 def test_the_file_that_debian_ships_is_replaced(stock, provision):
     stock.write("/tmp/conffiles", f" {CONFIG} {hashlib.md5(SITE.encode()).hexdigest()}")
     provision()
