@@ -12,6 +12,7 @@ from pathlib import Path
 from nodetune.errors import NodetuneError
 from nodetune.lab import qemu
 from nodetune.lab.tools import DEBIAN_KEYRING, Progress, install, run
+from nodetune.node.files import sync
 
 _GUEST_FILES = Path(__file__).parent / "guest"
 RELEASES = ("trixie", "bookworm")
@@ -48,6 +49,9 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
             shutil.rmtree(work, ignore_errors=True)
             (work / "image").mkdir(parents=True)
             build(work)
+            # After a power cut, the name could otherwise be there without the content.
+            for path in [*(work / "image").iterdir(), work / "image"]:
+                sync(str(path))
             (work / "image").rename(image)
             shutil.rmtree(work)
     return image

@@ -66,6 +66,8 @@ class Lab:
             raise InputError(f"{backing} would be overwritten", hint="choose another --dir")
         kind = qemu.disk_format(backing)
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if self.disk.exists():  # a node that was cut off, whose key and seed may be half written
+            self._access.remove()
         tools.run(
             "qemu-img", "create", "-f", "qcow2", "-F", kind, "-b", backing.resolve(), self.disk
         )
