@@ -106,6 +106,11 @@ def _duration(flag: str, text: str, most_s: int) -> float:
     parts = re.findall(_AMOUNT, plain) if re.fullmatch(f"(?:{_AMOUNT}){{1,5}}", plain) else []
     if not parts or any(unit not in _SECONDS_IN for _, unit in parts):
         raise InputError(f"{flag} is {text!r:.80}", hint="write it like 90s, 15m, 8h or 2d")
+    if found := re.search(r"([1-9]\d*),(\d{3})(?!\d)", plain):
+        whole, rest = found.groups()
+        raise InputError(
+            f"{flag} {text} may mean {whole}{rest} or {whole}.{rest}", hint="write one of those"
+        )
     seconds = sum(float(number.replace(",", ".")) * _SECONDS_IN[unit] for number, unit in parts)
     if not 1 <= seconds <= most_s:
         longest = f"{most_s // 86400}d" if most_s > 86400 else f"{most_s // 60}m"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 
 from nodetune.checking.baseline import saved_json
-from nodetune.cli import shared
+from nodetune.cli import shared, values
 from nodetune.errors import NodetuneError
 from nodetune.model import documents
 from nodetune.node.bench import paired
@@ -60,7 +60,7 @@ def _checked_pattern(context: object, option: object, pattern: str | None) -> st
 )
 @click.option(
     "--window",
-    type=click.FloatRange(0.1, 3600),
+    type=values.Number(0.1, 3600),
     metavar="SECONDS",
     help="The least time in one arm. Default: 1.",
 )
@@ -81,7 +81,7 @@ def _checked_pattern(context: object, option: object, pattern: str | None) -> st
 @click.option("--cpus", type=click.IntRange(2), metavar="N", help="Default: all that no pod holds.")
 @click.option(
     "--request",
-    type=click.FloatRange(0.001, 1 << 16),
+    type=values.Number(0.001, 1 << 16),
     metavar="CPUS",
     help="Its pod's CPU request. Default: a quarter of the CPUs.",
 )
@@ -160,9 +160,9 @@ def _own_workload(
     return _Job(paired.COMPARE, {"command": asked, **arguments}, takes_s, "some minutes")
 
 
-def _refuse_options_of_a_command(values: dict[str, Any]) -> None:
+def _refuse_options_of_a_command(given: dict[str, Any]) -> None:
     for option in click.get_current_context().command.params:
-        if values.get(option.name or ""):
+        if given.get(option.name or ""):
             raise click.UsageError(f"{option.opts[0]} needs --command")
 
 

@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from nodetune import kube, profiles
-from nodetune.cli import shared
+from nodetune.cli import shared, values
 from nodetune.cli.shared import file_option
 from nodetune.cluster import check as checking
 from nodetune.cluster import fetching, node_groups, placement, queueing, scaling, sources, workloads
@@ -153,7 +153,7 @@ def check(pods: Path, groups_files: Sequence[Path], as_json: bool) -> int:
 @shared.number_option("--cold-start", 240, "SECONDS", "How long a new one takes to be ready.")
 @click.option(
     "--request-seconds",
-    type=click.FloatRange(1e-6, 86400),
+    type=values.Number(1e-6, 86400),
     metavar="SECONDS",
     help="A request's GPU time. Default: what keeps the first replicas half busy.",
 )

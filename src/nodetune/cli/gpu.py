@@ -143,7 +143,8 @@ def _from_fleet(
     starved = [gpu for gpu in found.values() if gpu["verdict"] == diagnosis.CPU_STARVED]
     _name_culprits(starved, remotes, window or _WINDOW_S)
     if record and samples:
-        traces.write(record, samples, min((s[0].time_s for s in samples.values() if s), default=0))
+        with shared.replacing(record) as new:
+            traces.write(new, samples, min((s[0].time_s for s in samples.values() if s), default=0))
     elif record:
         fleet.errors[str(record)] = "there are no samples, so it was not written"
     return _Findings(found, fleet.notes, fleet.errors)
@@ -172,7 +173,8 @@ def _from_recording(recording: "Recording", window: int | None, record: Path | N
         found = {name: d._asdict() for name, d in verdicts.diagnose(recording, window).items()}
         if record:
             samples = {name: recording.samples(gpu, window) for name, gpu in gpus.items()}
-            traces.write(record, samples, recording.start_s)
+            with shared.replacing(record) as new:
+                traces.write(new, samples, recording.start_s)
     note = " ".join([*recording.notes, *recording.damage.notes])
     return _Findings(found, {"recording": note} if note else {}, {})
 

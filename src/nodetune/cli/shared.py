@@ -1,5 +1,7 @@
 """Options and helpers that the commands share."""
 
+import contextlib
+import errno
 import json
 import os
 import re
@@ -12,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from nodetune.cli import values
 from nodetune.connectors import CONTEXT_VARIABLE, host_list
 from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
+from nodetune.node import files
 from nodetune.report.text import console, plain
 
 if TYPE_CHECKING:
@@ -22,11 +26,11 @@ if TYPE_CHECKING:
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-PATH = click.Path(path_type=Path)
+PATH = values.InputPath()
 file_option: Callable[..., Decorator] = partial(click.option, type=PATH, metavar="FILE")
 folder_option: Callable[..., Decorator] = partial(click.option, type=PATH, metavar="DIR")
 limit_option = click.option(
-    "--limit", multiple=True, metavar="PATTERN", help="Only these groups or hosts."
+    "--limit", type=values.HostPattern(), multiple=True, help="Only these groups or hosts."
 )
 profile_option = file_option("--profile", help="A TOML profile, or the name of a shipped one.")
 checks_option = folder_option("--checks", "site_folder", help="Also run a site's own checks.")
@@ -57,7 +61,7 @@ def output_option(flag: str, name: str = "", *, help: str) -> Decorator:
             require_apart(options[name], _files_named_beside(name))
             return command(*arguments, **options)
 
-        return file_option(flag, name, help=help)(checked)
+        return file_option(flag, name, type=values.OutputPath(), help=help)(checked)
 
     return decorate
 
@@ -76,7 +80,9 @@ def _files_named_beside(name: str) -> Iterator[Path]:
     """Yield the paths in the running command's other parameters. Any argument may be a path."""
     context = click.get_current_context()
     for parameter in context.command.params:
-        may_be_a_path = isinstance(parameter, click.Argument) or parameter.type is PATH
+        may_be_a_path = isinstance(parameter, click.Argument) or isinstance(
+            parameter.type, values.InputPath
+        )
         given = context.params.get(parameter.name or "")
         if given and may_be_a_path and parameter.name != name:
             yield from map(Path, given if isinstance(given, tuple) else [given])
@@ -134,6 +140,29 @@ def file_name(host: str) -> str:
 
 
 def save(path: Path, content: bytes) -> None:
+    with replacing(path) as new:
+        new.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield where to write an output. It gets its name only once it is whole."""
     with failing_as(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        target = os.path.realpath(path)
+        if path.exists() and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if path.exists() and not _can_be_replaced(path, target):
+            yield path
+            return
+        os.umask(umask := os.umask(0o077))
+        with files.replacing(target, 0o666 & ~umask) as new:
+            yield Path(new)
+
+
+def _can_be_replaced(path: Path, target: str) -> bool:
+    """Not a pipe, a terminal, an open descriptor, a mounted file or another user's."""
+    if not path.is_file() or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return False
+    is_ours = os.geteuid() in (0, path.stat().st_uid)
+    return is_ours and os.access(os.path.dirname(target), os.W_OK) and not os.path.ismount(target)

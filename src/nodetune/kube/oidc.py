@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -101,5 +102,7 @@ def _value(mapping: Any, key: str) -> Any:
 def _replace(path: Path, text: str) -> None:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     shutil.copymode(path, file.name)
     Path(file.name).replace(path)
