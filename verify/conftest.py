@@ -123,7 +123,7 @@ def arguments_loaded(context, arguments_due):
 
 @pytest.fixture
 def arguments_deferred(context, arguments_loaded):
-    """Whether the node planned for itself at boot, and its profile lets the arguments wait."""
+    """Whether the node tuned itself, and its profile lets the arguments wait."""
     waiting = paths.ARGUMENTS_DUE in context.node.snapshot.files and not arguments_loaded
     return waiting and context.plan.profile.first_boot == "defer"
 
@@ -133,8 +133,8 @@ def not_deferred(context, arguments_deferred):
     """Another shape's arguments are worse than none, so a node that runs with them gets no pass."""
     if arguments_deferred and not cmdline.owned(context.node.kernel_args):
         pytest.skip(
-            "the kernel arguments are deferred, since the node planned for itself at boot; "
-            "`nodetune apply --reboot` loads them, with the --profile that the image was baked with"
+            "the kernel arguments are deferred, since the node tuned itself; "
+            "`nodetune apply --reboot` loads them"
         )
 
 

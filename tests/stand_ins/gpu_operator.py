@@ -11,6 +11,7 @@ import uuid
 from tests.stand_ins import checkpoints
 
 NAMESPACE, DRIVER = "gpu-operator", "gpu.nvidia.com"
+DRA_DEVICES = ("gpu-0", "gpu-1")
 IMAGE = "localhost/busybox:lab"
 GPU_TAINT = {"key": "nvidia.com/gpu", "value": "true", "effect": "NoSchedule"}
 # Karpenter removes its own once it has matched the Node to its NodeClaim.
@@ -48,6 +49,19 @@ def admin_claim_template():
         "metadata": {"name": "nvidia-dcgm-exporter-admin", "namespace": NAMESPACE},
         "spec": {"spec": {"devices": {"requests": [ADMIN_REQUEST]}}},
     }
+
+
+def device_class():
+    of_the_driver = {"cel": {"expression": f"device.driver == '{DRIVER}'"}}
+    return {"metadata": {"name": DRIVER}, "spec": {"selectors": [of_the_driver]}}
+
+
+def resource_slice(node):
+    """What the DRA driver publishes of a node's GPUs."""
+    pool = {"name": "node", "generation": 1, "resourceSliceCount": 1}
+    devices = [{"name": name} for name in DRA_DEVICES]
+    spec = {"driver": DRIVER, "nodeName": node, "pool": pool, "devices": devices}
+    return {"metadata": {"name": node}, "spec": spec}
 
 
 def workload(kind, name, namespace, container, **pod):
@@ -94,6 +108,11 @@ def trainer(limits=None):
     resources = {"requests": {"cpu": "500m"}, "limits": limits or {"nvidia.com/gpu": "1"}}
     container = {"resources": resources}
     return workload("Deployment", "trainer", "default", container, tolerations=TOLERATES_GPU_NODES)
+
+
+def web():
+    """A pod with no GPU, which a drain evicts."""
+    return workload("Deployment", "web", "default", {}, tolerations=TOLERATES_GPU_NODES)
 
 
 def pod_of(owner):

@@ -1,6 +1,7 @@
 """`nodetune tuner`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,6 +14,11 @@ from nodetune.node.agent.status_file import AgentStatus
 from nodetune.platforms.platform import Platform
 from nodetune.report.outcome import Outcome
 
+if TYPE_CHECKING:
+    from nodetune.deploy.remote import Remote
+    from nodetune.rollout.cluster import Cluster
+    from nodetune.rollout.tuner import Tuner
+
 
 @click.command(hidden=True)
 @click.option("--node", "name", required=True, metavar="NAME", help="This pod's Node.")
@@ -20,19 +26,25 @@ from nodetune.report.outcome import Outcome
 def tuner(name: str, folder: Path) -> None:
     """Tune the node that this pod is on. `cluster manifests --tuner` runs it."""
     [remote] = shared.connect(f"{PREFIX}{name}", ())
-    from nodetune.checking import runner
     from nodetune.connectors.own_node import OwnNode
-    from nodetune.rollout import Rollout
     from nodetune.rollout.cluster import Cluster
+
+    remote.host.connector.route = OwnNode()  # type: ignore[attr-defined]
+    tuner_of(remote, Cluster(None, None), name, folder).run()
+
+
+def tuner_of(remote: "Remote", cluster: "Cluster", name: str, folder: Path) -> "Tuner":
+    """Return the tuner of the Node `name`, whose host `remote` reaches."""
+    from nodetune.checking import runner
+    from nodetune.rollout import Rollout
     from nodetune.rollout.host import Host
     from nodetune.rollout.options import Options
     from nodetune.rollout.tuner import Tuner
 
-    remote.host.connector.route = OwnNode()  # type: ignore[attr-defined]
     options = Options(drain=False)
 
     def converge(profile: Profile | None) -> Outcome:
-        config = HostConfig(profile, allow_restarts=False, allow_local=True)
+        config = HostConfig(profile, allow_restarts=False, allow_local=True, defers_arguments=True)
         steps = HostConfig.tuning if profile else HostConfig.rollback
         gate = change.QUICK_CHECKS if profile else change.KUBELET_CHECK
         host = Host(
@@ -59,12 +71,12 @@ def tuner(name: str, folder: Path) -> None:
         status = AgentStatus.load(node.snapshot.files.get(paths.AGENT_STATUS, ""))
         return bool(node.is_running(paths.AGENT_UNIT) and status and status.attached)
 
-    Tuner(
-        Cluster(None, None),
+    return Tuner(
+        cluster,
         name,
         folder,
         converge,
         lambda: read_node().work,
         agent_is_attached,
         shared.progress,
-    ).run()
+    )

@@ -29,6 +29,7 @@ class HostConfig:
     allow_restarts: bool
     allow_local: bool
     allow_no_fallback: bool = False
+    defers_arguments: bool = False
 
     @classmethod
     def of(cls, host: "Host", profile_file: Path | None = None) -> "HostConfig":
@@ -73,7 +74,12 @@ class HostConfig:
         require_root(node)
         given = secrets.for_nodes(self.profile.metrics) if self.profile else {}
         desired = DesiredState(
-            self.plan(node), bundle.zipapp(), node.switched_off, self.allow_no_fallback, given
+            self.plan(node),
+            bundle.zipapp(),
+            node.switched_off,
+            self.allow_no_fallback,
+            given,
+            self.defers_arguments,
         )
         require_no_problems(preflight.problems(node, desired))
         return schedule(node, desired, self._consent)

@@ -17,7 +17,9 @@ def steps(node: Platform) -> tuple[list[Step], str | None]:
     plan = node.readable_plan
     if plan and plan.fingerprint == after_boot(node.machine, plan.profile).fingerprint:
         plan = make_plan(node.machine, plan.profile, plan)
-    desired = DesiredState(plan, switched_off=node.switched_off)
+    desired = DesiredState(
+        plan, switched_off=node.switched_off, defers_arguments=first_boot.is_deferred(node)
+    )
     found, why_missing = schedule(node, desired), first_boot.why_arguments_missing(node, desired)
     if why_missing:
         due = (boot_args.KNOB, first_boot.KNOB)

@@ -1,4 +1,4 @@
-"""Handles the kernel arguments of a baked node that makes its own plan at its first boot."""
+"""Handles the kernel arguments of a node that tunes itself: at its first boot, or by the tuner."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
 DEFERRED = (
-    "the kernel arguments are deferred, since the node planned for itself at boot; "
-    "`nodetune apply --reboot` loads them, with the --profile that the image was baked with"
+    "the kernel arguments are deferred, since the node tuned itself; "
+    "`nodetune apply --reboot` loads them"
 )
 DID_NOT_TAKE = (
     "the kernel arguments did not take at its first boot, and it will not reboot for them again; "
@@ -31,9 +31,24 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     wanted = bool(desired.plan and desired.plan.profile.first_boot == "reboot")
     if wanted:
         claims.file(f"{paths.UNIT_FOLDER}/{_UNIT}", render(_UNIT))
-    # Whoever runs this knob is setting the arguments themselves.
-    unmark = [Remove(_MARKER.path)] if _is_marked(node) else []
-    return [*claims.changes(), *units.enabled(node, _UNIT, wanted, _TARGET), *unmark]
+    found = [*claims.changes(), *units.enabled(node, _UNIT, wanted, _TARGET)]
+    # An operator who runs this knob is setting the arguments themselves, so the mark goes.
+    defers = desired.defers_arguments and _may_defer(node, desired)
+    if defers != _is_marked(node):
+        found.append(_MARKER if defers else Remove(_MARKER.path))
+    return found
+
+
+def is_deferred(node: Platform) -> bool:
+    """Return whether the node runs with none of its kernel arguments, as its profile allows."""
+    return _is_marked(node) and _may_defer(node, DesiredState(node.readable_plan))
+
+
+def _may_defer(node: Platform, desired: DesiredState) -> bool:
+    allowed = bool(desired.plan and desired.plan.profile.first_boot == "defer")
+    # Another plan's arguments are worse than none, and a failed trial boot is a fault.
+    is_faulty = bool(cmdline.owned(node.kernel_args)) or trial_boot.fell_back(node)
+    return allowed and not is_faulty and not _loaded(node, desired)
 
 
 def before_reboot(node: Platform, desired: DesiredState) -> list[Change]:

@@ -19,6 +19,7 @@ class DesiredState:
     allow_no_fallback: bool = False  # kernel arguments may change where they can get no trial boot
     # Their texts, by path. Only the controller has them; with none, the node keeps its own.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    defers_arguments: bool = False  # nobody is there to reboot the node, as under the tuner
 
     @property
     def partition(self) -> Plan | None:

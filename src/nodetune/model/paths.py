@@ -14,7 +14,7 @@ KUBELET_BACKUP = "/var/lib/nodetune/kubelet-way-back.json"
 KUBELET_UNDONE = "/var/lib/nodetune/kubelet-undone"
 # Makes the next run check this node again before it goes on to others.
 CHECKS_FAILED = "/var/lib/nodetune/checks-failed"
-# The node planned for itself at boot, and has yet to run with that plan's kernel arguments.
+# The node tuned itself, at boot or by the tuner, and has yet to run with its kernel arguments.
 ARGUMENTS_DUE = "/var/lib/nodetune/arguments-due"
 RECORDER_FOLDER = "/var/lib/nodetune-recorder"
 HISTORY = f"{RECORDER_FOLDER}/history.sqlite"

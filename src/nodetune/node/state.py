@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict
 
 from nodetune.diagnosis import health
-from nodetune.knobs import drift
+from nodetune.knobs import drift, first_boot
 from nodetune.knobs.reads import snapshot_arguments
 from nodetune.model import documents, paths
 from nodetune.model.changes import Reboot
@@ -35,4 +35,5 @@ def state_of(node: Platform) -> NodeState:
         reboot=any(isinstance(change, Reboot) for change in later),
         gpus=len(node.machine.gpus),
         nvidia_gpus=len(health.nvidia_addresses(node.machine, node.snapshot)),
+        deferred=first_boot.is_deferred(node),
     )

@@ -38,6 +38,7 @@ class PodInfo:
         """`claims_gpu` says whether its resource claims, if it has any, hold a GPU."""
         metadata, spec = pod["metadata"], pod["spec"]
         containers = [*spec.get("initContainers", []), *spec["containers"]]
+        has_gpu_claim = claims_gpu and bool(spec.get("resourceClaims"))
         owners = [o["kind"] for o in metadata.get("ownerReferences", []) if o.get("controller")]
         guaranteed = pod.get("status", {}).get("qosClass") == "Guaranteed"
         cpus = [kube.request(container, "cpu") for container in containers]
@@ -47,8 +48,7 @@ class PodInfo:
             metadata["name"],
             int(1000 * kube.pod_request(spec, "cpu")),
             metadata["uid"],
-            any(map(_has_gpu_limit, containers))
-            or (claims_gpu and bool(spec.get("resourceClaims"))),
+            has_gpu_claim or any(map(_has_gpu_limit, containers)),
             next(iter(owners), None),  # a static pod's is its Node
             int(kube.pod_request(spec, "memory")),
             tuple(whole),
