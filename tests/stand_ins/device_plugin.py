@@ -24,11 +24,15 @@ FOLDER = "/var/lib/kubelet/device-plugins"
 ENDPOINT = "stand-in.sock"
 
 
-def zipapp():
-    """This program with its libraries, for a node that has only Python."""
+def zipapp(program=__file__):
+    """This stand-in or another, with its libraries, for a node that has only Python."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.write(__file__, "__main__.py")
+        archive.write(program, "__main__.py")
+        for package in ("tests", "tests/stand_ins"):
+            archive.writestr(f"{package}/__init__.py", "")
+        for path in Path(__file__).parent.glob("*.py"):
+            archive.write(path, f"tests/stand_ins/{path.name}")
         for name in ("h2", "hpack", "hyperframe"):
             folder = Path(__import__(name).__file__).parent
             for path in folder.rglob("*.py"):
