@@ -158,3 +158,16 @@ def test_on_the_node_a_claim_that_cannot_be_read_holds_its_gpus(files, text):
     gpu_operator.prepare_claims(files, {"u": gpu_operator.claim_status("gpu-0", admin=True)})
     files.write(f"/var/lib/kubelet/plugins/{gpu_operator.DRIVER}/checkpoint.json", text)
     assert allocations(files).gpus_of("u") == {"/dev/nvidia0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"),
+    [
+        (f"nvidia.com/gpu={UUID}", {UUID}),
+        ("k8s.gpu.nvidia.com/claim=dab5ab50-d59a-42a6-af16-cfd4628c0f7a-gpu-0", {"/dev/nvidia0"}),
+        ("k8s.compute-domain.nvidia.com/claim=dab5ab50-channel-0", set()),
+        ("management.nvidia.com/gpu=all", set()),
+    ],
+)
+def test_before_any_plugin_has_registered_a_cdi_name_tells(files, name, gpus):
+    assert allocations(files).gpus_of("u", GpuRequest("main", [], [], [name])) == gpus

@@ -180,5 +180,9 @@ def _device_nodes(request: GpuRequest) -> set[str]:
 
 
 def _named_by_cdi(request: GpuRequest) -> set[str]:
-    pattern = r"(nvidia|amd)\.com/(gpu|claim)=(?!all$)"
-    return {gpu_rule.gpu_name(name) for name in request.cdi_names if re.search(pattern, name)}
+    found = set()
+    for kind, _, device in (name.partition("=") for name in request.cdi_names):
+        # A device plugin's kind is named like its resource, and a DRA driver's like the driver.
+        if device != "all" and gpu_rule.is_gpu_driver(kind):
+            found.add(gpu_rule.gpu_name(device))
+    return found
