@@ -8,11 +8,22 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, model_validator
 from pydantic.alias_generators import to_camel
 
-from nodetune.cluster import instances
+from nodetune.cluster import cloud_settings, instances
 from nodetune.cluster.fit import ANYTHING, Shape
-from nodetune.cluster.group import ARCH, OF_ANY_NODE, OF_RUNNING_NODES, OS, ZONE, Group, read_taints
-from nodetune.cluster.instances import TYPE_LABEL, Room
+from nodetune.cluster.group import (
+    ARCH,
+    OF_ANY_NODE,
+    OF_RUNNING_NODES,
+    OS,
+    ZONE,
+    Group,
+    read_taints,
+    without_taints,
+)
+from nodetune.cluster.instances import EFA, TYPE_LABEL
+from nodetune.cluster.node_settings import STORAGE, NodeSettings, Room
 from nodetune.cluster.objects import GPU, Raw, Taint, milli, text
+from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 
 _TEMPLATE_TAG = "k8s.io/cluster-autoscaler/node-template/"
 _OF_THE_CLOUD = (
@@ -22,6 +33,7 @@ _OF_THE_CLOUD = (
 _UNSPECIFIED = re.compile(f"{OF_ANY_NODE}|{_OF_THE_CLOUD}")
 _UNSPECIFIED_WHEN_RUNNING = re.compile(f"{_UNSPECIFIED.pattern}|{OF_RUNNING_NODES}")
 _EKSCTL_DEFAULT_SIZE = 2
+_NOT_THE_FIRST = "the autoscaler goes by its first type and zone alone"
 _Text = Annotated[str, BeforeValidator(text)]
 
 
@@ -51,19 +63,24 @@ class _GroupSpec(BaseModel, alias_generator=to_camel):
         prefix = f"{_TEMPLATE_TAG}{kind}/"
         return {k.removeprefix(prefix): v for k, v in self.tags.items() if k.startswith(prefix)}
 
-    def room(self, instance_type: str, kubelet: Raw) -> Room:
+    def room(self, instance_type: str, settings: NodeSettings) -> Room:
+        room = settings.room(None if self.resources else instances.TYPES.get(instance_type))
+        if self.resources or instances.has_no_gpu(instance_type):
+            room.free.update({GPU: 0} | self.resources)
         if self.resources:
-            return Room({GPU: 0} | self.resources, {})
-        room = Room({GPU: 0} if instances.has_no_gpu(instance_type) else {}, {})
-        if instance_type in instances.TYPES:
-            room = instances.TYPES[instance_type].room(kubelet)
-        # A tag can promise more GPUs, which sharing provides, but not more CPUs or memory.
-        room.at_least.pop(GPU, None)
+            return room
+        # A tag can promise more GPUs, which sharing provides, but no more of anything else.
         for name, amount in milli(self.template_tags("resources")).items():
-            room.at_most[name] = (
-                min(amount, room.at_most[name]) if name in room.at_least else amount
-            )
+            if name not in room.surely_free or amount < room.free[name]:
+                room.free[name], room.causes[name] = amount, "a tag says so"
         return room
+
+    def lacks_tag(self, resource: str) -> str:
+        """Say so where the autoscaler's idea of a first node has none of a resource."""
+        if self.min_size or resource in self.template_tags("resources"):
+            return ""
+        tag = f"{_TEMPLATE_TAG}resources/{resource}"
+        return f"to scale from zero, the autoscaler needs the tag {tag}"
 
 
 def own(given: Raw) -> Group:
@@ -71,26 +88,36 @@ def own(given: Raw) -> Group:
     for key in given.keys() - keys:
         [nearest] = difflib.get_close_matches(key, keys, n=1, cutoff=0)
         raise ValueError(f"a node group has no key {key}; did you mean {nearest}?")
-    return _group(_GroupSpec.model_validate(given))
+    return _group(_GroupSpec.model_validate(given), NodeSettings())
 
 
-def from_eksctl(given: Raw, cluster: str | None, *, managed: bool) -> Group:
+def from_eksctl(given: Raw, cluster: Raw, *, managed: bool) -> Group:
+    """Read one group of a ClusterConfig. `cluster` is the file's metadata."""
     size = given.get("desiredCapacity")
     default = {"minSize": _EKSCTL_DEFAULT_SIZE if size is None else size}
-    spec = _GroupSpec.model_validate({**default, **given})
+    tags = {**(cluster.get("tags") or {}), **(given.get("tags") or {})}
+    spec = _GroupSpec.model_validate({**default, **given, "tags": tags})
     spec.labels["alpha.eksctl.io/nodegroup-name"] = spec.name
-    if cluster:
-        spec.labels["alpha.eksctl.io/cluster-name"] = text(cluster)
+    if cluster.get("name"):
+        spec.labels["alpha.eksctl.io/cluster-name"] = text(cluster["name"])
     if text(given.get("amiFamily")).startswith("Windows"):
         spec.labels[OS] = "windows"
     if managed:
         spec.labels["eks.amazonaws.com/nodegroup"] = spec.name
-        spec.labels["eks.amazonaws.com/capacityType"] = "SPOT" if given.get("spot") else "ON_DEMAND"
+        if not given.get("instanceMarketOptions"):
+            capacity_type = "SPOT" if given.get("spot") else "ON_DEMAND"
+            spec.labels["eks.amazonaws.com/capacityType"] = capacity_type
     elif not given.get("propagateASGTags"):
         # The autoscaler knows only the tags of a group that eksctl makes without EKS's help.
         spec.labels, spec.running_labels = {}, spec.labels
-    kubelet = {"maxPods": given.get("maxPodsPerNode"), **(given.get("kubeletExtraConfig") or {})}
-    group = _group(spec, kubelet, tolerates_requests=True)
+    settings = cloud_settings.of_eksctl(given, spec.instance_types)
+    group = _group(spec, settings, tolerates_requests=True)
+    warnings = []
+    if not (spec.min_size or size or "maxSize" in given):
+        warnings.append(f"{spec.name} has no maxSize, for which eksctl then takes 0")
+    if given.get("efaEnabled") and spec.lacks_tag(EFA):
+        warnings.append(f"{spec.name} has EFAs, and {spec.lacks_tag(EFA)}")
+    group = replace(group, warnings=tuple(warnings))
     if given.get("launchTemplate") or given.get("overrideBootstrapCommand"):
         return replace(group, running=[replace(s, unspecified=ANYTHING) for s in group.running])
     return group
@@ -109,7 +136,7 @@ def from_aws(given: Raw) -> Group:
             "tags": {tag["Key"]: tag["Value"] for tag in given.get("Tags") or []},
         }
     )
-    group = _group(spec)
+    group = _group(spec, cloud_settings.of_aws(given))
     if "eks:nodegroup-name" in spec.tags:
         doubt = "EKS manages it, and the listing does not show its labels and taints"
         shapes = [
@@ -126,10 +153,11 @@ def from_aws(given: Raw) -> Group:
 def from_gke(pool: Raw) -> Group:
     config, scaling = pool["config"], pool.get("autoscaling") or {}
     labels = {"cloud.google.com/gke-nodepool": pool["name"], **(config.get("labels") or {})}
-    gpus = 0
+    settings, gpus, shares = cloud_settings.of_gke(pool), 0, 1
     for accelerator in config.get("accelerators") or []:
         labels["cloud.google.com/gke-accelerator"] = accelerator["acceleratorType"]
-        gpus = accelerator["acceleratorCount"]
+        gpus = int(accelerator["acceleratorCount"])
+        shares = cloud_settings.most_shares(accelerator)
     fewest = scaling.get("minNodeCount") or scaling.get("totalMinNodeCount")
     spec = _GroupSpec.model_validate(
         {
@@ -138,42 +166,48 @@ def from_gke(pool: Raw) -> Group:
             "instanceType": config["machineType"],
             "labels": labels,
             "taints": config.get("taints"),
-            "resources": {GPU: gpus},
+            "resources": {GPU: gpus * shares},
         }
     )
-    group = _group(spec, tolerates_requests=True)
-    unscaled = "autoscaling" in pool and not (scaling.get("enabled") or spec.min_size)
-    doubt = "it has no autoscaling, and may have no node" if unscaled else ""
+    if "autoscaling" in pool and not (scaling.get("enabled") or spec.min_size):
+        settings.doubts.append("it has no autoscaling, and may have no node")
+    room = spec.room(spec.instance_type, settings)
+    if shares > 1:
+        cause = "a pod may be refused more than one part of a shared or partitioned GPU"
+        room.set(GPU, room.free[GPU], 1000, cause)
+    group = _group(spec, settings, tolerates_requests=True)
     # Each of its zones is a group of its own to the autoscaler.
     zones = [{ZONE: text(zone)} for zone in pool.get("locations") or []] or [{}]
     new, running = (
-        [replace(shape, labels={**shape.labels, **zone}, doubt=doubt) for zone in zones]
+        [replace(shape, labels={**shape.labels, **zone}, **room._asdict()) for zone in zones]
         for [shape] in (group.new, group.running)
     )
     return replace(group, new=new, running=running)
 
 
 def _group(
-    spec: _GroupSpec, kubelet: Raw | None = None, tolerates_requests: bool | None = None
+    spec: _GroupSpec, settings: NodeSettings, tolerates_requests: bool | None = None
 ) -> Group:
     if not spec.max_size:
         return Group(spec.name, [], [])
     taints = tuple(dict.fromkeys([*spec.taints, *read_taints(spec.template_tags("taint"))]))
     new: list[Shape] = []
     for kind in spec.instance_types or [spec.instance_type]:
-        most, least = spec.room(kind, kubelet or {})
+        room = spec.room(kind, settings)
+        if STORAGE in room.surely_free and spec.lacks_tag(STORAGE):
+            cause = f"{room.causes[STORAGE]}; {spec.lacks_tag(STORAGE)}"
+            room.set(STORAGE, room.free[STORAGE], 0, cause)
         for zone in spec.availability_zones or [""]:
             own = {TYPE_LABEL: kind, ZONE: zone, ARCH: "amd64" if kind in instances.TYPES else ""}
             labels = {OS: "linux"} | {key: value for key, value in own.items() if value}
             shape = Shape(
                 labels=labels | spec.labels | spec.template_tags("label"),
                 taints=taints,
-                free=most,
-                surely_free=least,
                 complete=False,
                 unspecified=_UNSPECIFIED,
                 tolerates_requests=tolerates_requests,
-                doubt="the autoscaler goes by its first type and zone alone" if new else "",
+                doubt=_NOT_THE_FIRST if new else settings.doubt,
+                **room._asdict(),
             )
             new.append(shape)
     running = [
@@ -182,4 +216,8 @@ def _group(
         )
         for s in new
     ]
+    if PROFILE_LABEL in running[0].labels:
+        # The tuner lifts both. The autoscaler ignores the second without being told to.
+        running = [without_taints(shape, STARTUP_TAINTS) for shape in running]
+        new = [without_taints(shape, set(STARTUP_TAINTS) - {STARTUP_TAINT}) for shape in new]
     return Group(spec.name, new, running, spec.min_size > 0)

@@ -19,23 +19,24 @@ class Finding(NamedTuple):
 def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
     if isinstance(pod, str):
         return Finding(UNKNOWN, f"not judged: {pod}")
-    new: dict[str, list[Mismatch]] = {}
-    running: dict[str, list[Mismatch]] = {}
-    for name in dict.fromkeys(group.name for group in groups):
-        named = [group for group in groups if group.name == name]
-        new[name] = _nearest(pod, [shape for group in named for shape in group.templates])
-        running[name] = _nearest(pod, [shape for group in named for shape in group.running])
+    by_name: dict[str, list[Group]] = {}
+    for group in groups:
+        by_name.setdefault(group.name, []).append(group)
     unjudged = f"; {' and '.join(pod.unmodelled)} not judged" if pod.unmodelled else ""
-    for name, found in new.items():
-        if not found and pod.unmodelled:
+    new: dict[str, list[Mismatch]] = {}
+    for name, named in by_name.items():
+        new[name] = _nearest(pod, [shape for group in named for shape in group.templates])
+        if not new[name] and pod.unmodelled:
             return Finding(UNKNOWN, f"{name} suits what is known of it{unjudged}")
-        if not found:
+        if not new[name]:
             return Finding(FITS, f"{name} can make a node for it")
     for name, found in new.items():
         if not distance(found)[0]:
             return Finding(UNKNOWN, f"{name} may do, but {_joined(found)}{unjudged}")
-    for name, found in running.items():
-        if not distance(found)[0]:
+    running: dict[str, list[Mismatch]] = {}
+    for name, named in by_name.items():
+        running[name] = _nearest(pod, [shape for group in named for shape in group.running])
+        if not distance(running[name])[0]:
             certain = [mismatch for mismatch in new[name] if mismatch.certain]
             reason = f"a running node of {name} may take it, but none would be made for it"
             return Finding(WHILE_A_NODE_EXISTS, f"{reason}: {_joined(certain)}")
@@ -53,11 +54,13 @@ def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
 
 
 def warnings(groups: Sequence[Group]) -> list[str]:
-    return [
+    untainted = [
         f"{group.name} has GPUs and no taint, so other pods can fill its nodes and keep them up"
         for group in groups
         if group.has_untainted_gpus
-    ] + [f"{group.name} was not judged" for group in groups if group.is_unread]
+    ]
+    unread = [f"{group.name} was not judged" for group in groups if group.is_unread]
+    return untainted + unread + [warning for group in groups for warning in group.warnings]
 
 
 def _nearest(pod: Pod, shapes: Sequence[Shape]) -> list[Mismatch]:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodetune.cluster.objects import GPU, Node, Pod, Raw, Taint, Term, text
+from nodetune.cluster.objects import GPU, Node, Pod, Raw, Requirement, Taint, Term, text
 from nodetune.model.gpu_rule import counts_gpus
+from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 
 NOTHING, ANYTHING = re.compile("(?!)"), re.compile(".*")
 # Taints that a node sheds by itself, and that an autoscaler may be told to ignore.
@@ -24,11 +25,13 @@ class Shape:
     # The rest is for a node that does not exist yet.
     complete: bool = True  # whether `free` lists every resource
     surely_free: Mapping[str, int] = field(default_factory=dict)  # where `free` is only the most
+    causes: Mapping[str, str] = field(default_factory=dict)  # the setting behind each amount
     choices: Mapping[str, Term] = field(default_factory=dict)  # labels that are chosen for the pod
     unspecified: re.Pattern[str] = NOTHING  # labels whose value is not given
     bounds: Mapping[str, Term] = field(default_factory=dict)  # what is known of those values
     # Whether ExtendedResourceToleration has yet to add its tolerations. None is unknown.
     tolerates_requests: bool | None = False
+    lists_startup_taints: bool = False  # apart from `taints`, of which none is then ignored
     doubt: str = ""  # why there may be no such node
 
     @classmethod
@@ -66,15 +69,21 @@ def distance(found: list[Mismatch]) -> tuple[int, int]:
     return sum(mismatch.certain for mismatch in found), len(found)
 
 
+def by_label(term: Term) -> dict[str, Term]:
+    found: dict[str, list[Requirement]] = {}
+    for rule in term:
+        found.setdefault(rule.key, []).append(rule)
+    return {key: tuple(rules) for key, rules in found.items()}
+
+
 def _label_mismatches(term: Term, shape: Shape) -> Iterator[Mismatch]:
-    for key in dict.fromkeys(rule.key for rule in term):
-        rules = tuple(rule for rule in term if rule.key == key)
+    for key, rules in by_label(term).items():
         selects = f"it selects {' and '.join(map(str, rules))}"
         allowed = shape.choices.get(key) or shape.bounds.get(key, ())
         if key in shape.labels:
             if not all(rule.allows(shape.labels[key]) for rule in rules):
                 yield Mismatch(f"{selects}, and the label is {key}={shape.labels[key]}")
-        elif not _satisfiable(rules + allowed):
+        elif not satisfiable(rules + allowed):
             choice = f"the choice is {' and '.join(map(str, allowed))}"
             yield Mismatch(f"{selects}, and {choice if allowed else 'no value is both'}")
         elif key in shape.choices or _implied(rules, allowed):
@@ -85,10 +94,11 @@ def _label_mismatches(term: Term, shape: Shape) -> Iterator[Mismatch]:
             yield Mismatch(f"{selects}, and there is no label {key}{_suggestion(rules, shape)}")
 
 
-def _satisfiable(rules: Term) -> bool:
+def satisfiable(rules: Term) -> bool:
+    """Return whether any value of one label, or its absence, meets all of these."""
     named = {value for rule in rules for value in rule.values}
     near = {str(int(value) + step) for value in named if value.isdecimal() for step in (-1, 1)}
-    return any(all(rule.allows(value) for rule in rules) for value in (*named, *near, "?", None))
+    return any(all(rule.allows(value) for rule in rules) for value in ("?", None, *named, *near))
 
 
 def _implied(rules: Term, bounds: Term) -> bool:
@@ -117,7 +127,19 @@ def _taint_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
         if requested and shape.tolerates_requests is None:
             yield Mismatch(f"{reason}, unless the cluster has ExtendedResourceToleration", False)
         elif not (requested and shape.tolerates_requests):
-            yield Mismatch(reason, certain=not _PASSING_TAINT.fullmatch(taint.key))
+            yield _untolerated(taint, reason, shape)
+
+
+def _untolerated(taint: Taint, reason: str, shape: Shape) -> Mismatch:
+    if not (taint.key in STARTUP_TAINTS or _PASSING_TAINT.fullmatch(taint.key)):
+        return Mismatch(reason)
+    if shape.lists_startup_taints:
+        return Mismatch(f"{reason}, which belongs in startupTaints")
+    if taint.key in STARTUP_TAINTS:
+        reason += f", which the tuner lifts from a node with the label {PROFILE_LABEL}"
+    if taint.key == STARTUP_TAINT:
+        reason += ", and the autoscaler ignores only with --startup-taint"
+    return Mismatch(reason, certain=False)
 
 
 def _tolerates(toleration: Raw, taint: Taint) -> bool:
@@ -139,18 +161,19 @@ def _resource_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
         renamed = name.startswith("nvidia.com/") and shape.free.get(GPU)
         # Schedulers that share GPUs offer the same ones again, under their own domains.
         is_vendors_gpu = counts_gpus(name) and name.startswith(("nvidia.com/", "amd.com/"))
+        cause = f" ({shape.causes[name]})" if name in shape.causes else ""
         if asked <= free:
             between = f"between {_amount(name, sure)} and {_amount(name, free)}"
-            yield Mismatch(f"{requests}, and reserves and DaemonSets leave {between}", False)
+            yield Mismatch(f"{requests}, and reserves and DaemonSets leave {between}{cause}", False)
         elif (
             shape.complete
             or name in shape.free
             or (is_vendors_gpu and GPU in shape.free and not renamed)
         ):
             there = f"{'at most ' if sure < free else ''}{_amount(name, max(free, 0))}"
-            yield Mismatch(f"{requests}, and there is {there}", lacks=name)
+            yield Mismatch(f"{requests}, and there is {there}{cause}", lacks=name)
         elif name != "pods":
-            yield Mismatch(f"{requests}, and the amount on offer is not given", certain=False)
+            yield Mismatch(f"{requests}, and the amount on offer is not given{cause}", False)
 
 
 def _amount(name: str, thousandths: int) -> str:

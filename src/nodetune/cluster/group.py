@@ -1,6 +1,7 @@
 """A group of nodes, as the nodes that it could create and those that it may run."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nodetune.cluster.fit import Shape
@@ -8,6 +9,7 @@ from nodetune.cluster.objects import Taint, text
 from nodetune.model.gpu_rule import counts_gpus
 
 ZONE, ARCH, OS = "topology.kubernetes.io/zone", "kubernetes.io/arch", "kubernetes.io/os"
+ZONE_ID = "topology.k8s.aws/zone-id"
 # Labels that a node has by its type and its place, whatever its group says.
 OF_ANY_NODE = r"(topology\.[^/]+|(node|beta|failure-domain\.beta)\.kubernetes\.io)/.*|" + ARCH
 # What the kubelet, the cloud's controllers, node-feature-discovery and the GPU Operator put on a
@@ -26,6 +28,7 @@ class Group:
     running: list[Shape]  # what a node is, once it runs
     always_has_a_node: bool = False
     is_unread: bool = False
+    warnings: tuple[str, ...] = ()
 
     @property
     def templates(self) -> list[Shape]:
@@ -43,6 +46,10 @@ class Group:
             )
             for shape in self.running
         )
+
+
+def without_taints(shape: Shape, keys: Container[str]) -> Shape:
+    return replace(shape, taints=tuple(taint for taint in shape.taints if taint.key not in keys))
 
 
 def read_taints(given: Any) -> list[Taint]:

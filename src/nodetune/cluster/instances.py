@@ -3,41 +3,37 @@
 import re
 from typing import NamedTuple
 
-from nodetune.cluster.objects import GPU, Raw, milli, text
+from nodetune.cluster.objects import GPU
 
-TYPE_LABEL = "node.kubernetes.io/instance-type"
-_MIB = 1000 << 20
+TYPE_LABEL, EFA = "node.kubernetes.io/instance-type", "vpc.amazonaws.com/efa"
+MIB = 1000 << 20
 # The share of a type's memory that its kernel never sees: the least, and what Karpenter assumes.
-_LEAST_OVERHEAD, _ASSUMED_OVERHEAD = 0.023, 0.075
-# The network, storage and monitoring agents of a usual node ask for less than this.
-_DAEMON_SETS = milli({"cpu": "250m", "memory": "256Mi"})
-# A family, its GPU and that GPU's MiB. Then each size, with CPUs/GiB/GPUs/the most pods.
+LEAST_OVERHEAD, ASSUMED_OVERHEAD = 0.023, 0.075
+# A family, its GPU and that GPU's MiB. Then each size, with
+# CPUs/GiB/GPUs/the most pods/GB of instance store/EFAs.
 _TABLE = """
-g4dn t4 16384: xlarge=4/16/1/29 2xlarge=8/32/1/29 4xlarge=16/64/1/29 8xlarge=32/128/1/58
-    12xlarge=48/192/4/234 16xlarge=64/256/1/58 metal=96/384/8/737
-g5 a10g 22888: xlarge=4/16/1/58 2xlarge=8/32/1/58 4xlarge=16/64/1/234 8xlarge=32/128/1/234
-    12xlarge=48/192/4/737 16xlarge=64/256/1/234 24xlarge=96/384/4/737 48xlarge=192/768/8/345
-g6 l4 22888: xlarge=4/16/1/58 2xlarge=8/32/1/58 4xlarge=16/64/1/234 8xlarge=32/128/1/234
-    12xlarge=48/192/4/234 16xlarge=64/256/1/737 24xlarge=96/384/4/737 48xlarge=192/768/8/737
-g6e l40s 45776: xlarge=4/32/1/58 2xlarge=8/64/1/58 4xlarge=16/128/1/234 8xlarge=32/256/1/234
-    12xlarge=48/384/4/292 16xlarge=64/512/1/737 24xlarge=96/768/4/492 48xlarge=192/1536/8/492
-gr6 l4 22888: 4xlarge=16/128/1/234 8xlarge=32/256/1/234
-p3 v100 16384: 2xlarge=8/61/1/58 8xlarge=32/244/4/234 16xlarge=64/488/8/234
-p3dn v100 32768: 24xlarge=96/768/8/737
-p4d a100 40960: 24xlarge=96/1152/8/737
-p4de a100 81920: 24xlarge=96/1152/8/737
-p5 h100 81920: 4xlarge=16/256/1/118 48xlarge=192/2048/8/100
-p5e h200 144384: 48xlarge=192/2048/8/100
-p5en h200 144384: 48xlarge=192/2048/8/198
-p6-b200 b200 183359: 48xlarge=192/2048/8/198
+g4dn t4 16384: xlarge=4/16/1/29/125/0 2xlarge=8/32/1/29/225/0 4xlarge=16/64/1/29/225/0
+    8xlarge=32/128/1/58/900/1 12xlarge=48/192/4/234/900/1 16xlarge=64/256/1/58/900/1
+    metal=96/384/8/737/1800/1
+g5 a10g 22888: xlarge=4/16/1/58/250/0 2xlarge=8/32/1/58/450/0 4xlarge=16/64/1/234/600/0
+    8xlarge=32/128/1/234/900/1 12xlarge=48/192/4/737/3800/1 16xlarge=64/256/1/234/1900/1
+    24xlarge=96/384/4/737/3800/1 48xlarge=192/768/8/345/7600/1
+g6 l4 22888: xlarge=4/16/1/58/250/0 2xlarge=8/32/1/58/450/0 4xlarge=16/64/1/234/600/0
+    8xlarge=32/128/1/234/900/1 12xlarge=48/192/4/234/3760/1 16xlarge=64/256/1/737/1880/1
+    24xlarge=96/384/4/737/3760/1 48xlarge=192/768/8/737/7520/1
+g6e l40s 45776: xlarge=4/32/1/58/250/0 2xlarge=8/64/1/58/450/0 4xlarge=16/128/1/234/600/0
+    8xlarge=32/256/1/234/900/1 12xlarge=48/384/4/292/3800/1 16xlarge=64/512/1/737/1900/1
+    24xlarge=96/768/4/492/3800/2 48xlarge=192/1536/8/492/7600/4
+gr6 l4 22888: 4xlarge=16/128/1/234/600/0 8xlarge=32/256/1/234/900/1
+p3 v100 16384: 2xlarge=8/61/1/58/0/0 8xlarge=32/244/4/234/0/0 16xlarge=64/488/8/234/0/0
+p3dn v100 32768: 24xlarge=96/768/8/737/1800/1
+p4d a100 40960: 24xlarge=96/1152/8/737/8000/4
+p4de a100 81920: 24xlarge=96/1152/8/737/8000/4
+p5 h100 81920: 4xlarge=16/256/1/118/3800/1 48xlarge=192/2048/8/100/30400/32
+p5e h200 144384: 48xlarge=192/2048/8/100/30400/32
+p5en h200 144384: 48xlarge=192/2048/8/198/30400/16
+p6-b200 b200 183359: 48xlarge=192/2048/8/198/30400/8
 """
-
-
-class Room(NamedTuple):
-    """What a node has for a pod. Between the two, it depends on what no file gives."""
-
-    at_most: dict[str, int]
-    at_least: dict[str, int]
 
 
 class InstanceType(NamedTuple):
@@ -49,11 +45,17 @@ class InstanceType(NamedTuple):
     gib: int
     gpus: int
     most_pods: int
+    local_gb: int
+    efas: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.family}.{self.size}"
 
     @property
     def capacity(self) -> dict[str, int]:
-        """What Karpenter counts against a NodePool's limits."""
-        memory = int(self.gib * 1024 * (1 - _ASSUMED_OVERHEAD)) * _MIB
+        """With the memory as Karpenter estimates it."""
+        memory = int(self.gib * 1024 * (1 - ASSUMED_OVERHEAD)) * MIB
         return {"cpu": 1000 * self.cpus, "memory": memory, GPU: 1000 * self.gpus}
 
     @property
@@ -75,24 +77,6 @@ class InstanceType(NamedTuple):
         }
         return {f"instance-{key}": str(value) for key, value in own.items()}
 
-    def room(self, kubelet: Raw) -> Room:
-        """Take off the VM's overhead and the reserves, which are EKS's unless `kubelet` has any."""
-        memory = self.gib * 1024 * _MIB
-        pods = max(self.most_pods, int(kubelet.get("maxPods") or 0))
-        usual = {"cpu": 70 + int(2.5 * self.cpus), "memory": (255 + 11 * pods) * _MIB}
-        # Managed groups stop at 110 pods, and Karpenter's first estimate holds whatever is kept.
-        least_memory = (255 + 11 * min(self.most_pods, 110)) * _MIB
-        gap = int(memory * (_ASSUMED_OVERHEAD - _LEAST_OVERHEAD))
-        least = {"cpu": 50, "memory": min(least_memory, gap)}
-        kube, system = milli(kubelet.get("kubeReserved")), milli(kubelet.get("systemReserved"))
-        system["memory"] = system.get("memory", 0) + _eviction_threshold(kubelet, memory)
-        at_most, at_least = self.capacity, self.capacity
-        at_most["memory"] = int(memory * (1 - _LEAST_OVERHEAD))
-        for name, daemons in _DAEMON_SETS.items():
-            at_most[name] -= kube.get(name, least[name]) + system.get(name, 0)
-            at_least[name] -= kube.get(name, usual[name]) + system.get(name, 0) + daemons
-        return Room(at_most, at_least)
-
 
 TYPES = {
     f"{family}.{size}": InstanceType(family, size, gpu, int(mib), *map(int, figures.split("/")))
@@ -104,10 +88,3 @@ TYPES = {
 def has_no_gpu(name: str) -> bool:
     """Return whether an instance type, family or category is known to have no GPU."""
     return bool(re.fullmatch(r"[cdimrtxz](\d[a-z-]*(\.[\w-]+)?)?", name))
-
-
-def _eviction_threshold(kubelet: Raw, memory: int) -> int:
-    given = text((kubelet.get("evictionHard") or {}).get("memory.available", "100Mi"))
-    if given.endswith("%"):
-        return int(memory * (float(given[:-1]) % 100) / 100)  # 100% turns it off
-    return milli({"memory": given})["memory"]

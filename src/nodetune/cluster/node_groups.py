@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nodetune.cluster import autoscaler_groups, documents, node_pools
+from nodetune.cluster import autoscaler_groups, documents, node_classes, node_pools
 from nodetune.cluster.fit import ANYTHING, Shape
 from nodetune.cluster.group import Group
 from nodetune.cluster.objects import GPU, Node, Raw, text
@@ -20,11 +20,12 @@ _UNREAD_KEYS = ("nodegroup", "vmSize")  # of `aws eks describe-nodegroup` and `a
 
 def read(*paths: Path) -> list[Group]:
     loaded = {path: documents.load(path) for path in paths}
-    node_classes: dict[str, Raw] = {}
+    classes: node_pools.Classes = {}
     for path, found in loaded.items():
-        with documents.reading(path, "an EC2NodeClass"):
-            classes = (document for document in found if document.get("kind") == "EC2NodeClass")
-            node_classes |= {c["metadata"]["name"]: dict(c.get("spec") or {}) for c in classes}
+        for document in filter(_is_node_class, found):
+            with documents.reading(path, f"an {document['kind']}"):
+                read_class = node_classes.read(document["kind"], document)
+                classes.setdefault(document["kind"], {})[document["metadata"]["name"]] = read_class
     groups = []
     for path, found in loaded.items():
         own = []
@@ -35,8 +36,8 @@ def read(*paths: Path) -> list[Group]:
                     raise InputError(
                         f"{path} has version {version!r}; this release reads {VERSION}"
                     )
-                own += _groups_in(document, node_classes)
-        beside_others = paths[1:] and any(d.get("kind") == "EC2NodeClass" for d in found)
+                own += _groups_in(document, classes)
+        beside_others = paths[1:] and any(map(_is_node_class, found))
         if not (own or beside_others):
             raise _no_group(path)
         groups += own
@@ -45,10 +46,14 @@ def read(*paths: Path) -> list[Group]:
     return groups
 
 
-def _groups_in(document: Raw, node_classes: dict[str, Raw]) -> list[Group]:
+def _is_node_class(document: Raw) -> bool:
+    return document.get("kind") in (node_classes.EC2, node_classes.AUTO_MODE)
+
+
+def _groups_in(document: Raw, classes: node_pools.Classes) -> list[Group]:
     kind = document.get("kind")
     if kind == "NodePool":
-        return [node_pools.read(document, node_classes)]
+        return [node_pools.read(document, classes)]
     if kind == "Node":
         node = Node.read(document)
         shape = replace(Shape.of(node), tolerates_requests=None)
@@ -68,7 +73,7 @@ def _groups_in(document: Raw, node_classes: dict[str, Raw]) -> list[Group]:
 
 
 def _from_eksctl(config: Raw) -> list[Group]:
-    cluster = (config.get("metadata") or {}).get("name")
+    cluster = config.get("metadata") or {}
     groups = [
         autoscaler_groups.from_eksctl(group, cluster, managed=key == "managedNodeGroups")
         for key in ("nodeGroups", "managedNodeGroups")

@@ -1,5 +1,6 @@
 """Finds the pods that a file's objects would create."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,10 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from nodetune.cluster import documents
-from nodetune.cluster.objects import ANTI_AFFINITY, Pod, Raw, text
+from nodetune.cluster.group import OS
+from nodetune.cluster.objects import ANTI_AFFINITY, Pod, Raw, Requirement, text
 from nodetune.errors import InputError
 
 _POD_KINDS = ("Pod", "Deployment", "ReplicaSet", "Job", "CronJob", "StatefulSet", "DaemonSet")
+# A kubelet refuses a pod with any other, unless that is in its allowedUnsafeSysctls.
+_SAFE_SYSCTL = re.compile(
+    r"kernel.shm_rmid_forced|net.ipv4.(ip_local_(port_range|reserved_ports)|ping_group_range"
+    r"|ip_unprivileged_port_start|tcp_(syncookies|fin_timeout|keepalive_(time|intvl|probes)))"
+)
 
 
 def read_pods(path: Path) -> dict[str, Pod | str]:
@@ -46,7 +53,9 @@ def read_pods(path: Path) -> dict[str, Pod | str]:
 
 def _pod(template: Raw, *, partial: bool) -> Pod:
     pod, spec = Pod.read(template), template["spec"]
+    sysctls = (spec.get("securityContext") or {}).get("sysctls") or []
     present = {
+        "its unsafe sysctls": not all(_SAFE_SYSCTL.fullmatch(sysctl["name"]) for sysctl in sysctls),
         "the pod template of its runtime": partial,
         "its volumes": pod.volume_claims,
         "its RuntimeClass": spec.get("runtimeClassName"),
@@ -57,7 +66,10 @@ def _pod(template: Raw, *, partial: bool) -> Pod:
         unmodelled.remove(ANTI_AFFINITY)
     # Whatever the object leaves untolerated, its runtime may tolerate.
     tolerations = ({"operator": "Exists"},) if partial else pod.tolerations
-    return replace(pod, unmodelled=tuple(unmodelled), tolerations=tolerations)
+    # The kubelet of another system refuses it.
+    system = Requirement.equal({OS: spec["os"]["name"]} if spec.get("os") else None)
+    terms = tuple(term + system for term in pod.terms)
+    return replace(pod, unmodelled=tuple(unmodelled), tolerations=tolerations, terms=terms)
 
 
 def _only_avoids_sharing_a_node(spec: Raw) -> bool:
