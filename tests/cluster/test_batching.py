@@ -146,7 +146,7 @@ def test_a_rise_is_judged_by_its_first_minutes_and_outlasts_a_rolling_update(siz
     assert rise.unlowered_percent == unlowered
 
 
-def scaler_of(small, ready_for_s, ports=()):
+def scaler_of(small, ready_for_s, ports=(), figures=lambda age: {}):
     owner = {"controller": True, "kind": "StatefulSet", "name": "llm"}
     pods = [small.pod(f"llm-{n}", "a", seconds) for n, seconds in enumerate(ready_for_s)]
     for pod in pods:
@@ -154,7 +154,7 @@ def scaler_of(small, ready_for_s, ports=()):
         pod["spec"]["containers"][0]["ports"] = [{"containerPort": port} for port in ports]
         pod["status"]["podIP"] = "127.0.0.1"
     small.api.objects["pods"] = pods
-    small.figures = lambda name, age: {"gpu_busy": 100}
+    small.figures = lambda name, age: {"gpu_busy": 100, **figures(age)}
     process = small.start()
     process.telemetry.poll_all()
     queues = Queues(process.cache)
@@ -166,6 +166,40 @@ def scaler_of(small, ready_for_s, ports=()):
 def test_a_live_workload_rises_unless_its_last_rise_did_not_help(small, newer_s, replicas):
     signal, _ = scaler_of(small, [3600, 3600, newer_s, newer_s])
     assert signal().replicas == replicas
+
+
+def watts(drawn, **more):
+    return {"power_w": drawn, "power_limit_w": 400, **more}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "replicas"),
+    [
+        ({"sm_busy": 90}, {"sm_busy": 89}, 8),
+        (watts(380), watts(378), 8),
+        ({"sm_busy": 90}, {"sm_busy": 65}, 4),
+        (watts(380), watts(300), 4),
+        (watts(400, memory_busy=95), watts(400, memory_busy=95), 4),
+        (watts(400, sm_busy=30), watts(400, sm_busy=30), 4),
+        ({}, {}, 4),
+    ],
+    ids=["by SMs", "by power", "smaller batches", "less power", "decoding", "small work", "none"],
+)
+def test_an_overloaded_workload_rises_again_and_one_that_may_batch_is_asked_for_its_queue(
+    small, before, after, replicas
+):
+    signal, _ = scaler_of(small, [3600, 3600, 240, 240], (), lambda s: before if s > 240 else after)
+    found = signal()
+    assert (found.replicas, "queue" in found.reason) == (replicas, replicas == 4)
+
+
+def test_a_batching_server_may_rise_again_once_its_gpus_work_as_hard_as_before():
+    rise, held = LastRise(), []
+    for replicas, activity in [(2, 90), (4, 65), (4, 90), (8, 65)]:
+        for _ in range(20):
+            rise.add(Load(replicas * 100, replicas, activity))
+        held.append(rise.unlowered_percent)
+    assert held == [None, 100, None, 100]
 
 
 def test_a_live_workload_follows_the_queue_on_one_of_its_ports(small, monkeypatch):

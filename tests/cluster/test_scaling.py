@@ -36,6 +36,11 @@ def test_a_lasting_rise_is_served_with_one_change_and_given_back_later():
     assert run.overloaded_s <= 180 + 240 + STEP_S
 
 
+def test_a_load_of_many_times_the_replicas_is_served_in_the_end():
+    run = simulate([16.0] * 240, Ours(), 2, 64, 240)
+    assert list(dict.fromkeys(run.asked)) == [2, 4, 8, 16, 32]  # half busy, as it aims to be
+
+
 def test_up_takes_2_minutes_and_down_5_after_the_rolling_mean():
     assert [signal(loads(50) + loads(72, s), 4, 4).replicas for s in (165, 180)] == [4, 6]
     assert [signal(loads(90) + loads(20, s), 4, 4).replicas for s in (345, 360)] == [4, 2]

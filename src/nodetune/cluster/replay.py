@@ -53,7 +53,9 @@ def simulate(demand: list[float], rule: Rule, replicas: int, most: int, cold_sta
     for step, wanted in enumerate(demand):
         now, asked = step * STEP_S, len(ready_at)
         ready = sum(at <= now for at in ready_at)
-        loads.append(Load(100 * min(wanted, ready), ready))
+        served = 100 * min(wanted, ready)
+        # It does not batch, so its GPUs' activity is their utilization.
+        loads.append(Load(served, ready, activity=served / ready))
         run.asked.append(asked)
         run.ready.append(ready)
         run.overloaded_s += STEP_S * (wanted > ready)

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from statistics import fmean
 from typing import Any
 
 from aiohttp.web import HTTPBadRequest, HTTPNotFound
@@ -150,17 +151,19 @@ def _load(ready: Sequence[Replica], former: Sequence[Replica], end_s: float) -> 
     """Return one step's load, or None if a pod that was and still is ready went unmeasured."""
     start_s = end_s - STEP_S
     present, gone = (
-        [_busy(spans, start_s, end_s) for pod, spans in pods if (pod.ready_s or 0) <= start_s]
+        [_within(spans, start_s, end_s) for pod, spans in pods if (pod.ready_s or 0) <= start_s]
         for pods in (ready, former)
     )
-    busy = [percent for percent in present + gone if percent is not None]
-    return Load(sum(busy), len(busy)) if busy and None not in present else None
+    measured = [spans for spans in present + gone if spans]
+    if not (measured and all(present)):
+        return None
+    total = sum(average(spans, "gpu_busy") for spans in measured)
+    return Load(total, len(measured), fmean(average(spans, "activity") for spans in measured))
 
 
-def _busy(spans: list[Span], start_s: float, end_s: float) -> float | None:
-    within = [
+def _within(spans: list[Span], start_s: float, end_s: float) -> list[Span]:
+    return [
         span._replace(start_s=max(span.start_s, start_s), end_s=min(span.end_s, end_s))
         for span in spans
         if span.start_s < end_s and span.end_s > start_s
     ]
-    return average(within, "gpu_busy") if within else None

@@ -12,6 +12,12 @@ _ROLLING_STEPS, _UP_STEPS, _DOWN_STEPS = 60 // STEP_S, 120 // STEP_S, 300 // STE
 STEPS = _ROLLING_STEPS + _DOWN_STEPS
 # Utilization this far above what a rise did not lower is new load.
 _NEW_LOAD_PERCENT = 10
+# An overloaded GPU works this hard at least, and keeps this share of that after a rise.
+_OVERLOADED_PERCENT, _KEPT_ACTIVITY = 60, 0.95
+_MAY_BATCH = (
+    "more replicas did not lower its utilization, and neither SM activity nor power shows that it "
+    "is overloaded rather than batching; publish the server's queue"
+)
 
 
 class Load(NamedTuple):
@@ -19,6 +25,7 @@ class Load(NamedTuple):
 
     total: float
     replicas: int
+    activity: float = math.nan  # their mean, as in a Span
 
 
 class Signal(NamedTuple):
@@ -27,14 +34,26 @@ class Signal(NamedTuple):
 
 
 class LastRise:
-    """Remembers the utilization that more replicas did not lower, until they are gone again."""
+    """Remembers the utilization that more replicas did not lower, until they are gone again.
+
+    A batching server and an overloaded one both stay busy after a rise. The first then runs
+    smaller batches, so its GPUs' activity falls. The second's does not.
+    """
 
     def __init__(self) -> None:
-        self.unlowered_percent: float | None = None
+        self._unlowered_percent: float | None = None
+        self._activity_before = math.nan
         self._rose_from = 0
         self._recent = deque[Load](maxlen=_ROLLING_STEPS)
         self._before = self._now = Load(0, 0)
         self._steps_at_this_size = 0
+
+    @property
+    def unlowered_percent(self) -> float | None:
+        """That utilization, unless the GPUs now work as hard as before the rise."""
+        now = self._now.activity
+        is_overloaded = now >= _OVERLOADED_PERCENT and now >= _KEPT_ACTIVITY * self._activity_before
+        return None if is_overloaded else self._unlowered_percent
 
     def add(self, load: Load | None) -> None:
         """Take each step's load, once and in order."""
@@ -45,10 +64,11 @@ class LastRise:
             return
         if load.replicas != self._now.replicas:
             self._before, self._steps_at_this_size = self._now, 0
-        self._now = Load(fmean(other.total for other in self._recent), load.replicas)
+        totals, _, activities = zip(*self._recent, strict=True)
+        self._now = Load(fmean(totals), load.replicas, fmean(activities))
         self._steps_at_this_size += 1
         if load.replicas <= self._rose_from:
-            self.unlowered_percent, self._rose_from = None, 0
+            self._unlowered_percent, self._rose_from = None, 0
         # Later changes of utilization are the load's doing.
         if 0 < self._before.replicas < load.replicas and self._steps_at_this_size <= _UP_STEPS:
             self._judge(self._before, self._now)
@@ -57,9 +77,10 @@ class LastRise:
         was, is_now = before.total / before.replicas, after.total / after.replicas
         halfway = (was + before.total / after.replicas) / 2
         if was > UP_PERCENT and is_now > halfway:
-            self.unlowered_percent, self._rose_from = is_now, self._rose_from or before.replicas
+            self._unlowered_percent, self._rose_from = is_now, self._rose_from or before.replicas
+            self._activity_before = before.activity
         elif self._rose_from == before.replicas:
-            self.unlowered_percent, self._rose_from = None, 0
+            self._unlowered_percent, self._rose_from = None, 0
 
 
 def signal(
@@ -81,7 +102,7 @@ def signal(
             return Signal(asked, f"it is {other_bottleneck}, which more GPUs would not cure")
         total = fmean(load.total for load in recent[-1])
         if unlowered_percent and total / asked <= unlowered_percent + _NEW_LOAD_PERCENT:
-            return Signal(asked, "more replicas did not lower its utilization")
+            return Signal(asked, _MAY_BATCH)
         needed = math.ceil(total / _AIM_PERCENT)
         return Signal(needed, f"it has been over {UP_PERCENT}% for 2 minutes")
     if long and all(fmean(x.total / x.replicas for x in mean) < DOWN_PERCENT for mean in long):

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nodetune.diagnosis import GPU_IS_NOT_THE_LIMIT, IDLE_PEAK, STARVED_WAIT, diagnose
+from nodetune.diagnosis import FULL_DRAM, GPU_IS_NOT_THE_LIMIT, IDLE_PEAK, STARVED_WAIT, diagnose
 from nodetune.model.gpu import Gpu, Sample
 
 SPAN_S = 15
@@ -30,6 +30,7 @@ class Span(NamedTuple):
     cpu_busy: float
     cpu_wait: float
     cpu_cores: float
+    activity: float = math.nan  # SM activity, or else power against its limit, in percent
 
 
 class Usage:
@@ -142,11 +143,30 @@ def _with_video_engines(sample: Sample) -> Sample:
 
 def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: str | None) -> Span:
     columns = dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
-    known = {c: [value for value in columns[c] if value is not None] for c in _MEANS}
-    means = [sum(values) / len(values) if values else math.nan for values in known.values()]
+    means = [_mean(columns[name]) for name in _MEANS]
     memory = columns["memory_used_mib"]
     if sharer:
         memory = tuple((of_pods or {}).get(sharer) for of_pods in columns["memory_mib_of_pods"])
     most_memory = max((mib for mib in memory if mib is not None), default=math.nan)
-    peak = max(*known["gpu_busy"], *(burst or 0 for burst in columns["gpu_peak"]))
-    return Span(start, end, gpus, peak, most_memory, *means)
+    peak = max(percent or 0 for percent in columns["gpu_busy"] + columns["gpu_peak"])
+    return Span(start, end, gpus, peak, most_memory, *means, _activity(samples))
+
+
+def _activity(samples: list[Sample]) -> float:
+    """Return how hard the GPUs compute, or NaN where that says nothing of the load.
+
+    A memory-bound GPU works as hard on a small batch as on a large one: it reads the same weights.
+    """
+    memory = _mean([s.memory_busy if s.dram_busy is None else s.dram_busy for s in samples])
+    if memory >= FULL_DRAM:
+        return math.nan
+    if not math.isnan(sm_busy := _mean([sample.sm_busy for sample in samples])):
+        return sm_busy
+    return _mean(
+        [100 * s.power_w / s.power_limit_w for s in samples if s.power_w and s.power_limit_w]
+    )
+
+
+def _mean(values: Sequence[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else math.nan
