@@ -216,3 +216,25 @@ def test_an_oidc_refresh_token_is_not_sent_in_clear_text(connect):
         with pytest.raises(NodetuneError, match="clear text"):
             client.http.get("/")
     assert posted == []
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: &a [x, x]\nb: &b [" + "*a, " * 999 + "]\nc: [" + "*b, " * 999 + "]", "aliases that"),
+        ("a: " + "[" * 200 + "]" * 200, "nested over 100"),
+        ("users:\n\t- token: secret", "line 2: it is indented with a tab$"),
+        ("kind: Config\ntoken:\xa0secret\nusers: []", "line 2: it has a no-break space$"),
+        ("```yaml\nkind: Config\n```", "line 1: it has a Markdown code fence$"),
+    ],
+    ids=["aliases", "nesting", "tab", "no-break space", "fence"],
+)
+def test_a_kubeconfig_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "config").write_text(text, encoding="utf-8")
+    with pytest.raises(NodetuneError, match=cause):
+        config.read(tmp_path / "config")
+
+
+def test_a_kubeconfig_is_read_as_kubectl_reads_it(tmp_path):
+    (tmp_path / "config").write_text("---\ncurrent-context: 10:30\ntoken: =\n---\n")
+    assert config.read(tmp_path / "config") == {"current-context": "10:30", "token": "="}

@@ -336,6 +336,7 @@ def test_custom_objects_are_judged_or_named(nodetune, tmp_path):
     ("read", "text", "cause"),
     [
         (workloads.read_pods, "a: [", "line 1 is not valid YAML"),
+        (workloads.read_pods, "a:\n\tb: c", "line 2 is not valid YAML: it is indented with a tab"),
         (workloads.read_pods, "kind: Service", "has no pod"),
         (workloads.read_pods, "kind: Pod\nspec: {container: []}", "lacks 'containers'"),
         (

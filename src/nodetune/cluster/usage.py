@@ -162,9 +162,8 @@ def _activity(samples: list[Sample]) -> float:
         return math.nan
     if not math.isnan(sm_busy := _mean([sample.sm_busy for sample in samples])):
         return sm_busy
-    return _mean(
-        [100 * s.power_w / s.power_limit_w for s in samples if s.power_w and s.power_limit_w]
-    )
+    powers = [(sample.power_w, sample.power_limit_w) for sample in samples]
+    return _mean([100 * drawn / limit for drawn, limit in powers if drawn and limit])
 
 
 def _mean(values: Sequence[float | None]) -> float:

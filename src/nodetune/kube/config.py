@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-import yaml
 from pydantic import (
     AfterValidator,
     Base64Bytes,
@@ -18,6 +17,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from nodetune.errors import InputError
+from nodetune.kube import yaml_documents
 from nodetune.text_files import read_text
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -140,12 +140,11 @@ def load(kubeconfig: Path | None, context: str | None) -> Target:
 def read(path: Path) -> dict[str, Any]:
     text = read_text(path, 64, "kubeconfig")
     try:
-        # JSON may be indented with tabs, which YAML refuses.
-        content = yaml.safe_load(text.expandtabs() if text.lstrip()[:1] == "{" else text) or {}
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        content = next(filter(None, yaml_documents.parse(text, path)), {})
+    except yaml_documents.UNPARSABLE as error:
         # YAML's own message can quote a token.
-        mark = getattr(error, "problem_mark", None)
-        place = f", at line {mark.line + 1}" if mark else ""
+        line, slip = yaml_documents.locate(error, text)
+        place = (f", at line {line}" if line else "") + (f": {slip}" if slip else "")
         raise InputError(f"the kubeconfig {path} is damaged: it is not YAML{place}") from None
     if not isinstance(content, dict):
         raise InputError(f"the kubeconfig {path} is damaged: it is not a mapping")
