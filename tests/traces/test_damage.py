@@ -63,6 +63,13 @@ def test_a_log_that_is_cut_anywhere_in_its_last_line_is_read_up_to_there(read, l
         assert read(LOGS[log][:-cut])[0] == pytest.approx([96, 96], abs=0.3)
 
 
+@pytest.mark.parametrize("log", ["dcgmi", "smi", "scrapes"])
+def test_a_log_that_ends_in_more_errors_than_it_has_rows_is_read_up_to_them(read, log):
+    errors = "".join(f"Error: attempt {attempt} has failed\n" for attempt in range(900))
+    found, note = read(f"{LOGS[log]}{errors}{LOST}\n")
+    assert (found, "attempt 0" in note, "GPU is lost" in note) == ([96, 96], True, True)
+
+
 def test_a_log_that_is_cut_in_a_repeat_of_its_header_is_read(read):
     assert read(LOGS["dmon"] + DMON[:20])[0] == [96, 96]
 

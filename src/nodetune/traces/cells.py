@@ -12,7 +12,7 @@ _UNKNOWN = re.compile(
     r"|#?(n[/.]?a\.?|nan|null|none|undefined|unknown|not supported)"
     r"|gpu is lost|gpu requires reset|unknown error"
 )
-_UNIT = re.compile(r" ?(%|w|mhz|mib)$")
+_UNIT = re.compile(r" ?(%|w|mhz|mib|s)$")
 _PLAIN = re.compile(r"[+-]?(\d++[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' ])\d{3})(\2\d{3})*((?!\2)[.,]\d+)?", re.ASCII)
 _YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d\d|\d{4})\b")

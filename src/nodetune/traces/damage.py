@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from nodetune.errors import InputError
 
 MOST_STRAYS = 0.05  # as a share of the samples
-_FEW_PLACES, _MOST_SHOWN = 2, 3
+_FEW_PLACES, _FEW_ROWS, _MOST_SHOWN = 2, 10, 3
 
 
 class Damage:
@@ -28,13 +28,18 @@ class Damage:
 
     def show(self, place: str, text: str) -> None:
         """Keep a line for the note, such as a tool's complaint. It never refuses the log."""
-        if len(self._shown) < _MOST_SHOWN:
-            self._shown.setdefault(text, f"{place}: {text.strip()!r:.120}")
+        if text not in self._shown:
+            if len(self._shown) == _MOST_SHOWN:  # the last often says why the log ends
+                self._shown.popitem()
+            self._shown[text] = f"{place}: {text.strip()!r:.120}"
 
     def check(self, lines_read: int) -> None:
         """Refuse a log with so much damage that we may be reading it wrongly."""
+        damaged, whole = len(self._lines), lines_read - len(self._lines)
         is_widespread = self._places > _FEW_PLACES + MOST_STRAYS * lines_read
-        if self._first and (is_widespread or 2 * len(self._lines) >= lines_read):
+        # A recorder that has failed may fill the rest of its log with errors.
+        was_interrupted = self._places <= _FEW_PLACES and whole >= _FEW_ROWS
+        if self._first and (is_widespread or (damaged >= whole and not was_interrupted)):
             raise self._first
 
     @property

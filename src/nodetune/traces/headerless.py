@@ -27,7 +27,8 @@ def read(text: Text) -> Recording | None:
     delimiter = max(DELIMITERS, key="".join(lines[:3]).count)
     cells = [split(line, delimiter) for line in lines]
     width = statistics.mode(map(len, cells)) if cells else 0
-    cells = [row for row in cells if len(row) == width]
+    # A spreadsheet pads a title to the table's width.
+    cells = [row for row in cells if len(row) == width and (width == 1 or any(row[1:]))]
     titles = [_shape(column) for column in zip(*cells, strict=True)]
     has_units = {"percent", "with a unit"} & {*titles}
     if "up to 100" not in titles and "percent" not in titles:

@@ -181,7 +181,7 @@ class _Gpus:
         present = [at for at in positions if at is not None]
         unnamed = np.zeros(len(batch), bool)
         if self._gpu_at is not None:
-            unnamed = batch.matches(self._gpu_at, "^$" if self._is_trace else f"^$|{LOST_TEXT}")
+            unnamed = batch.matches(self._gpu_at, f"^$|{LOST_TEXT}")
             batch.reject(self._gpu_at, unnamed, "which names no GPU")
         for found, rows in groups(batch, *present) if present else ():
             if unnamed[rows[0]]:

@@ -29,13 +29,15 @@ DELIMITERS = ",;\t|"
 OTHER_COLUMNS = "so another recording starts there; split the file"
 _MOST_COLUMNS, _MOST_BAD_CELLS = 10_000, 2000
 # What nvidia-smi writes in place of a row.
-_COMPLAINT = r"^(Unable to |Failed to |No devices |NVIDIA-SMI has )"
+_COMPLAINT = r"(Unable to |Failed to |No devices |NVIDIA-SMI has )"
 # Comments, and what a terminal writes between rows.
 REMARK = r"^(#( |$)|```|\^C|WARNING|Warning)"
 # A shell's prompt, and what `date` prints in a loop.
 SHELL_LINE = re.compile(
     r"\$( |$)|(?>.*?\w@[\w.-]).*[$#%]( |$)|.*\d:\d\d:\d\d\S*+( [A-Z]++)*+( \d{4})?$"
 )
+# With the letter before it. It is short, since a run of accents takes quadratic time to normalize.
+_NOT_ASCII = re.compile(r"[A-Za-z]?[^\x00-\x7f]{1,64}")
 LOST_TEXT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -58,10 +60,8 @@ class Text:
         if "\0" in block:  # what a crash leaves of the writes that it lost
             block = re.sub("\0+", LOST_TEXT, block)
         if not block.isascii():
-            # No-break spaces and full-width digits become plain ones. It is done in pieces,
-            # since a run of accents takes quadratic time.
-            pieces = (block[at : at + 128] for at in range(0, len(block), 128))
-            block = "".join(unicodedata.normalize("NFKC", piece) for piece in pieces)
+            # No-break spaces and full-width digits become plain ones.
+            block = _NOT_ASCII.sub(lambda run: unicodedata.normalize("NFKC", run[0]), block)
         return block.rstrip("\x1a")
 
 
@@ -186,7 +186,7 @@ class Table:
         """Leave out a line that has more or fewer cells than the header."""
         text = " ".join(row).strip()
         self._skip(line, text)
-        if not (is_cut or re.match(_COMPLAINT, text)):
+        if not (is_cut or re.search(_COMPLAINT, text)):
             self._lines_read += 1
             cause = f"{self.path}, line {line} has {len(row)} cells, and the header {self._named}"
             hint = "if it has decimal commas, save with semicolons" if row[self._named :] else ""
@@ -205,7 +205,7 @@ class Table:
         blank = batch.matches(0, "^$")
         for at in range(1, self._named if blank.any() else 0):
             blank &= batch.matches(at, "^$")
-        complaints = batch.matches(0, _COMPLAINT)
+        complaints = batch.matches(0, f"^{_COMPLAINT}")
         for row in np.flatnonzero(complaints)[:_HEAD_LINES]:
             self._skip(int(batch.lines[row]), batch.cell(0, row))
         skipped = repeated | blank | complaints | batch.matches(0, REMARK)
