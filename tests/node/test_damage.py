@@ -11,6 +11,7 @@ from nodetune.errors import NodetuneError
 from nodetune.knobs import Consent, schedule, toolkit
 from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
+from nodetune.model.profile import Profile
 from nodetune.node import files, local, lock
 from tests.node.test_executor import dies_at
 from tests.stand_ins.node import StandInNode
@@ -88,15 +89,18 @@ def test_a_ledger_of_a_later_release_is_refused_although_its_copy_reads(node):
         roll_back(node)
 
 
-def test_apply_replaces_a_damaged_plan_but_not_one_of_a_later_release(node):
+def test_apply_with_a_profile_replaces_a_damaged_plan_but_not_one_of_a_later_release(node):
     node.apply()
     plan = node.read(paths.PLAN)
     node.write(paths.PLAN, plan[:50])
-    local.run_steps(HOST_CONFIG.tuning(node.platform()), node.executor())
+    with pytest.raises(NodetuneError, match="the profile that it held is unknown"):
+        HOST_CONFIG.tuning(node.platform())
+    with_profile = HostConfig(Profile(), allow_restarts=False, allow_local=False)
+    local.run_steps(with_profile.tuning(node.platform()), node.executor())
     assert node.read(paths.PLAN) == plan
     node.write(paths.PLAN, '{"version": 2}')
     with pytest.raises(NodetuneError, match="format version 2"):
-        HOST_CONFIG.tuning(node.platform())
+        with_profile.tuning(node.platform())
 
 
 def test_a_broken_runtime_configuration_stops_no_other_knob_at_boot(node):
