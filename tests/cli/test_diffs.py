@@ -16,6 +16,8 @@ def with_a_secret(node, request):
         for path in [node.path(top), *node.path(top).rglob("*")]:
             if path.is_file() and path.name != "grubenv":
                 path.write_bytes(path.read_bytes().replace(b" ro ", b" ro rootpw=S3CRET "))
+    if defaults := node.read("/etc/default/grub"):
+        node.write("/etc/default/grub", f'{defaults}GRUB_CMDLINE_LINUX="rootpw=S3CRET"\n')
     return node
 
 
