@@ -140,7 +140,6 @@ def interrupted(fleet, tmp_path, users, number, *command):
         [sys.executable, "-m", "nodetune.cli", *command, inventory],
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as running:
         while not mark.exists() and running.poll() is None:
             time.sleep(0.05)

@@ -70,7 +70,6 @@ def test_an_interrupted_run_reports_what_was_done_and_what_is_left(fleet, tmp_pa
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as running:
         assert any("stuck: reading" in line for line in running.stderr)
         counted = "1 of 2 hosts done; waiting for stuck; 1 reading"
