@@ -3,8 +3,8 @@
     python -m benchmarks.fleet [--hosts 2000] [--timeout 10] [PART ...]
 
 The hosts are the tests' stand-in server, in another process, which sends back stored answers at
-once (mock_hosts.py). They are untuned for `apply --dry`, `plan` and `capture`, tuned for `status`
-and `verify`, and in no cluster. Every command runs with 1,024 open files.
+once (mock_hosts.py). They are untuned for `apply --dry`, `plan` and `capture`, tuned for `status`,
+`verify` and `why`, and in no cluster. Every command runs with 1,024 open files.
 """
 
 import argparse
@@ -20,12 +20,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.mock_hosts import VARIANTS, add_nodes
+from nodetune.model import archive
+from nodetune.node.recorder.answer import MOST_EPISODES
 from tests.stand_ins.fleet import StandInFleet
 
 OPEN_FILES, VERIFIED_HOSTS = 1024, 100
 MORE_HOSTS_THAN_FILES = 1100
 FREEZES = ["connect", "banner", "auth", "channel", "exec", "output"]
-PARTS = ["apply", "status", "plan", "capture", "verify"]
 
 
 @dataclass
@@ -46,13 +47,13 @@ class Run:
         )
 
 
-def measure(fleet: StandInFleet, command: list, kind: str, hosts: int, frozen: bool = False) -> Run:
+def measure(fleet: StandInFleet, command: list, kind: str, hosts: int, frozen: int = 0) -> Run:
     users = {
         f"gpu-{n:04}": f"untuned{n % VARIANTS}" if kind == "untuned" else kind for n in range(hosts)
     }
-    # Every hundredth host, down to the very last, which is the worst case.
-    for n, host in enumerate(list(users)[99::100] if frozen else []):
-        users[host] += f"+frozen-{FREEZES[n % len(FREEZES)]}"
+    # They are spread evenly from the very last host, which is the worst case.
+    for n, stage in enumerate(FREEZES[:frozen]):
+        users[f"gpu-{hosts - 1 - n * hosts // frozen:04}"] += f"+frozen-{stage}"
     inventory = fleet.inventory(fleet.folder / "hosts.py", users)
     output, log = fleet.folder / "output", fleet.folder / "log"
     started, peak_files = time.monotonic(), 0
@@ -84,24 +85,72 @@ def count_files(pid: int) -> int:
 
 
 def scale(fleet: StandInFleet, command: list, kind: str, state: str, hosts: int, timeout: int):
-    name, runs = " ".join(command), []
-    for size, frozen in ((hosts // 10, False), (hosts, False), (hosts, True)):
-        run = measure(fleet, [*command, "--timeout", str(timeout)], kind, size, frozen)
-        failed = size // 100 if frozen else 0
-        expected = f"{size:,} hosts: {size - failed:,} {state}" + f", {failed} failed" * frozen
+    name, tenth = " ".join(command), max(1, hosts // 10)
+
+    def run_on(size: int, frozen: int = 0) -> Run:
+        options = ["--timeout", str(timeout)] if frozen else []
+        run = measure(fleet, [*command, *options], kind, size, frozen)
         said = run.output.read_text()
-        assert said.partition("\n")[0] == expected, said[:3000] + said[-3000:]
-        print(f"{name}, {size} hosts, {failed} frozen: {run}", flush=True)
-        runs.append(run)
-    small, large, frozen_run = runs
+        counts = {state: size - frozen, "failed": frozen}
+        expected = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+        assert said.partition("\n")[0].endswith(f": {expected}"), said[:3000] + said[-3000:]
+        print(f"{name}, {size} hosts, {frozen} frozen: {run}", flush=True)
+        return run
+
+    small, large = run_on(tenth), run_on(hosts)
     print(f"{name}: 10x the hosts takes {large.seconds / small.seconds:.1f}x the time")
-    extra = frozen_run.seconds - large.seconds
-    # Two long runs differ by seconds of CPU time alone.
-    waiting = extra - (frozen_run.cpu_s - large.cpu_s)
-    print(
-        f"{name}: 1% frozen adds {extra:.1f} s, {extra / timeout:.2f}x --timeout {timeout}; "
-        f"{waiting:.1f} s without the difference in CPU time"
-    )
+    # On the small fleet, since two long runs differ by as much as a timeout.
+    extra_s = run_on(tenth, min(tenth, len(FREEZES))).seconds - small.seconds
+    print(f"{name}: frozen hosts add {extra_s:.1f} s, {extra_s / timeout:.2f}x --timeout {timeout}")
+
+
+def apply(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    scale(fleet, ["apply", "--dry"], "untuned", "would change", hosts, timeout)
+
+
+def status(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    scale(fleet, ["status"], "tuned", "tuned", hosts, timeout)
+
+
+def plan(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    hosts = min(hosts, MORE_HOSTS_THAN_FILES)
+    run = measure(fleet, ["plan", "--json"], "untuned", hosts)
+    assert sum("isolated" in host for host in run.hosts().values()) == hosts
+    print(f"plan, {hosts} hosts: {run}", flush=True)
+
+
+def capture(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    hosts = min(hosts, MORE_HOSTS_THAN_FILES)
+    run = measure(fleet, ["capture", "--out", "captures"], "untuned", hosts)
+    captures = list((fleet.folder / "captures").iterdir())
+    assert len(captures) == hosts
+    assert archive.manifest(captures[0]).get("traits"), "the hosts' details were not read"
+    print(f"capture, {hosts} hosts: {run}", flush=True)
+
+
+def verify(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    hosts = min(hosts, VERIFIED_HOSTS)
+    run = measure(fleet, ["verify", "--quick", "--json"], "tuned", hosts)
+    checks = [check for host in run.hosts().values() for check in host["checks"]]
+    failed = {check["id"]: check["detail"] for check in checks if check["status"] == "fail"}
+    assert checks
+    assert not failed, failed
+    tally = dict(Counter(check["status"] for check in checks))
+    print(f"verify --quick, {hosts} hosts: {run}; checks: {tally}")
+    print(f"verify --quick: {run.cpu_s / hosts:.3f} s of CPU a host", flush=True)
+
+
+def why(fleet: StandInFleet, hosts: int, timeout: int) -> None:
+    """With both options it does and keeps all that it does with one, or with neither."""
+    run = measure(fleet, ["why", "--json", "--html", "why.html"], "tuned", hosts)
+    with run.output.open("rb") as output:  # too large to load
+        assert sum(line.count(b'"advice"') for line in output) == hosts * MOST_EPISODES
+    assert f"And {(hosts - 1) * MOST_EPISODES} smaller" in (fleet.folder / "why.html").read_text()
+    printed_mb = run.output.stat().st_size / 1e6
+    print(f"why --json --html, {hosts} hosts: {run}; {printed_mb:.0f} MB printed", flush=True)
+
+
+PARTS = {part.__name__: part for part in (apply, status, plan, capture, verify, why)}
 
 
 def main() -> None:
@@ -110,30 +159,14 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, default=2000)
     parser.add_argument("--timeout", type=int, default=10)
     asked = parser.parse_args()
-    parts, hosts = asked.parts or PARTS, asked.hosts
+    if unknown := [name for name in asked.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]}")
+    if asked.hosts < 2:
+        parser.error("--hosts is at least 2")
     with tempfile.TemporaryDirectory() as scratch, StandInFleet(Path(scratch)) as fleet:
         add_nodes(fleet)
-        if "apply" in parts:
-            scale(fleet, ["apply", "--dry"], "untuned", "would change", hosts, asked.timeout)
-        if "status" in parts:
-            scale(fleet, ["status"], "tuned", "tuned", hosts, asked.timeout)
-        hosts = min(hosts, MORE_HOSTS_THAN_FILES)
-        if "plan" in parts:
-            run = measure(fleet, ["plan", "--json"], "untuned", hosts)
-            assert sum("isolated" in host for host in run.hosts().values()) == hosts
-            print(f"plan, {hosts} hosts: {run}", flush=True)
-        if "capture" in parts:
-            run = measure(fleet, ["capture", "--out", "captures"], "untuned", hosts)
-            assert len(os.listdir(fleet.folder / "captures")) == hosts
-            print(f"capture, {hosts} hosts: {run}", flush=True)
-        if "verify" in parts:
-            run = measure(fleet, ["verify", "--quick", "--json"], "tuned", VERIFIED_HOSTS)
-            checks = [check for host in run.hosts().values() for check in host["checks"]]
-            failed = {c["id"]: c["detail"] for c in checks if c["status"] == "fail"}
-            assert not failed, failed
-            tally = dict(Counter(check["status"] for check in checks))
-            print(f"verify --quick, {VERIFIED_HOSTS} hosts: {run}; checks: {tally}")
-            print(f"verify --quick: {run.cpu_s / VERIFIED_HOSTS:.3f} s of CPU a host")
+        for name in asked.parts or PARTS:
+            PARTS[name](fleet, asked.hosts, asked.timeout)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,17 @@ import random
 from dataclasses import asdict
 
 from nodetune import tiers
+from nodetune.attribution import Culprit
+from nodetune.attribution.episodes import Episode, GpuUse
 from nodetune.model import paths
+from nodetune.model.details import collect_details
 from nodetune.model.example import example_snapshot
 from nodetune.model.hardware import collect_hardware
 from nodetune.model.tree import Folder
+from nodetune.node.details import DETAILS
+from nodetune.node.recorder.answer import MOST_EPISODES, answer
+from nodetune.node.recorder.history import NODE, Span
+from nodetune.node.recorder.recall import RECALL
 from nodetune.platforms.work import POD, Work, Workload
 from nodetune.tiers.weights import settings
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
@@ -32,6 +39,7 @@ def add_nodes(fleet: StandInFleet) -> None:
     ]
     results = {
         "nodetune.node.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
+        DETAILS: _details(node),
         "nodetune.node.gpu.examination:examine": _gpu_health(node),
         "nodetune.node.probes.room:least_requests": [
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
@@ -51,7 +59,29 @@ def add_nodes(fleet: StandInFleet) -> None:
     node.write("/sys/devices/system/cpu/nohz_full", f"{isolated}\n")
     node.write(paths.FIRST_ATTACH, json.dumps({"attached_s": 9, "kubelet_started_s": None}))
     results["nodetune.node.probes.audit:audit"] = _audit(node, pods, isolated)
+    results[RECALL] = _full_history(node, seeded)
     fleet.add_node("tuned", node, pods, results)
+
+
+def _full_history(node: StandInNode, seeded: random.Random) -> dict:
+    """The largest answer that a node gives: more episodes than fit, each with eight culprits."""
+    names = [f"jobs/worker-{seeded.getrandbits(40):010x}-{n:05}" for n in range(PODS)]
+    start_s, episodes = 1.8e9, []
+    for n in range(MOST_EPISODES + 100):
+        pod, *others = seeded.sample(names, 9)
+        culprits = {Culprit("neighbour", name, "normal"): seeded.uniform(1, 5) for name in others}
+        times, lost_s = (start_s + 140 * n, start_s + 140 * n + 60), sum(culprits.values())
+        gpu = GpuUse(seeded.uniform(0, 60), seeded.uniform(60, 100))
+        episodes.append(Episode(pod, "critical", "neighbour", *times, lost_s, 0, culprits, gpu))
+    window = start_s, start_s + 86400
+    found = answer(episodes, [Span(NODE, *window)], window, [], node.platform().plan)
+    return {**found, "watched": False}
+
+
+def _details(node: StandInNode) -> dict:
+    snapshot = collect_details(Folder(str(node.root)))
+    snapshot.facts.update(live=True, fabric_manager=True, gpu_containers=[])
+    return asdict(snapshot)
 
 
 def _gpu_health(node: StandInNode) -> dict:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -9,10 +10,11 @@ import pytest
 
 from nodetune.attribution import Culprit, question, text
 from nodetune.attribution.episodes import Episode
-from nodetune.errors import InputError
+from nodetune.errors import InputError, NodetuneError
 from nodetune.model import paths
 from nodetune.node.recorder.answer import answer
 from nodetune.node.recorder.history import NODE, History, Span
+from nodetune.report.fleet_answers import EpisodeSpool, WorstEpisodes
 from nodetune.report.timeline import timeline
 from tests.release.conftest import document, host_result, stock
 
@@ -130,3 +132,44 @@ def test_a_host_that_fails_has_an_error_and_covers_no_time(stock, host_result, t
     found = host_result("why", stock.inventory, "--html", tmp_path / "why.html", expect=1)
     assert ("python3" in found["error"], found["covered"], found["episodes"]) == (True, [], [])
     assert json.dumps(found["error"])[1:20] in (tmp_path / "why.html").read_text()
+
+
+def fleet_of(count):
+    """Yields hosts with full histories, as their answers arrive."""
+    choose = random.Random(0)
+    full = json.dumps(host([loss(100 * n, 1) for n in range(500)]))
+    for number in range(count):
+        found = json.loads(full)
+        for episode, lost_s in zip(found["episodes"], range(9000, 0, -18), strict=True):
+            episode["lost_s"] = lost_s + choose.random()
+        yield f"gpu-{number}", found
+
+
+def test_a_fleets_worst_episodes_give_the_same_words_and_page_as_all_of_them():
+    whole, worst = dict(fleet_of(3)) | {"mild": host([loss(100, 1)])}, WorstEpisodes()
+    kept = {name: worst.take_from(name, found) for name, found in whole.items()}
+    worst.give_back(kept)
+    assert sum(len(found["episodes"]) for found in kept.values()) == 500
+    assert text.describe(kept, None) == text.describe(whole, None)
+    page = timeline(kept, None)
+    assert page.partition("<h2>What")[2] == timeline(whole, None).partition("<h2>What")[2]
+    assert ("And 1001 smaller" in page, ">no episode<" in page) == (True, False)
+
+
+def test_the_spooled_document_has_every_episode_and_none_of_a_host_that_failed(tmp_path):
+    whole, worst, kept = dict(fleet_of(2)) | {'a "quiet" one': host()}, WorstEpisodes(), {}
+    with (tmp_path / "spool").open("w+b", buffering=0) as file:
+        spool = EpisodeSpool(file)
+        for name, found in whole.items():
+            spool.add(name, found)
+            kept[name] = worst.take_from(name, found)
+        whole["gpu-0"] = kept["gpu-0"] = {**host(), "error": "its pod could not be removed"}
+        worst.give_back(kept)
+        printed = json.loads("".join(spool.document(dict(reversed(kept.items())))))
+    assert printed == {"version": 1, "hosts": whole}
+    assert list(printed["hosts"]) == list(reversed(whole))
+
+
+def test_a_full_temporary_folder_is_named():
+    with open("/dev/full", "wb", buffering=0) as file, pytest.raises(NodetuneError, match="space"):
+        EpisodeSpool(file).add("gpu-0", host([loss(100, 1)]))

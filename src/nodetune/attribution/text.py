@@ -42,8 +42,8 @@ def describe(hosts: Mapping[str, Answer], pod: str | None) -> str:
             *(f"  {line}" for line in (*details, advice) if line),
             "",
         ]
-    if episodes[_MOST_EPISODES:]:
-        lines += [f"And {len(episodes) - _MOST_EPISODES} smaller episodes: see --json.", ""]
+    if (smaller := sum(map(episode_count, hosts.values())) - _MOST_EPISODES) > 0:
+        lines += [f"And {smaller} smaller episodes: see --json.", ""]
     lines += summaries(hosts, pod)
     # A process names itself, and must not steer the terminal.
     return "".join(f"{''.join(c if c.isprintable() else '?' for c in line)}\n" for line in lines)
@@ -52,6 +52,11 @@ def describe(hosts: Mapping[str, Answer], pod: str | None) -> str:
 def worst_first(hosts: Mapping[str, Answer]) -> list[tuple[str, Answer]]:
     episodes = [(host, episode) for host, found in hosts.items() for episode in found["episodes"]]
     return sorted(episodes, key=lambda pair: -pair[1]["lost_s"])
+
+
+def episode_count(found: Answer) -> int:
+    """Count a host's episodes, with those that were left out for the fleet's worse ones."""
+    return len(found["episodes"]) + int(found.get("episodes_left_out", 0))
 
 
 def summaries(hosts: Mapping[str, Answer], pod: str | None) -> list[str]:
@@ -76,7 +81,7 @@ def summary(found: Answer, pod: str | None) -> str:
         return f"error: {found['error']}"
     if not found["covered"]:
         return f"{pod} was not recorded here in this time" if pod else "this time was not recorded"
-    count, missing = len(found["episodes"]), gaps(found)
+    count, missing = episode_count(found), gaps(found)
     recorded_s = sum(seconds(end) - seconds(start) for start, end in found["covered"])
     result = f"{count} episode{'s' * (count > 1)}" if count else "no episode"
     line = f"{result} in {duration(recorded_s)} {'watched' if found.get('watched') else 'recorded'}"

@@ -1,6 +1,8 @@
 """`nodetune why`."""
 
-from collections.abc import Sequence
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,9 +10,10 @@ import click
 
 from nodetune.attribution import question, text
 from nodetune.cli import shared
-from nodetune.errors import NodetuneError
+from nodetune.errors import NodetuneError, failing_as
 from nodetune.node.recorder.recall import RECALL
 from nodetune.node.recorder.watch import WATCH
+from nodetune.report.fleet_answers import EpisodeSpool, WorstEpisodes
 from nodetune.report.text import console, plain
 from nodetune.report.timeline import timeline
 
@@ -46,10 +49,18 @@ def why(
 ) -> int:
     """Say when pods lost CPU time, who took it, and what to change. Only reads."""
     asked = question.parse(pod, since, at, watch)
-    answers = ask(shared.connect(inventory, limit, timeout_s), asked)
+    worst, spool = WorstEpisodes(), _open_spool() if as_json else None
+
+    def keep(host: str, found: dict[str, Any]) -> dict[str, Any]:
+        if spool:
+            spool.add(host, found)
+        return worst.take_from(host, found)
+
+    answers = ask(shared.connect(inventory, limit, timeout_s), asked, keep=keep)
     hosts = dict(sorted(answers.items(), key=lambda item: -item[1]["lost_s"]))
-    if as_json:
-        shared.print_hosts(hosts)
+    worst.give_back(hosts)
+    if spool:
+        sys.stdout.writelines(spool.document(hosts))
     else:
         console().print(plain(text.describe(hosts, asked.pod)), end="")
     if html:
@@ -57,23 +68,35 @@ def why(
     return 0 if asked.is_answered_by(hosts.values()) else 1
 
 
+def _open_spool() -> EpisodeSpool:
+    with failing_as("cannot make a temporary file", NodetuneError):
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    return EpisodeSpool(click.get_current_context().with_resource(file))
+
+
 def ask(
-    remotes: "Sequence[Remote]", asked: question.Question, watch_s: int = question.DEFAULT_WATCH_S
+    remotes: "Sequence[Remote]",
+    asked: question.Question,
+    watch_s: int = question.DEFAULT_WATCH_S,
+    keep: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda host, found: found,
 ) -> dict[str, dict[str, Any]]:
-    """Return each host's answer. One with no recorder is watched for `watch_s`."""
+    """Return each host's answer. One with no recorder is watched for `watch_s`.
+
+    `keep` gets each answer as it arrives, and returns the part of it that is to stay in memory.
+    """
     from nodetune.deploy.parallel import each
 
     def answer(remote: "Remote") -> dict[str, Any]:
         if not asked.watch_s and (
             found := remote.call(RECALL, pod=asked.pod, seconds=asked.seconds, end_s=asked.end_s)
         ):
-            return dict(found)
+            return keep(remote.name, found)
         seconds = asked.watch_s or watch_s
         shared.progress(f"{remote.name}: watching for {seconds} s")
         found = remote.call(WATCH, takes_s=seconds, pod=asked.pod, seconds=seconds)
         if not asked.watch_s:
             found["notes"].append(text.NO_RECORDER)
-        return dict(found)
+        return keep(remote.name, found)
 
     nothing = {"episodes": [], "lost_s": 0, "window": None, "covered": [], "notes": []}
     return {

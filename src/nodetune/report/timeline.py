@@ -8,7 +8,8 @@ from nodetune.attribution import text
 from nodetune.attribution.text import Answer
 from nodetune.report import pages
 
-_MOST_HOSTS, _MOST_EPISODES, _MOST_TICKS = 100, 500, 8
+MOST_EPISODES = 500
+_MOST_HOSTS, _MOST_TICKS = 100, 8
 _STEPS_S = (
     1,
     5,
@@ -51,10 +52,10 @@ class _Axis(NamedTuple):
 
 def timeline(hosts: Mapping[str, Answer], pod: str | None) -> str:
     """Render the page. `hosts` come worst first."""
-    episodes = text.worst_first(hosts)
+    episodes = text.worst_first(hosts)[:MOST_EPISODES]
     drawn = [name for name, found in hosts.items() if found["covered"] or found["episodes"]]
     rows: dict[str, dict[str, list[Any]]] = {name: {} for name in drawn[:_MOST_HOSTS]}
-    for number, (host, episode) in enumerate(episodes[:_MOST_EPISODES], 1):
+    for number, (host, episode) in enumerate(episodes, 1):
         rows.get(host, {}).setdefault(episode["pod"], []).append((number, episode))
     edges = [
         text.seconds(edge)
@@ -73,8 +74,8 @@ def timeline(hosts: Mapping[str, Answer], pod: str | None) -> str:
         hosts=hosts,
         rows=rows,
         hosts_left_out=len(drawn) - len(rows),
-        episodes=episodes[:_MOST_EPISODES],
-        episodes_left_out=len(episodes[_MOST_EPISODES:]),
+        episodes=episodes,
+        episodes_left_out=sum(map(text.episode_count, hosts.values())) - len(episodes),
         causes=[c for c in text.TITLES if any(episode["cause"] == c for _, episode in episodes)],
         axis=_Axis(min(edges) - margin_s, max(edges) + margin_s) if edges else None,
         text=text,
