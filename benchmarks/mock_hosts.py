@@ -3,14 +3,15 @@
 import json
 import random
 from dataclasses import asdict
+from itertools import product
 
 from nodetune import tiers
 from nodetune.attribution import Culprit
 from nodetune.attribution.episodes import Episode, GpuUse
 from nodetune.model import paths
-from nodetune.model.details import collect_details
+from nodetune.model.details import PCI, collect_details
 from nodetune.model.example import example_snapshot
-from nodetune.model.hardware import collect_hardware
+from nodetune.model.hardware import PCI_PATH, collect_hardware
 from nodetune.model.tree import Folder
 from nodetune.node.details import DETAILS
 from nodetune.node.recorder.answer import MOST_EPISODES, answer
@@ -80,6 +81,11 @@ def _full_history(node: StandInNode, seeded: random.Random) -> dict:
 
 def _details(node: StandInNode) -> dict:
     snapshot = collect_details(Folder(str(node.root)))
+    for number, device in enumerate(snapshot.children(PCI)):
+        port = f"{device[:4]}:00:{number:02x}.0"
+        snapshot.files[f"{PCI}/{device}/{PCI_PATH}"] = f"/pci{device[:4]}:00/{port}/{device}"
+        for end, name in product((port, device), ("current_link_width", "max_link_width")):
+            snapshot.files[f"{PCI}/{end}/{name}"] = "16"
     snapshot.facts.update(live=True, fabric_manager=True, gpu_containers=[])
     return asdict(snapshot)
 

@@ -5,6 +5,7 @@ The pods are real processes in child cgroups. Run it as root, on a machine that 
 
 import argparse
 import contextlib
+import os
 import random
 import signal
 import statistics
@@ -46,6 +47,7 @@ while True:
     os.preadv(disk, [page], 0)
     time.sleep(0.0002)
 """
+RIVAL = ["sh", "-c", "while :; do :; done"]
 WORKLOADS = {
     "feed": "ALL['feed'].run(window)",
     "feed, with no CPU to spare": "feed(window, load_s=0.013, step_s=0.001)",
@@ -75,6 +77,7 @@ def node_with_pods(critical: int) -> Iterator[tuple[PodCgroups, list[str]]]:
 @contextlib.contextmanager
 def recording(node: PodCgroups) -> Iterator[int]:
     with subprocess.Popen([bundle.NODE_PYTHON, "-Ic", RECORDER, node.root]) as process:
+        os.setpriority(os.PRIO_PROCESS, process.pid, -10)  # as its unit does
         try:
             yield process.pid
         finally:
@@ -85,19 +88,26 @@ def own_cost(title: str, seconds: int, program: str, critical: int = CRITICAL, r
     with node_with_pods(critical) as (node, cgroups):
         for cgroup in cgroups[:CRITICAL]:
             node.start(cgroup, program)
+        stopped = []  # until all have started, which would otherwise take minutes
         for cgroup in cgroups[PODS - rivals :]:
-            node.start(cgroup, SPIN)
+            stopped.append(node.start(cgroup, RIVAL))
+            stopped[-1].send_signal(signal.SIGSTOP)
         node.start("system.slice/reader.service", READS_THE_DISK)
         if rivals:
             node.start(cgroups[0], SPIN)
         time.sleep(WARM_UP_S)
         with recording(node) as pid:
-            time.sleep(WARM_UP_S * (2 if rivals else 1))
+            for process in stopped:
+                process.send_signal(signal.SIGCONT)
+            time.sleep(2 * WARM_UP_S)
             before = cpu_seconds(pid)
             time.sleep(seconds)
             percent, resident = 100 * (cpu_seconds(pid) - before) / seconds, resident_mb(pid)
-        losing = {e["pod"] for e in recall(None, 600, None, str(node.root))["episodes"]}
-    print(f"{title}: {percent:.2f}% of a core, {resident:.1f} MB, {len(losing)} pods losing time")
+            for process in stopped:
+                process.kill()
+        losing = {e["pod"] for e in recall(None, seconds + 600, None, str(node.root))["episodes"]}
+    figures = f"{percent:.2f}% of a core, {resident:.1f} MB, {len(losing)} pods losing time"
+    print(f"{title}: {figures}", flush=True)
 
 
 def effect_on_workloads(pairs: int) -> None:
@@ -124,12 +134,13 @@ def cpu_seconds(pid: int) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--pairs", type=int, default=10)
     options = parser.parse_args()
     own_cost("8 critical pods, mostly asleep", options.seconds, STEADY)
     own_cost("8 critical pods of 20 active threads", options.seconds, TRAINER)
     own_cost("8 critical pods under 16 neighbours", options.seconds, STEADY, rivals=16)
+    own_cost("8 critical pods under 242 neighbours", options.seconds, STEADY, rivals=242)
     own_cost("250 critical pods", options.seconds, STEADY, critical=PODS)
     if options.pairs:
         effect_on_workloads(options.pairs)

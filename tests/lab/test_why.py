@@ -173,10 +173,10 @@ def episodes_during(answer, pod, note):
     ("loss", "pod", "cause", "culprit", "advice"),
     [
         ("neighbour", "trainer", "neighbour", "default/rival-lab-node", "resources.requests.cpu"),
-        ("host process", "trainer", "host-process", "backup (backup.service)", "unconfined_units"),
+        ("host process", "trainer", "host-process", "backup (backup.service)", "strict-cpu"),
         ("real-time", "trainer", "host-process", "audio (audio.service)", "is real-time"),
-        ("brief", "trainer", "host-process", "logrotate (logrotate.service)", "cpus.partition"),
-        ("interrupts", "trainer", "interrupts", "-input.0)", "irqs.leave_alone"),
+        ("brief", "trainer", "host-process", "logrotate (logrotate.service)", "strict-cpu"),
+        ("interrupts", "trainer", "interrupts", "-input.0)", "strict-cpu"),
         ("limit", "limited", "own-limit", "default/limited-lab-node", "resources.limits.cpu"),
         ("threads", "trainer", "own-threads", "default/trainer-lab-node", "OMP_NUM_THREADS"),
         ("memory", "small", "memory", "default/small-lab-node", "resources.limits.memory"),

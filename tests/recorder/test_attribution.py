@@ -4,9 +4,7 @@ import random
 
 import pytest
 
-from nodetune import attribution
 from nodetune.attribution import NOBODY, Culprit
-from nodetune.attribution.advice import advise
 from nodetune.attribution.episodes import SLICE_S, Episode, GpuUse, Slicer, join, main_cause
 from nodetune.attribution.losses import Reading
 from nodetune.attribution.switches import IDLE, Schedule, Switch, Task
@@ -125,22 +123,3 @@ def test_the_gpus_use_is_a_mean_over_an_episodes_slices():
         Episode("jobs/a", "critical", "io", 60, 80, 9, gpu=GpuUse(60, 20)),
     ]
     assert [episode.gpu for episode in join(slices)] == [GpuUse(30, 90)]
-
-
-def advice_for(culprit, tier="critical", has_tiers=True):
-    episode = Episode("jobs/a", tier, culprit.cause, 0, 1, 1, 0, {culprit: 1})
-    return advise(episode, "site/tier", has_tiers=has_tiers)
-
-
-@pytest.mark.parametrize("cause", attribution.CAUSES)
-def test_each_advice_names_a_profile_key_or_a_part_of_the_pod(cause):
-    keys = ("`cpus.", "`tiers.", "`power.", "`resources.", "`nodeSelector`")
-    assert any(key in advice_for(Culprit(cause, "x")) for key in keys)
-
-
-def test_advice_about_a_neighbour_follows_both_pods_tiers():
-    assert "jobs/rival `site/tier=batch`" in advice_for(RIVAL)
-    assert "`tiers.enabled = true`" in advice_for(RIVAL, has_tiers=False)
-    assert "`site/tier=critical`" in advice_for(RIVAL, tier="normal")
-    for tier in ("critical", "system", "batch"):
-        assert "=batch`" not in advice_for(RIVAL._replace(detail=tier))

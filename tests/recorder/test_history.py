@@ -20,7 +20,7 @@ from nodetune.model.gpu import Sample
 from nodetune.model.profile import Profile
 from nodetune.node.recorder import history as history_module
 from nodetune.node.recorder.backlog import Backlog
-from nodetune.node.recorder.history import KEPT_S, NODE, History, Span
+from nodetune.node.recorder.history import NODE, History, Span
 from nodetune.node.recorder.recall import recall
 from nodetune.node.recorder.recorder import Tick
 from nodetune.node.recorder.service import RecorderService
@@ -46,7 +46,7 @@ def loss(start_s, pod="jobs/a", length_s=60):
 def test_a_question_about_a_part_of_an_episode_gets_that_parts_figures(root):
     start_s = NOW - 7200
     slices = [loss(start_s + 60 * minute) for minute in range(60)]
-    History(root).save(slices, [Span(NODE, start_s, NOW)], NOW)
+    History(root).save(slices, [Span(NODE, start_s, NOW)])
     [whole] = recall(None, 86400, None, root)["episodes"]
     [part] = recall(None, 599, start_s + 1199, root)["episodes"]
     assert (whole["lost_s"], part["lost_s"]) == (1800, 300)
@@ -54,7 +54,7 @@ def test_a_question_about_a_part_of_an_episode_gets_that_parts_figures(root):
 
 
 def test_a_pod_is_covered_only_while_it_was_followed(root):
-    History(root).save([], [Span(NODE, NOW - 900, NOW), Span("jobs/a", NOW - 300, NOW - 200)], NOW)
+    History(root).save([], [Span(NODE, NOW - 900, NOW), Span("jobs/a", NOW - 300, NOW - 200)])
     [covered] = recall("jobs/a", 3600, NOW - 1, root)["covered"]
     assert [*map(seconds, covered)] == [NOW - 300, NOW - 200]
     assert recall("jobs/other", 3600, NOW - 1, root)["covered"] == []
@@ -67,22 +67,14 @@ def test_a_node_with_no_history_is_watched_unless_the_time_has_passed(root):
     assert os.listdir(root + paths.RECORDER_FOLDER) == []
 
 
-def test_a_week_is_kept_and_what_is_dropped_no_longer_counts_as_recorded(root):
-    old, recent = loss(NOW - KEPT_S - 600), loss(NOW - KEPT_S + 600)
-    History(root).save([old, recent], [Span(NODE, old.start_s - 60, NOW)], NOW)
-    found = recall(None, 2 * KEPT_S, None, root)
-    assert [seconds(episode["start"]) for episode in found["episodes"]] == [recent.start_s]
-    assert seconds(found["covered"][0][0]) == old.end_s
-
-
 def test_the_oldest_episodes_make_room_when_the_file_is_at_its_limit(root, monkeypatch):
     monkeypatch.setattr(history_module, "MOST_BYTES", 500_000)
     start_s = NOW - 20 * 500 * 60
     for batch in range(20):
         slices = [loss(start_s + 60 * (500 * batch + minute)) for minute in range(500)]
-        History(root).save(slices, [Span(NODE, start_s, slices[-1].end_s)], slices[-1].end_s)
+        History(root).save(slices, [Span(NODE, start_s, slices[-1].end_s)])
     assert os.path.getsize(root + paths.HISTORY) < 650_000
-    found = recall(None, KEPT_S, None, root)
+    found = recall(None, 7 * 86400, None, root)
     [episode], [covered] = found["episodes"], found["covered"]
     assert [episode["start"], episode["end"]] == covered
     assert seconds(covered[0]) > start_s
@@ -169,3 +161,69 @@ def test_a_history_of_version_1_reads_whole(root):
     shutil.copy(Path(__file__).parents[1] / "formats/v1/history.sqlite", root + paths.HISTORY)
     [held], [span] = History(root).read(0, 2000, "jobs/a")
     assert (held, span) == (replace(loss(1000), gpu=GpuUse(30, 95)), Span("jobs/a", 900, 1100))
+    later = replace(loss(1500), qos="Guaranteed", has_whole_cpus=True)
+    RecorderService(Profile(), root)
+    History(root).save([later], [])
+    assert History(root).read(0, 2000, "jobs/a") == ([held, later], [span])
+
+
+def overwrite_a_page(content):
+    middle = len(content) // 8192 * 4096
+    return content[:middle] + b"\x55" * 4096 + content[middle + 4096 :]
+
+
+@pytest.mark.parametrize("while_it_runs", [False, True])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        overwrite_a_page,
+        lambda content: content.replace(b'[["neighbour"', b'[{"neighbour"', 40),
+        lambda content: content.replace(b"jobs/b", b"jobs/\xff", 40),
+    ],
+    ids=["a page", "a list of culprits", "a name"],
+)
+def test_damage_that_no_save_meets_is_found(root, monkeypatch, damage, while_it_runs):
+    History(root).save([loss(NOW - 60 * minute) for minute in range(1, 300)], [])
+    service = RecorderService(Profile(), root) if while_it_runs else None
+    path = Path(root + paths.HISTORY)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(NodetuneError):
+        recall(None, 86400, NOW - 1, root)
+    if service:
+        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3600)
+        service.save()
+    else:
+        RecorderService(Profile(), root)
+    assert "earlier history was damaged" in recall(None, 86400, NOW - 1, root)["notes"][-1]
+
+
+def test_only_the_oldest_of_a_full_backlog_make_room_and_only_their_time_is_not_recorded():
+    backlog, pods = Backlog(), ["jobs/a", "jobs/quiet"]
+    backlog.add(Tick(0, 100, pods, {}, []))
+    for start_s in range(100, 5110):
+        backlog.add(Tick(start_s, start_s + 1, pods, {}, [loss(start_s, length_s=1)]))
+    assert [held.start_s for held in backlog.slices] == list(range(110, 5110))
+    assert sorted((span.pod, span.start_s, span.end_s) for span in backlog.spans) == [
+        *((NODE, 0, 100), (NODE, 110, 5110)),
+        *(("jobs/a", 0, 100), ("jobs/a", 110, 5110)),
+        ("jobs/quiet", 0, 5110),
+    ]
+
+
+def test_only_the_oldest_of_too_many_ended_pods_leave_the_backlog():
+    backlog = Backlog()
+    backlog.add(Tick(0, 1, [], {}, [loss(0)]))
+    for at_s in range(1, 5100):
+        backlog.add(Tick(at_s, at_s + 1, [f"jobs/{at_s}"], {}, []))
+    recorded = {span.pod: span.start_s for span in backlog.spans}
+    assert (len(backlog.slices), recorded[NODE]) == (1, 0)
+    assert ("jobs/1" in recorded, "jobs/200" in recorded) == (False, True)
+
+
+def test_pods_that_come_and_go_without_a_loss_do_not_outgrow_the_limit(root, monkeypatch):
+    monkeypatch.setattr(history_module, "MOST_BYTES", 200_000)
+    for batch in range(10):
+        starts = range(NOW - 20_000 + 1000 * batch, NOW - 19_000 + 1000 * batch)
+        History(root).save([], [Span(f"jobs/{at_s:040}", at_s, at_s + 1) for at_s in starts])
+    assert os.path.getsize(root + paths.HISTORY) < 350_000
+    assert History(root).read(0, NOW, f"jobs/{starts[-1]:040}")[1]

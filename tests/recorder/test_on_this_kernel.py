@@ -168,7 +168,7 @@ def test_a_watch_sent_in_a_command_finds_no_episode_in_a_sleeping_pod_and_writes
 
 def test_episodes_outlast_a_kill_and_the_time_after_it_is_not_recorded(node):
     spin_in(node, node.add_pod("victim", "critical"))
-    spin_in(node, node.add_pod("beside"), 4)
+    spin_in(node, node.add_pod("beside", "batch"), 4)
     root = str(node.root)
     service = subprocess.Popen([sys.executable, "-c", SERVICE, root])
     try:

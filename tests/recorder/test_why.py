@@ -116,7 +116,7 @@ def test_a_process_name_stays_text_in_the_terminal_and_on_the_page():
 def test_the_command_reads_a_nodes_history(stock, host_result, tmp_path):
     now_s, root = time.time(), str(stock.root)
     os.makedirs(root + paths.RECORDER_FOLDER)
-    History(root).save([loss(now_s - 7200, 30)], [Span(NODE, now_s - 9000, now_s)], now_s)
+    History(root).save([loss(now_s - 7200, 30)], [Span(NODE, now_s - 9000, now_s)])
     found = host_result("why", stock.inventory, "--since=8h", "--html", tmp_path / "why.html")
     [episode] = found["episodes"]
     assert {"pod", "start", "end", "lost_s", "cause", "culprits", "advice"} <= set(episode)
@@ -173,3 +173,19 @@ def test_the_spooled_document_has_every_episode_and_none_of_a_host_that_failed(t
 def test_a_full_temporary_folder_is_named():
     with open("/dev/full", "wb", buffering=0) as file, pytest.raises(NodetuneError, match="space"):
         EpisodeSpool(file).add("gpu-0", host([loss(100, 1)]))
+
+
+def test_a_culprit_is_listed_once_with_all_that_it_took():
+    parts = [("neighbour", "x/y", "normal"), ("neighbour", "x/y", "batch"), ("io", "x/y", "")]
+    culprits = {Culprit("neighbour", f"x/{n}", "normal"): 10 for n in range(8)}
+    culprits |= dict(zip((Culprit(*part) for part in parts), (7, 7, 6), strict=True))
+    [episode] = host([Episode("a/b", "critical", "neighbour", 0, 60, 100, 0, culprits)])["episodes"]
+    assert text.culprits(episode) == ", ".join(["20% x/y", *(f"10% x/{n}" for n in range(7))])
+    assert "x/y" in episode["advice"]
+
+
+def test_a_pods_own_limit_and_its_own_threads_are_two_culprits():
+    causes = {"own-limit": 7, "own-threads": 3}
+    culprits = {Culprit(cause, "a/b", "itself"): lost_s for cause, lost_s in causes.items()}
+    [episode] = host([Episode("a/b", "critical", "own-limit", 0, 60, 10, 0, culprits)])["episodes"]
+    assert text.culprits(episode) == "70% its own CPU limit, 30% its own threads"

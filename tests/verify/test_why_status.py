@@ -19,7 +19,7 @@ NOTHING = {**RECORDED, "covered": []}
 def test_a_time_that_was_not_recorded_exits_1(stock, host_result):
     now_s, root = time.time(), str(stock.root)
     os.makedirs(root + paths.RECORDER_FOLDER)
-    History(root).save([], [Span(NODE, now_s - 600, now_s)], now_s)
+    History(root).save([], [Span(NODE, now_s - 600, now_s)])
     assert host_result("why", stock.inventory)["covered"]
     assert host_result("why", stock.inventory, "--at=yesterday 03:00", expect=1)["covered"] == []
 

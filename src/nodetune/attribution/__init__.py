@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-NEIGHBOUR, HOST_PROCESS, INTERRUPTS = "neighbour", "host-process", "interrupts"
+NEIGHBOUR, TIERS, HOST_PROCESS, INTERRUPTS = "neighbour", "tiers", "host-process", "interrupts"
 OWN_LIMIT, OWN_THREADS = "own-limit", "own-threads"
 MEMORY, IO, STEAL, UNKNOWN = "memory", "io", "steal", "unknown"
-CAUSES = (NEIGHBOUR, HOST_PROCESS, INTERRUPTS, OWN_LIMIT, OWN_THREADS, MEMORY, IO, STEAL, UNKNOWN)
+CAUSES = (
+    *(NEIGHBOUR, TIERS, HOST_PROCESS, INTERRUPTS),
+    *(OWN_LIMIT, OWN_THREADS, MEMORY, IO, STEAL, UNKNOWN),
+)
 # A culprit's detail is one of these, or a neighbour's tier.
 REAL_TIME, KERNEL_THREAD, ITSELF = "real-time", "kernel-thread", "itself"
+VERIFY = "nodetune verify"  # the name of its probes, as a culprit
 
 Key = TypeVar("Key")
 
@@ -19,6 +23,11 @@ class Culprit(NamedTuple):
     cause: str
     name: str  # empty where only the cause is known
     detail: str = ""
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """What a reader knows it by: its name, or for the victim itself the cause."""
+        return self.name, self.cause if self.detail == ITSELF else ""
 
 
 NOBODY = Culprit(UNKNOWN, "")

@@ -5,7 +5,6 @@ Slices are stored, so that a question about a part of a long episode gets that p
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,6 +39,8 @@ class Episode:
     from_counters_s: float = 0.0  # the part whose culprits rest on counters of use
     culprits: dict[Culprit, float] = field(default_factory=dict)  # seconds
     gpu: GpuUse | None = None
+    qos: str = ""  # empty where it was not recorded
+    has_whole_cpus: bool = False  # it is Guaranteed, in a whole number of CPUs
 
     def extend(self, later: Episode) -> None:
         if self.gpu and later.gpu:
@@ -55,9 +56,17 @@ class Episode:
 
     @property
     def main_culprits(self) -> list[tuple[Culprit, float]]:
-        """The named culprits that took the most time, in that order."""
-        named = Counter({culprit: s for culprit, s in self.culprits.items() if culprit.name})
-        return [*named.most_common(_MOST_CULPRITS)]
+        """The named culprits that took the most time, in that order.
+
+        One can have several parts, each with its cause and detail. They follow one another, the
+        largest first.
+        """
+        parts: dict[tuple[str, str], list[tuple[Culprit, float]]] = {}
+        for culprit, seconds in sorted(self.culprits.items(), key=lambda part: -part[1]):
+            if culprit.name:
+                parts.setdefault(culprit.identity, []).append((culprit, seconds))
+        ranked = sorted(parts.values(), key=lambda own: -sum(seconds for _, seconds in own))
+        return [part for own in ranked[:_MOST_CULPRITS] for part in own]
 
 
 def main_cause(culprits: Mapping[Culprit, float]) -> str:

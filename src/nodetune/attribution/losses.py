@@ -26,6 +26,9 @@ class Reading:
     interrupts: dict[int, float] = field(default_factory=dict)  # by CPU
     runs: dict[int, float] = field(default_factory=dict)  # by thread
     waits: dict[int, float] = field(default_factory=dict)
+    # What it took to find that out.
+    threads_read: int = 0
+    cgroups_listed: int = 0
 
     @property
     def limit_s(self) -> float:

@@ -12,6 +12,7 @@ Answer = Mapping[str, Any]  # one host's, or one episode's
 
 TITLES = {
     causes.NEIGHBOUR: "a neighbour",
+    causes.TIERS: "a higher tier",
     causes.HOST_PROCESS: "a host process",
     causes.INTERRUPTS: "interrupts",
     causes.OWN_LIMIT: "its own CPU limit",
@@ -71,7 +72,7 @@ def summaries(hosts: Mapping[str, Answer], pod: str | None) -> list[str]:
         lines.append(f"{', '.join(names[:3])}{more}: {line}")
     if pod and not any(found["covered"] or found["error"] for found in hosts.values()):
         lines.append(
-            f"Check the name {pod}. Only critical pods are recorded, and --watch follows any pod."
+            f"Check the name {pod}. Batch pods are not recorded, but --watch follows them."
         )
     return lines
 

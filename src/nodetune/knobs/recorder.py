@@ -6,12 +6,13 @@ from nodetune.claims import Claims
 from nodetune.knobs import units
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
-from nodetune.model.changes import Change, Remove
+from nodetune.model.changes import Change, Disturbs, Remove
 from nodetune.model.reads import Reads
 from nodetune.platforms.platform import Platform
 from nodetune.rendering import render
 
 _UNIT = paths.RECORDER_UNIT
+_UNIT_FILE = f"{paths.UNIT_FOLDER}/{_UNIT}"
 # A snapshot has this in place of the history, which is large. It also makes the folder ours.
 _README = f"{paths.RECORDER_FOLDER}/README"
 _ABOUT = "`nodetune why` reads this history, and `nodetune rollback` removes it.\n"
@@ -21,7 +22,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     claims, has_history = Claims(node, KNOB.name), _README in node.ledger.entries
     wanted = bool(desired.plan and desired.plan.has_recorder)
     if wanted:
-        claims.file(f"{paths.UNIT_FOLDER}/{_UNIT}", render(_UNIT))
+        claims.file(_UNIT_FILE, render(_UNIT))
     if wanted or (desired.plan and has_history):
         claims.file(_README, _ABOUT)
     found = [*claims.changes(), *units.enabled(node, _UNIT, wanted)]
@@ -29,10 +30,22 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         found = [*(Remove(paths.HISTORY + end) for end in ("", "-journal", ".damaged")), *found]
     if not wanted or desired.switched_off:
         return [*units.stop(node, _UNIT), *found]
-    # systemd does not read that file, so writing it must cause no reload.
-    readme = [change for change in found if getattr(change, "path", "") == _README]
-    of_the_unit = [change for change in found if change not in readme]
-    return [*readme, *units.then_start_own_unit(node, desired, _UNIT, of_the_unit)]
+    # systemd does not read the README.
+    unread = [_README, _UNIT_FILE] if _leaves_the_reload_to_others(node) else [_README]
+    without_reload = [change for change in found if getattr(change, "path", "") in unread]
+    of_the_unit = [change for change in found if change not in without_reload]
+    return [*without_reload, *units.then_start_own_unit(node, desired, _UNIT, of_the_unit)]
+
+
+def _leaves_the_reload_to_others(node: Platform) -> bool:
+    """Return whether the unit is an earlier release's, and a reload would have to wait.
+
+    The recorder runs under that unit too. So an upgrade leaves nothing pending, and the new one
+    takes effect at the next boot, if not before.
+    """
+    installed = node.snapshot.files.get(_UNIT_FILE)
+    is_earlier = installed is not None and "LimitMEMLOCK=" not in installed
+    return is_earlier and bool(node.work.disturbed_by(Disturbs.SERVICE))
 
 
 KNOB = Knob(

@@ -27,6 +27,7 @@ AGENT_UNIT = "nodetune-agent.service"
 GPU_UNIT = "nodetune-gpu.service"
 RECORDER_UNIT = "nodetune-recorder.service"
 PROBE_UNIT = "nodetune-probe.service"
+PROBE_POD_PREFIX = "nodetune-probe-"
 # They run our program, and read the plan as they start.
 SERVICES = (AGENT_UNIT, GPU_UNIT, RECORDER_UNIT)
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/nodetune"

@@ -11,6 +11,7 @@ from typing import Any
 
 from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.paths import PROBE_POD_PREFIX
 from nodetune.node import files, sandbox_image
 from nodetune.node.cgroups import Cgroups, is_runnable
 from nodetune.node.probes import placement, room
@@ -19,7 +20,7 @@ from nodetune.platforms.container import containers
 
 # systemd makes this folder for the probe's unit, and removes it however the probe ends.
 FOLDER = "/run/nodetune-probe"
-PREFIX = "nodetune-probe-"
+PREFIX = PROBE_POD_PREFIX
 ROLES = ("guaranteed", "critical", "batch", "control")
 _MEMORY = 32 << 20
 # An emulated node on a busy machine can take minutes to start four pods.

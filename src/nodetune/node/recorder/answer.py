@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from datetime import datetime, timezone
+from itertools import groupby
 from typing import Any
 
 from nodetune.attribution import ITSELF, REAL_TIME
@@ -13,7 +14,6 @@ from nodetune.attribution.episodes import Episode
 from nodetune.errors import InputError
 from nodetune.model import paths
 from nodetune.model.plan import Plan
-from nodetune.model.profile import Profile
 from nodetune.node import files
 from nodetune.node.recorder.history import Span
 
@@ -49,19 +49,20 @@ def answer(
     }
 
 
+def _culprits(episode: Episode) -> list[dict[str, Any]]:
+    """Return a row for each culprit, with the cause of the largest part of what it took."""
+    rows = []
+    for _, group in groupby(episode.main_culprits, key=lambda part: part[0].identity):
+        parts = dict(group)
+        largest, share = next(iter(parts)), sum(parts.values()) / episode.lost_s
+        if share >= _LEAST_SHARE:
+            row = {"name": largest.name, "share": round(min(1, share), 3), "cause": largest.cause}
+            real_time = any(part.detail == REAL_TIME for part in parts)
+            rows.append({**row, "real_time": real_time, "itself": largest.detail == ITSELF})
+    return rows
+
+
 def _as_json(episode: Episode, plan: Plan | None) -> dict[str, Any]:
-    culprits = [
-        {
-            "name": culprit.name,
-            "share": round(min(1, seconds / episode.lost_s), 3),
-            "cause": culprit.cause,
-            "real_time": culprit.detail == REAL_TIME,
-            "itself": culprit.detail == ITSELF,
-        }
-        for culprit, seconds in episode.main_culprits
-        if seconds >= _LEAST_SHARE * episode.lost_s
-    ]
-    label = (plan.profile if plan else Profile()).tiers.label
     gpu = episode.gpu and [None if busy is None else round(busy, 1) for busy in episode.gpu]
     return {
         "pod": episode.pod,
@@ -69,10 +70,10 @@ def _as_json(episode: Episode, plan: Plan | None) -> dict[str, Any]:
         "end": _rfc_3339(episode.end_s),
         "lost_s": round(episode.lost_s, 2),
         "cause": episode.cause,
-        "culprits": culprits,
+        "culprits": _culprits(episode),
         "from_counters": episode.from_counters_s > episode.lost_s / 2,
         "gpu_busy_percent": gpu and dict(zip(("during", "before"), gpu)),
-        "advice": advise(episode, label, has_tiers=bool(plan and plan.has_tiers)),
+        "advice": advise(episode, plan),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 from nodetune.attribution.episodes import Episode, GpuUse
@@ -10,8 +11,8 @@ from nodetune.node.recorder.history import NODE, Span
 from nodetune.node.recorder.recorder import Tick
 
 GPU_BEFORE_S = 60
-# While the disk is full. A time whose slices were dropped does not count as recorded.
-_MOST_SLICES = 5000
+# While the disk is full. The oldest make room, and their time no longer counts as recorded.
+_MOST_SLICES = _MOST_SPANS = 5000
 # Readings follow each other exactly, so a larger step means that the clock was set.
 _CLOCK_STEP_S = 1
 
@@ -31,17 +32,19 @@ class Backlog:
         return [*self._ended, *self._open.values()]
 
     def add(self, tick: Tick) -> None:
-        if len(self._slices) > _MOST_SLICES or len(self._ended) > _MOST_SLICES:
-            self._slices, self._open, self._ended = {}, {}, []
         self._slices.update(((held.start_s, held.pod), held) for held in tick.slices)
         earlier, self._open = self._open, {}
         for pod in dict.fromkeys((NODE, *tick.pods)):
-            if pod in earlier and abs(earlier[pod].end_s - tick.start_s) < _CLOCK_STEP_S:
+            start_s, end_s = tick.times.get(pod) or (tick.start_s, tick.end_s)
+            if pod in earlier and abs(earlier[pod].end_s - start_s) < _CLOCK_STEP_S:
                 self._open[pod] = earlier.pop(pod)
-                self._open[pod].end_s = tick.end_s
+                self._open[pod].end_s = end_s
             else:
-                self._open[pod] = Span(pod, tick.start_s, tick.end_s)
+                self._open[pod] = Span(pod, start_s, end_s)
         self._ended += earlier.values()
+        if (excess := len(self._slices) - _MOST_SLICES) > 0:
+            self._uncover([self._slices.pop(key) for key in list(islice(self._slices, excess))])
+        del self._ended[:-_MOST_SPANS]
 
     def mark_saved(self) -> None:
         self._slices, self._ended = {}, []
@@ -49,6 +52,16 @@ class Backlog:
     def start_again(self) -> None:
         """Count only the time from the next reading on as recorded, since the history was lost."""
         self._open, self._ended = {}, []
+
+    def _uncover(self, dropped: list[Episode]) -> None:
+        """Take the time of these slices out of their pods' spans, and out of the node's."""
+        start_s, end_s = min(held.start_s for held in dropped), max(held.end_s for held in dropped)
+        pods, heads = {NODE, *(held.pod for held in dropped)}, []
+        for span in self.spans:
+            if span.pod in pods and span.start_s < end_s and span.end_s > start_s:
+                heads.append(Span(span.pod, span.start_s, start_s))
+                span.start_s = end_s
+        self._ended = [span for span in (*self._ended, *heads) if span.start_s < span.end_s]
 
     def add_gpu_use(self, report: dict[str, Any]) -> None:
         """Note what each slice's GPUs did, from a report of the GPU sampler's."""

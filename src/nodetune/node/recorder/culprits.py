@@ -9,20 +9,21 @@ from typing import NamedTuple
 from nodetune import attribution
 from nodetune.attribution import ITSELF, NOBODY, Culprit, scaled
 from nodetune.attribution.losses import NOTABLE_PART, Reading
-from nodetune.model.cpuset import CpuSet
-from nodetune.node import files
-from nodetune.node.cgroups import Cgroups
+from nodetune.node.cgroups import ROOT, Cgroups, online_cpus
+from nodetune.node.recorder import pace
 from nodetune.node.recorder.cpu_counters import CpuCounters, Disturbances
 from nodetune.node.recorder.owners import Owners
 from nodetune.node.recorder.pod_counters import PodCounters
 from nodetune.node.recorder.pod_list import ListedPod, PodList
-from nodetune.node.recorder.switch_log import SwitchLog
+from nodetune.node.recorder.switch_log import Switches
 from nodetune.node.recorder.usage import Usage
+from nodetune.node.recorder.weights import Weights
 
 # These bound the cost of one reading. Victims share the switches.
-_MOST_SWITCHES, _LEAST_SWITCHES, _MOST_WAITERS = 512, 128, 8
+_MOST_SWITCHES, _LEAST_SWITCHES, _MOST_WAITERS, _MOST_TRACED = 512, 128, 8, 8
+_LONGEST_UNSEEN_S = 2
 # For this long, a process's id is taken not to have been used again.
-_PIDS_LAST_S = 2
+_PIDS_LAST_S = 4
 
 Seconds = dict[Culprit, float]
 
@@ -45,34 +46,33 @@ class Culprits(NamedTuple):
 
 
 class CulpritFinder:
-    def __init__(self, pods: PodList, cgroups: Cgroups, cpu_counters: CpuCounters) -> None:
-        self._pods, self._usage, self._cpu_counters = pods, Usage(cgroups), cpu_counters
-        self._online = CpuSet.parse(files.read("/sys/devices/system/cpu/online"))
-        self._switches: SwitchLog | None = None
+    def __init__(
+        self, pods: PodList, switches: Switches, cpu_counters: CpuCounters, root: str
+    ) -> None:
+        self._pods, self._switches, self._cpu_counters = pods, switches, cpu_counters
+        self._root, self._usage, self._online = root, Usage(Cgroups(root + ROOT)), online_cpus()
         self._owners, self._span = Owners(pods, None), (0.0, 0.0)
-        self.perf_error: str | None = None
+        self._cost_s = 0.0
 
-    def log_switches(self) -> None:
-        if not (self._switches or self.perf_error):
-            try:
-                self._switches = SwitchLog(list(self._online))
-            except OSError as error:
-                self.perf_error = error.strerror
-
-    def close(self) -> None:
-        if self._switches:
-            self._switches.close()
+    @property
+    def cost_s(self) -> float:
+        """The CPU time that the last reading's search counts for."""
+        return self._cost_s + pace.USAGE_S * self._usage.files_read
 
     def find(
         self, victims: Sequence[Victim], disturbances: Disturbances, span: tuple[float, float]
     ) -> list[Culprits]:
         """Return the culprits of each victim, for the reading that spans these monotonic times."""
-        is_adjacent = span[0] - self._span[1] < _PIDS_LAST_S
-        self._owners = self._owners.for_next_reading(self._switches, is_adjacent=is_adjacent)
-        self._span = span
-        found = []
+        is_adjacent = span[1] - self._span[1] < _PIDS_LAST_S
+        self._owners = self._owners.for_next_reading(self._switches.log, is_adjacent=is_adjacent)
+        self._span, self._cost_s = span, pace.VICTIM_S * len(victims)
+        self._usage.begin_reading(span)
+        worst = heapq.nlargest(_MOST_TRACED, victims, key=lambda victim: victim.reading.contended_s)
+        most = max(_LEAST_SWITCHES, _MOST_SWITCHES // max(1, len(worst)))
+        switches = {victim.pod.cgroup: most for victim in worst}
+        weights, found = Weights(self._pods, self._root), []
         for victim in victims:
-            traced = self._of_wait(victim, max(_LEAST_SWITCHES, _MOST_SWITCHES // len(victims)))
+            traced = self._of_wait(victim, switches.get(victim.pod.cgroup, 0))
             by_use = _sum(
                 {} if traced else self._of_wait_by_use(victim),
                 self._of_memory(victim),
@@ -81,19 +81,25 @@ class CulpritFinder:
             limit = {victim.itself(attribution.OWN_LIMIT): victim.reading.limit_s}
             steal = {Culprit(attribution.STEAL, "the hypervisor"): victim.reading.steal_s}
             seconds = _sum(traced, by_use, limit, steal, self._of_interrupts(victim, disturbances))
+            seconds = {weights.explain(c, victim.pod): taken_s for c, taken_s in seconds.items()}
             is_sure = victim.itself(attribution.MEMORY)
             found.append(Culprits(seconds, sum(by_use.values()) - by_use.get(is_sure, 0)))
         return found
 
+    def note_usage(self) -> None:
+        """Read who has used the CPUs, so that the next reading has figures to compare with."""
+        self._usage.cpu(())
+
     def _of_wait(self, victim: Victim, most: int) -> Seconds:
-        """Return who ran while the pod waited, or nothing if the switches do not show that."""
+        """Return who ran while the pod waited, or nothing if `most` switches do not show that."""
         pod, counters, reading = victim
         if not victim.is_notable(reading.contended_s):
             return {NOBODY: reading.contended_s}
-        if not self._switches:
+        if not (most and (log := self._switches.log)):
             return {}
         waiters = heapq.nlargest(_MOST_WAITERS, reading.waits, key=reading.waits.__getitem__)
-        schedule = self._switches.schedule(waiters, counters.cpus or self._online, self._span, most)
+        schedule = log.schedule(waiters, counters.cpus or self._online, self._span, most)
+        self._cost_s += pace.SWITCH_S * most
         if not schedule.has_switches:
             return {}
         part = (schedule.end_s - schedule.start_s) / reading.elapsed_s
@@ -102,6 +108,9 @@ class CulpritFinder:
         # That a CPU idles while the pod is throttled needs no other explanation.
         throttled_s = sum(found.values()) * reading.limit_s / reading.waited_s
         found[NOBODY] = max(0, found.get(NOBODY, 0) - throttled_s)
+        unseen_s = schedule.start_s - self._span[0]
+        if unseen_s > _LONGEST_UNSEEN_S and found[NOBODY] > sum(found.values()) / 2:
+            return {}  # the wait was over before these switches
         return scaled(found, reading.contended_s)
 
     def _of_wait_by_use(self, victim: Victim) -> Seconds:
@@ -109,7 +118,7 @@ class CulpritFinder:
         cpus = list(counters.locate(reading) or counters.cpus or self._online)
         excess_s = reading.ran_s + reading.contended_s - len(cpus) * reading.elapsed_s
         own_s = min(reading.contended_s, max(0, excess_s))
-        others = self._usage.cpu(self._span[1], cpus)
+        others = self._usage.cpu(cpus)
         others.pop(pod.cgroup, None)
         found = scaled(self._users(others, pod), reading.contended_s - own_s)
         own = {victim.itself(attribution.OWN_THREADS): own_s}
@@ -124,7 +133,7 @@ class CulpritFinder:
 
     def _of_io(self, victim: Victim) -> Seconds:
         seconds = victim.reading.io_s
-        usage = self._usage.io(self._span[1]) if victim.is_notable(seconds) else {}
+        usage = self._usage.io() if victim.is_notable(seconds) else {}
         return self._of_stall(attribution.IO, seconds, usage, victim.pod)
 
     def _of_stall(

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from nodetune.attribution import Culprit
@@ -17,14 +18,13 @@ from nodetune.model import paths
 if TYPE_CHECKING:
     import sqlite3
 
-VERSION = 1
-KEPT_S = 7 * 86400
 # A damaged file is kept beside it, and the two with a journal stay under 64 MB.
 MOST_BYTES = 28_000_000
 NODE = ""  # in place of a pod's name: the recorder itself ran
 _EXPIRED_AT_ONCE = 2000
-_SCHEMA = f"""
-BEGIN;
+# Each makes the next version of the format.
+_UPGRADES = (
+    """
 CREATE TABLE slices (
     start_s REAL, pod TEXT, end_s REAL, tier TEXT, cause TEXT, lost_s REAL, from_counters_s REAL,
     culprits TEXT, gpu_during REAL, gpu_before REAL, PRIMARY KEY (start_s, pod)
@@ -32,9 +32,13 @@ CREATE TABLE slices (
 CREATE TABLE covered (pod TEXT, start_s REAL, end_s REAL, PRIMARY KEY (pod, start_s)) WITHOUT ROWID;
 CREATE TABLE dropped (until_s REAL);
 INSERT INTO dropped VALUES (0);
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
+""",
+    """
+ALTER TABLE slices ADD COLUMN qos TEXT DEFAULT '';
+ALTER TABLE slices ADD COLUMN has_whole_cpus INTEGER DEFAULT 0;
+""",
+)
+VERSION = len(_UPGRADES)
 
 
 class Damaged(NodetuneError):
@@ -54,19 +58,35 @@ class History:
     def __init__(self, root: str = "") -> None:
         self._path = root + paths.HISTORY
 
-    def save(self, slices: Iterable[Episode], spans: Iterable[Span], now_s: float) -> None:
-        """Add or replace rows, all or none, and drop what is too old or does not fit."""
+    def save(self, slices: Iterable[Episode], spans: Iterable[Span]) -> None:
+        """Add or replace rows, all or none, and drop the oldest if they do not all fit."""
         os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
         with self._opened() as database:
-            if not _version(database):
-                database.executescript(_SCHEMA)
+            if upgrades := "".join(_UPGRADES[_version(database) :]):
+                database.executescript(f"BEGIN;{upgrades}PRAGMA user_version = {VERSION}; COMMIT;")
             with database:
                 database.executemany(
-                    "REPLACE INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, slices)
+                    "REPLACE INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                    map(_row, slices),
                 )
                 rows = ((span.pod, span.start_s, span.end_s) for span in spans)
                 database.executemany("REPLACE INTO covered VALUES (?, ?, ?)", rows)
-                _expire(database, now_s)
+                _expire(database)
+
+    def check(self) -> None:
+        """Raise Damaged if any question would. A save meets only the pages that it changes."""
+        if not os.path.exists(self._path):
+            return
+        with self._opened() as database:
+            if not _version(database):
+                return
+            if (found := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise ValueError(" ".join(found.split()))
+            # That does not look at what the rows hold.
+            for row in database.execute("SELECT * FROM slices"):
+                _slice(*row)
+            for row in database.execute("SELECT * FROM covered"):
+                _span(*row)
 
     def move_aside(self) -> None:
         os.replace(self._path, f"{self._path}.damaged")
@@ -94,7 +114,7 @@ class History:
                 "WHERE pod = ? ORDER BY start_s",
                 (start_s, end_s, pod or NODE),
             )
-            return episodes, [Span(*row) for row in rows if row[1] < row[2]]
+            return episodes, [span for span in starmap(_span, rows) if span.start_s < span.end_s]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -107,6 +127,7 @@ class History:
             ) from None
         try:
             with contextlib.closing(sqlite3.connect(self._path, timeout=10)) as database:
+                database.text_factory = bytes.decode  # by default its error is an OperationalError
                 yield database
         except sqlite3.OperationalError as error:
             raise NodetuneError(f"cannot use {paths.HISTORY}: {error}") from None
@@ -124,7 +145,9 @@ def _version(database: sqlite3.Connection) -> int:
     return version
 
 
-def _expire(database: sqlite3.Connection, now_s: float) -> None:
+def _expire(database: sqlite3.Connection) -> None:
+    """Only the size decides, since a clock that was wrong for one save would erase it all."""
+
     def number(query: str, *values: float) -> float:
         return float(database.execute(query, values).fetchone()[0] or 0)
 
@@ -135,9 +158,11 @@ def _expire(database: sqlite3.Connection, now_s: float) -> None:
         database.execute("DELETE FROM slices WHERE start_s < ?", (until_s,))
         database.execute("DELETE FROM covered WHERE end_s < ?", (until_s,))
 
-    drop_before(now_s - KEPT_S)
     most_pages = MOST_BYTES / number("PRAGMA page_size")
-    oldest = "SELECT max(s) FROM (SELECT start_s AS s FROM slices ORDER BY start_s LIMIT ?)"
+    oldest = (
+        "SELECT max(s) FROM (SELECT start_s AS s FROM slices UNION ALL SELECT end_s FROM covered "
+        "ORDER BY s LIMIT ?)"
+    )
     while number("PRAGMA page_count") - number("PRAGMA freelist_count") > most_pages:
         if not (until_s := number(oldest, _EXPIRED_AT_ONCE)):
             break
@@ -150,11 +175,18 @@ def _row(held: Episode) -> tuple[object, ...]:
         *(held.start_s, held.pod, held.end_s, held.tier, held.cause),
         *(held.lost_s, held.from_counters_s, json.dumps(culprits, separators=(",", ":"))),
         *(held.gpu or (None, None)),
+        *(held.qos, held.has_whole_cpus),
     )
 
 
 def _slice(start_s: float, pod: str, end_s: float, tier: str, cause: str, *rest: Any) -> Episode:
-    lost_s, from_counters_s, listed, *gpu = rest
-    culprits = {Culprit(*culprit): seconds for *culprit, seconds in json.loads(listed)}
-    use = None if gpu[0] is None else GpuUse(*gpu)
-    return Episode(pod, tier, cause, start_s, end_s, lost_s, from_counters_s, culprits, use)
+    """Raise ValueError or TypeError for a damaged row. One of version 1 ends before `qos`."""
+    lost_s, from_counters_s, listed, gpu_during, gpu_before, *resources = rest
+    figures = float(start_s), float(end_s), float(lost_s), float(from_counters_s)
+    culprits = {Culprit(*culprit): float(seconds) for *culprit, seconds in json.loads(listed)}
+    use = None if gpu_during is None else GpuUse(gpu_during, gpu_before)
+    return Episode(pod, tier, cause, *figures, culprits, use, *resources)
+
+
+def _span(pod: str, start_s: float, end_s: float) -> Span:
+    return Span(pod, float(start_s), float(end_s))

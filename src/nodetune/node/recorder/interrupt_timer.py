@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 
 from nodetune.node import files
 from nodetune.node.recorder import perf
+from nodetune.node.recorder.retry import Retry
 
 _TRACEPOINTS = ("irq_handler_entry", "softirq_entry", "irq_handler_exit", "softirq_exit")
 _FIELDS = perf.SAMPLE_TID | perf.SAMPLE_TIME | perf.SAMPLE_ID
@@ -34,7 +35,7 @@ class InterruptTimer:
         ]
         self._rings: dict[int, perf.Ring] = {}
         self._wanted_at: dict[int, float] = {}
-        self._span = 0.0, 0.0
+        self._span, self._retry = (0.0, 0.0), Retry()
         self._taken: dict[int, dict[int, float]] = {}
 
     def begin_reading(self, span: tuple[float, float]) -> None:
@@ -51,7 +52,7 @@ class InterruptTimer:
 
     def will_time(self, cpus: Iterable[int]) -> set[int]:
         """Return those of the CPUs that are not timed yet, and that there is room for."""
-        has_room = self._events and len(self._rings) < _MOST_CPUS
+        has_room = self._events and self._retry.is_due and len(self._rings) < _MOST_CPUS
         return {cpu for cpu in cpus if has_room and cpu not in self._rings}
 
     def follow(self, cpus: Sequence[int]) -> None:
@@ -62,11 +63,11 @@ class InterruptTimer:
         recent = sorted(self._wanted_at, key=self._wanted_at.__getitem__)[-_MOST_CPUS:]
         kept = {cpu for cpu in recent if self._events and now_s - self._wanted_at[cpu] < _LINGER_S}
         try:
-            for cpu in kept - self._rings.keys():
+            for cpu in kept - self._rings.keys() if self._retry.is_due else ():
                 self._rings[cpu] = perf.Ring(cpu, _RING, *self._events)
         except OSError as error:
             log.warning("interrupts cannot be timed: %s", error.strerror)
-            self._events = []
+            self._retry.note_failure()
         for cpu in self._rings.keys() - kept:
             self._rings.pop(cpu).close()
 

@@ -6,10 +6,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 
 from nodetune import attribution
 from nodetune.attribution import NOBODY, Culprit
 from nodetune.attribution.switches import IDLE, Task
+from nodetune.model import paths
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.node import files
 from nodetune.node.recorder.pod_list import ListedPod, PodList
@@ -45,14 +47,18 @@ class Owners:
         return found
 
     def of_cgroup(self, cgroup: str, victim: ListedPod, process: str = "") -> Culprit:
-        parts = cgroup.split("/")
-        if uid := next(filter(None, map(uid_of_cgroup, parts)), None):
+        if uid := _pod_of(cgroup):
             if (pod := self._pods.by_uid.get(uid)) is None:
                 self._pods.expire()
                 return Culprit(attribution.NEIGHBOUR, f"pod {uid}")
             if pod.cgroup == victim.cgroup:
                 return Culprit(attribution.OWN_THREADS, pod.name, attribution.ITSELF)
+            if pod.is_probe:
+                return Culprit(attribution.NEIGHBOUR, attribution.VERIFY)
             return Culprit(attribution.NEIGHBOUR, pod.name, pod.tier)
+        parts = cgroup.split("/")
+        if paths.PROBE_UNIT in parts:
+            return Culprit(attribution.HOST_PROCESS, attribution.VERIFY)
         unit = next((part for part in reversed(parts) if part.endswith((".service", ".scope"))), "")
         name = f"{process} ({unit})" if process and unit else process or unit or parts[-1]
         return Culprit(attribution.HOST_PROCESS, name)
@@ -103,6 +109,11 @@ def _at_most(seconds: Mapping[Task, float], count: int) -> Mapping[Task, float]:
         if steps:
             sample[task] = steps * step_s
     return sample
+
+
+@lru_cache(maxsize=256)
+def _pod_of(cgroup: str) -> str | None:
+    return next(filter(None, map(uid_of_cgroup, cgroup.split("/"))), None)
 
 
 def _name(pid: int) -> str:

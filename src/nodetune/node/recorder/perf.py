@@ -44,8 +44,7 @@ class Ring:
             for event in events:
                 self._descriptors.append(_open(event, cpu))
             first, *others = self._descriptors
-            # Without write access the kernel keeps no tail, and overwrites the oldest records.
-            self._map = mmap.mmap(first, mmap.PAGESIZE + self.size, prot=mmap.PROT_READ)
+            self._map = _map(first, mmap.PAGESIZE + self.size)
             for other in others:
                 fcntl.ioctl(other, _IOC_SET_OUTPUT, first)
         except OSError:
@@ -79,6 +78,14 @@ class Ring:
 
 def whole_records(data: bytes, layout: struct.Struct) -> bytes:
     return data[: len(data) - len(data) % layout.size]
+
+
+def _map(descriptor: int, size: int) -> mmap.mmap:
+    try:
+        # Without write access the kernel keeps no tail, and overwrites the oldest records.
+        return mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
+    except PermissionError as error:
+        raise OSError(error.errno, "their rings are over the limit of locked memory") from None
 
 
 def _open(event: Event, cpu: int) -> int:

@@ -10,8 +10,8 @@ from nodetune.node import files
 from nodetune.node.cgroups import Cgroups, is_runnable
 
 # Threads are read once one of them may have waited for this share of the time.
-_NOTABLE_PRESSURE = 0.01
-_THREADS_EVERY_S, _CGROUPS_EVERY_S = 60, 10
+_NOTABLE_PRESSURE, _NOTABLE_WHEN_LOOSE = 0.01, 0.03
+_THREADS_EVERY_S, _CGROUPS_EVERY_S, _CGROUPS_WHEN_LOOSE_EVERY_S = 60, 10, 600
 _MOST_LOCATED = 32
 _PROCESSOR = 36  # in a thread's stat, after its name
 
@@ -38,18 +38,28 @@ class _Thread(NamedTuple):
 
 
 class PodCounters:
-    def __init__(self, cgroups: Cgroups, cgroup: str, now_s: float) -> None:
+    def __init__(
+        self, cgroups: Cgroups, cgroup: str, now_s: float, *, closely: bool = True
+    ) -> None:
+        """Unless it is followed `closely`, only pressure makes it read more than the totals."""
         self._cgroups, self._cgroup = cgroups, cgroup
         self._folder = f"{cgroups.root}/{cgroup}"
         self.has_pressure = bool(files.read_line(f"{self._folder}/cpu.pressure"))
+        self._is_loose = self.has_pressure and not closely
         self._groups: list[str] = []
         self._throttled: dict[str, float] = {}
         self._listed_at = 0.0
         self.cpus = CpuSet()  # empty where it has no cpuset
+        self.has_whole_limit = False  # it or a container may use a whole number of CPUs
         self._list_cgroups(now_s)
+        self._read_throttling()
         self._totals = self._totals_at_threads = self._read_totals(now_s)
         self._threads: dict[int, _Thread] = {}
-        self._read_threads(0, every_sleeper=False)
+        if self._is_loose:
+            # Its threads' counters then stand for the cgroup's whole life.
+            self._totals_at_threads = _Totals(now_s, 0, 0, 0, 0)
+        else:
+            self._read_threads(0, every_sleeper=False)
         self._counted_early_s = 0.0
         self._limit_events = self._read_limit_events()
 
@@ -63,11 +73,14 @@ class PodCounters:
         # A wait for a page to come back counts as both.
         io_s = max(0, grown.io_pressure - grown.memory_pressure)
         reading = Reading(grown.at, grown.used, memory_s=grown.memory_pressure, io_s=io_s)
-        pressed = grown.longest_wait >= _NOTABLE_PRESSURE * grown.at
-        if pressed or now_s - self._listed_at >= _CGROUPS_EVERY_S:
+        notable = _NOTABLE_WHEN_LOOSE if self._is_loose else _NOTABLE_PRESSURE
+        pressed = grown.longest_wait >= notable * grown.at
+        list_every_s = _CGROUPS_WHEN_LOOSE_EVERY_S if self._is_loose else _CGROUPS_EVERY_S
+        if pressed or now_s - self._listed_at >= list_every_s:
             self._list_cgroups(now_s, again=pressed)
+            reading.cgroups_listed = len(self._groups)
         reading.throttled_s = self._read_throttling()
-        stale = now_s - self._totals_at_threads.at >= _THREADS_EVERY_S
+        stale = not self._is_loose and now_s - self._totals_at_threads.at >= _THREADS_EVERY_S
         is_exposed = is_exposed and grown.used > _NOTABLE_PRESSURE * grown.at
         if pressed or is_exposed or stale or not self.has_pressure:
             self._add_threads(reading, grown)
@@ -95,6 +108,7 @@ class PodCounters:
         # A thread that runs with no tick has counters as still as a starved one's, but no pressure.
         starved_s = grown.longest_wait if self.has_pressure else grown.at
         growth = self._read_threads(starved_s, every_sleeper=grown.cpu_pressure > 0.9 * grown.at)
+        reading.threads_read = len(self._threads)
         # Threads may last have been read long ago. The cgroup says how much of that is recent.
         run_part = _part(grown.used, self._totals.used - before.used)
         wait_part = _part(grown.cpu_pressure, self._totals.cpu_pressure - before.cpu_pressure)
@@ -133,11 +147,16 @@ class PodCounters:
             return
         self._groups, self._listed_at = groups, now_s
         self.cpus = CpuSet.parse(files.read_line(f"{self._folder}/cpuset.cpus.effective"))
-        self._throttled = {
-            group: self._throttled.get(group) or _cpu_stat(group, "throttled_usec")
-            for group in groups
-            if files.read_line(f"{group}/cpu.max")[:1].isdigit()
-        }
+        limits = {}
+        for group in groups:
+            quota, _, period = files.read_line(f"{group}/cpu.max").partition(" ")
+            if quota.isdigit():
+                limits[group] = int(quota) / int(period)
+        # Any throttling of a new container is recent, or its pressure would have had it listed.
+        self._throttled = {group: self._throttled.get(group, 0) for group in limits}
+        # From 1.33 the kubelet sets no limit on a pod that has CPUs to itself.
+        whole = (cpus.is_integer() for cpus in limits.values())
+        self.has_whole_limit = self._folder not in limits or any(whole)
 
     def _read_throttling(self) -> float:
         before = self._throttled

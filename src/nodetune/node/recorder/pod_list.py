@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from nodetune.model import paths
-from nodetune.model.pod import uid_of_cgroup
+from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tree import Folder
 from nodetune.node import files, runtime
@@ -22,6 +22,14 @@ class ListedPod(NamedTuple):
     cgroup: str
     tier: str
     has_gpu: bool
+    qos: str
+    is_probe: bool  # one of those that `verify` starts
+
+    @classmethod
+    def of(cls, pod: Pod, tier: str) -> ListedPod:
+        # A tenant can choose the name, but cannot make a static pod.
+        is_probe = pod.static and pod.name.startswith(paths.PROBE_POD_PREFIX)
+        return cls(f"{pod.namespace}/{pod.name}", pod.cgroup, tier, pod.has_gpu, pod.qos, is_probe)
 
 
 class PodList:
@@ -32,6 +40,7 @@ class PodList:
         self._bundles: list[list[str]] = []
         self._scan_at = 0.0
         self.by_uid: dict[str, ListedPod] = {}
+        self.by_name: dict[str, ListedPod] = {}
 
     def refresh(self, now_s: float) -> bool:
         """Return whether the pods were listed again."""
@@ -46,11 +55,9 @@ class PodList:
         else:
             return False
         self.by_uid = {
-            uid_of_cgroup(pod.cgroup) or pod.uid: ListedPod(
-                f"{pod.namespace}/{pod.name}", pod.cgroup, tier, pod.has_gpu
-            )
-            for pod, tier in pods
+            uid_of_cgroup(pod.cgroup) or pod.uid: ListedPod.of(pod, tier) for pod, tier in pods
         }
+        self.by_name = {pod.name: pod for pod in self.by_uid.values()}
         return True
 
     def expire(self) -> None:

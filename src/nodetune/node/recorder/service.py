@@ -1,4 +1,4 @@
-"""nodetune-recorder.service: follows the critical pods, and saves what they lost."""
+"""nodetune-recorder.service: follows the pods that are not batch, and saves what they lost."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import Damaged, History
 from nodetune.node.recorder.recorder import Recorder, Tick
 from nodetune.node.recorder.status_file import RecorderStatus
-from nodetune.tiers import CRITICAL
+from nodetune.tiers import BATCH, CRITICAL
 
 # A kill or a power cut loses at most this much, which then reads as not recorded.
 _SAVE_LOSSES_EVERY_S, _SAVE_QUIET_EVERY_S = 10, 30
 _GPU_TIMEOUT_S, _GPU_HISTORY_S = 2, 180
+# The whole history is checked for damage as often as this share of a CPU allows, within limits.
+_CHECKS_SHARE, _CHECK_EVERY_S, _CHECK_AT_LEAST_EVERY_S = 0.0002, 60, 3600
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +50,17 @@ def run(profile: Profile, root: str = "") -> None:
 class RecorderService:
     def __init__(self, profile: Profile, root: str) -> None:
         self._profile, self._root = profile, root
-        self.recorder = Recorder(profile.tiers, lambda pod: pod.tier == CRITICAL, root)
         self._history, self._backlog = History(root), Backlog()
         self._status, self._published = RecorderStatus(), ""
-        self._saved_at = -math.inf
+        self._saved_at = self._check_at = -math.inf
+        with contextlib.suppress(NodetuneError, OSError):  # the first save reports it
+            self._check_history()
+        self.recorder = Recorder(
+            profile.tiers,
+            lambda pod: pod.tier != BATCH,
+            root,
+            closely=lambda pod: pod.tier == CRITICAL,
+        )
         self._publish()
 
     @property
@@ -77,13 +86,28 @@ class RecorderService:
         self._publish()
 
     def _save_or_start_again(self) -> None:
+        if time.monotonic() >= self._check_at:
+            self._check_history()
         try:
-            self._history.save(self._backlog.slices, self._backlog.spans, time.time())
+            self._history.save(self._backlog.slices, self._backlog.spans)
             self._backlog.mark_saved()
-        except Damaged:
-            self._history.move_aside()
-            self._backlog.start_again()
+        except Damaged as damage:
+            self._start_again(damage)
             raise
+
+    def _check_history(self) -> None:
+        before_s = time.process_time()
+        try:
+            self._history.check()
+        except Damaged as damage:
+            self._start_again(damage)
+        every_s = max(_CHECK_EVERY_S, (time.process_time() - before_s) / _CHECKS_SHARE)
+        self._check_at = time.monotonic() + min(every_s, _CHECK_AT_LEAST_EVERY_S)
+
+    def _start_again(self, damage: Damaged) -> None:
+        log.warning(f"{damage}, so a new one is begun")
+        self._history.move_aside()
+        self._backlog.start_again()
 
     def _add_gpu_use(self) -> None:
         with_gpus = {pod.name for pod in self.recorder.pods if pod.has_gpu}
@@ -93,14 +117,18 @@ class RecorderService:
                 self._backlog.add_gpu_use(report)
 
     def _count(self, tick: Tick) -> None:
-        known = self._status.lost_s
-        totals = {pod: known.get(pod) or dict.fromkeys(CAUSES, 0.0) for pod in tick.pods}
         for pod, culprits in tick.losses.items():
+            totals = self._status.lost_s.setdefault(pod, dict.fromkeys(CAUSES, 0.0))
             for culprit, seconds in culprits.items():
-                totals[pod][culprit.cause] += seconds
-        self._status.lost_s = totals
+                totals[culprit.cause] += seconds
 
     def _publish(self) -> None:
+        # The metric alerts, and other pods wait by design.
+        self._status.lost_s = {
+            pod.name: self._status.lost_s.get(pod.name) or dict.fromkeys(CAUSES, 0.0)
+            for pod in self.recorder.pods
+            if pod.tier == CRITICAL
+        }
         for note in set(self.recorder.limitations) - set(self._status.notes):
             log.warning(note)
         self._status.notes = self.recorder.limitations

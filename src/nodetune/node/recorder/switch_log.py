@@ -6,7 +6,9 @@ import struct
 from collections.abc import Collection, Iterable
 
 from nodetune.attribution.switches import Schedule, Switch
+from nodetune.node.cgroups import online_cpus
 from nodetune.node.recorder import perf
+from nodetune.node.recorder.retry import Retry
 
 _SWITCHES = perf.Event(
     perf.SOFTWARE,
@@ -26,6 +28,28 @@ _TIME = struct.Struct("=Q")  # ends each of those records
 _LONGEST_BIRTH = 40
 _ALL_RINGS, _LARGEST_RING, _SMALLEST_RING, _BIRTHS_RING = 4 << 20, 64 << 10, 8 << 10, 8 << 10
 _ALL_SEARCHED, _LEAST_READ = 128 << 10, 1 << 10
+
+
+class Switches:
+    """Holds the log from when it is wanted and can be opened."""
+
+    def __init__(self) -> None:
+        self.log: SwitchLog | None = None
+        self.error: str | None = None
+        self._retry = Retry()
+
+    def open(self) -> None:
+        if self.log or not self._retry.is_due:
+            return
+        try:
+            self.log, self.error = SwitchLog(list(online_cpus())), None
+        except OSError as error:
+            self.error = error.strerror
+            self._retry.note_failure()
+
+    def close(self) -> None:
+        if self.log:
+            self.log.close()
 
 
 class SwitchLog:

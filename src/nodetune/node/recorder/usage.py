@@ -5,44 +5,66 @@ from __future__ import annotations
 import glob
 import re
 from collections.abc import Collection
+from itertools import islice
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.node import files
 from nodetune.node.cgroups import Cgroups
 
-_COUNTERS = {"cpu.stat": re.compile(r"usage_usec (\d+)"), "io.stat": re.compile(r"[rw]bytes=(\d+)")}
-# A reading from longer ago says nothing about who is busy now.
-_FRESH_S = 16
+_FIGURES = {
+    "cpu.stat": re.compile(r"usage_usec (\d+)"),
+    "io.stat": re.compile(r"[rw]bytes=(\d+)"),
+    "memory.current": re.compile(r"\d+"),
+}
+# Figures from longer before a reading began say nothing about who was busy in it.
+_FRESH_S = 15
+# Every victim of a reading names them anew, so the smaller users are left out.
+_MOST_USERS = 12
 
 
 class Usage:
+    """Reads each figure at most once in a reading. The largest users come first."""
+
     def __init__(self, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
         self._totals: dict[str, tuple[float, dict[str, int]]] = {}
-        self._growth: dict[str, dict[str, float]] = {}
+        self.begin_reading((0, 0))
 
-    def cpu(self, now_s: float, cpus: Collection[int]) -> dict[str, float]:
+    def begin_reading(self, span: tuple[float, float]) -> None:
+        self._span = span
+        self._figures: dict[str, list[tuple[str, int]]] = {}
+        self._allowed: dict[str, CpuSet] = {}
+        self.files_read = 0
+
+    def cpu(self, cpus: Collection[int]) -> dict[str, float]:
         """Return the CPU time of the cgroups that may run on these CPUs, since the last reading."""
-        grown = self._grown("cpu.stat", now_s)
-        return {cgroup: used for cgroup, used in grown.items() if self._may_use(cgroup, cpus)}
+        grown = self._ranked("cpu.stat")
+        rivals = (pair for pair in grown if cpus and self._may_use(pair[0], cpus))
+        return dict(islice(rivals, _MOST_USERS))
 
-    def io(self, now_s: float) -> dict[str, float]:
-        return self._grown("io.stat", now_s)
+    def io(self) -> dict[str, float]:
+        return dict(self._ranked("io.stat")[:_MOST_USERS])
 
     def memory(self) -> dict[str, float]:
-        root = self._cgroups.root
-        return {c: int(files.read_line(f"{root}/{c}/memory.current") or 0) for c in self._listed()}
+        return dict(self._ranked("memory.current")[:_MOST_USERS])
 
-    def _grown(self, name: str, now_s: float) -> dict[str, float]:
-        at_s, before = self._totals.get(name, (-_FRESH_S, {}))
-        if at_s != now_s:
+    def _ranked(self, name: str) -> list[tuple[str, int]]:
+        if name not in self._figures:
             texts = {c: files.read_line(f"{self._cgroups.root}/{c}/{name}") for c in self._listed()}
-            totals = {c: sum(map(int, _COUNTERS[name].findall(text))) for c, text in texts.items()}
-            grown = {cgroup: total - before.get(cgroup, 0) for cgroup, total in totals.items()}
-            is_fresh = bool(before) and now_s - at_s < _FRESH_S
-            self._growth[name] = {c: n for c, n in grown.items() if n > 0 and is_fresh}
-            self._totals[name] = now_s, totals
-        return self._growth[name]
+            self.files_read += len(texts)
+            figures = {c: sum(map(int, _FIGURES[name].findall(text))) for c, text in texts.items()}
+            if name != "memory.current":
+                figures = self._growth(name, figures)
+            used = [(cgroup, figure) for cgroup, figure in figures.items() if figure > 0]
+            self._figures[name] = sorted(used, key=lambda pair: -pair[1])
+        return self._figures[name]
+
+    def _growth(self, name: str, totals: dict[str, int]) -> dict[str, int]:
+        at_s, before = self._totals.get(name, (0, {}))
+        self._totals[name] = self._span[1], totals
+        if not before or at_s < self._span[0] - _FRESH_S:
+            return {}
+        return {cgroup: total - before.get(cgroup, 0) for cgroup, total in totals.items()}
 
     def _listed(self) -> list[str]:
         root = self._cgroups.root
@@ -50,12 +72,18 @@ class Usage:
         return [*self._cgroups.of_pods(), *(u for u in units if not u.startswith("kubepods"))]
 
     def _may_use(self, cgroup: str, cpus: Collection[int]) -> bool:
-        root = self._cgroups.root
-        # A pod's CPUs are set on its containers, and a unit's often on its slice.
-        for pattern in (f"{cgroup}/*/cpuset.cpus", f"{cgroup}/cpuset.cpus.effective"):
-            texts = map(files.read_line, glob.glob(f"{root}/{pattern}"))
-            if allowed := CpuSet.union(map(CpuSet.parse, texts)):
-                return any(cpu in allowed for cpu in cpus)
-        parent = cgroup.rpartition("/")[0]
-        allowed = CpuSet.parse(files.read_line(f"{root}/{parent}/cpuset.cpus.effective"))
+        if cgroup not in self._allowed:
+            self._allowed[cgroup] = self._cpus_of(cgroup)
+        allowed = self._allowed[cgroup]
         return not allowed or any(cpu in allowed for cpu in cpus)
+
+    def _cpus_of(self, cgroup: str) -> CpuSet:
+        # A pod's CPUs are set on its containers, and a unit's often on its slice.
+        parent, effective = cgroup.rpartition("/")[0], "cpuset.cpus.effective"
+        patterns = f"{cgroup}/*/cpuset.cpus", f"{cgroup}/{effective}", f"{parent}/{effective}"
+        for pattern in patterns:
+            self.files_read += 2
+            texts = map(files.read_line, glob.glob(f"{self._cgroups.root}/{pattern}"))
+            if allowed := CpuSet.union(map(CpuSet.parse, texts)):
+                return allowed
+        return CpuSet()

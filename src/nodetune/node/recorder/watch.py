@@ -17,11 +17,14 @@ from nodetune.node.gpu.on_demand import samples
 from nodetune.node.recorder.answer import answer, read_plan
 from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import NODE
+from nodetune.node.recorder.pace import Budget
 from nodetune.node.recorder.pod_list import ListedPod
 from nodetune.node.recorder.recorder import Recorder
 from nodetune.tiers import BATCH
 
 WATCH = "nodetune.node.recorder.watch:watch"
+# It is brief, so it may take more than the recorder does.
+_BUDGET = Budget(share_of_a_cpu=0.03, longest_period_s=10)
 
 
 def watch(pod: str | None, seconds: int, root: str = "") -> dict[str, Any]:
@@ -34,14 +37,14 @@ def watch(pod: str | None, seconds: int, root: str = "") -> dict[str, Any]:
 
     plan, backlog = read_plan(root), Backlog()
     profile = plan.profile if plan else Profile()
-    recorder = Recorder(profile.tiers, follows, root)
+    recorder = Recorder(profile.tiers, follows, root, budget=_BUDGET)
     start_s, until = time.time(), time.monotonic() + seconds
     with contextlib.closing(recorder), ThreadPoolExecutor(1) as pool:
         has_gpus = any(listed.has_gpu for listed in recorder.pods)
         sampled = pool.submit(samples, 1, seconds, False, root) if has_gpus else None
         while (left_s := until - time.monotonic()) > 0 and (recorder.pods or not pod):
             time.sleep(min(recorder.due_in_s, max(left_s, 1)))
-            backlog.add(recorder.tick())
+            backlog.add(recorder.tick(every_pod=time.monotonic() >= until))
         if sampled:
             served = served_samples(profile, math.ceil(seconds + GPU_BEFORE_S), root)
             backlog.add_gpu_use(served or sampled.result())
