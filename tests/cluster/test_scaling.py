@@ -62,6 +62,12 @@ def test_replay_draws_a_chart(nodetune, tmp_path):
     assert len(ElementTree.parse(tmp_path / "c.svg").findall(".//{*}g")) == 2
 
 
+def test_a_spreadsheets_serial_dates_fall_in_the_same_steps(tmp_path):
+    rows = "".join(f"{45376 + minute / 1440:.10f},15\n" for minute in range(610, 660))
+    (tmp_path / "trace.csv").write_text(f"timestamp,requests\n{rows}")
+    assert read_demand(tmp_path / "trace.csv", 4, 1) == [1, 0, 0, 0] * 49 + [1]
+
+
 @pytest.mark.skipif(not REQUESTS.exists(), reason="../shared/traces is not here")
 def test_a_production_trace_of_requests_is_replayed():
     demand = read_demand(REQUESTS, 4, None)

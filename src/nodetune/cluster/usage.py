@@ -6,7 +6,8 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nodetune.diagnosis import FULL_DRAM, GPU_IS_NOT_THE_LIMIT, IDLE_PEAK, STARVED_WAIT, diagnose
+from nodetune.diagnosis import GPU_IS_NOT_THE_LIMIT, IDLE_PEAK, STARVED_WAIT, diagnose
+from nodetune.diagnosis.summary import FULL_DRAM
 from nodetune.model.gpu import Gpu, Sample
 
 SPAN_S = 15
@@ -149,7 +150,7 @@ def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: st
         memory = tuple((of_pods or {}).get(sharer) for of_pods in columns["memory_mib_of_pods"])
     most_memory = max((mib for mib in memory if mib is not None), default=math.nan)
     peak = max(percent or 0 for percent in columns["gpu_busy"] + columns["gpu_peak"])
-    return Span(start, end, gpus, peak, most_memory, *means, _activity(samples))
+    return Span(start, end, gpus, peak, most_memory, *means)._replace(activity=_activity(samples))
 
 
 def _activity(samples: list[Sample]) -> float:

@@ -140,7 +140,7 @@ def load(kubeconfig: Path | None, context: str | None) -> Target:
 def read(path: Path) -> dict[str, Any]:
     text = read_text(path, 64, "kubeconfig")
     try:
-        content = next(filter(None, yaml_documents.parse(text, path)), {})
+        content: Any = next(filter(None, yaml_documents.parse(text, path)), {})
     except yaml_documents.UNPARSABLE as error:
         # YAML's own message can quote a token.
         line, slip = yaml_documents.locate(error, text)

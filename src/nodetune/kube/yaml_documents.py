@@ -46,8 +46,8 @@ def locate(error: Exception, content: str) -> tuple[int | None, str]:
     marks = [getattr(error, name, None) for name in ("problem_mark", "context_mark")]
     lines = content.removesuffix("\n").split("\n")
     numbers = [min(mark.line + 1, len(lines)) for mark in marks if mark]
-    # The parser can take a line for the start of a text, and fail only on the next.
-    for number in [*numbers, *(number - 1 for number in numbers if number > 1)]:
+    # The parser can take a line for the start of a text, and fail a few lines later.
+    for number in (last - back for back in range(5) for last in numbers if last > back):
         for cause, slip in _SLIPS.items():
             if slip.search(lines[number - 1]):
                 return number, cause

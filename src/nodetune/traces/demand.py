@@ -1,7 +1,6 @@
 """Reads what `cluster replay` simulates: GPUs' utilization, or requests."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -76,9 +75,14 @@ def _steps(
     if not ends or not step_s <= max(ends) - min(ends) <= _LONGEST_S:
         raise InputError(f"the known rows of {path} must span from {step_s} s to 31 days")
     start = min(ends)
-    sums, counts = np.zeros((2, math.floor((max(ends) - start) / step_s) + 1))
+
+    def step_of(at_s: Array) -> Array:
+        # To the millisecond, since a spreadsheet's dates can fall just short of a whole second.
+        return np.floor(np.round(at_s - start, 3) / step_s).astype(int)
+
+    sums, counts = np.zeros((2, step_of(np.array(ends)).max() + 1))
     for at_s, values in points():
-        steps = np.floor((at_s - start) / step_s).astype(int)
+        steps = step_of(at_s)
         np.add.at(sums, steps, values)
         np.add.at(counts, steps, 1)
     return sums, counts
