@@ -228,7 +228,7 @@ def test_gpus_are_read_once_and_a_missing_driver_fails_each_gpu_check(node):
     node.add_gpu()
     host = StandInHost.tuned(node)
     host.answers["examine"] = NodetuneError("no driver")
-    assert list(host.failures().values()) == ["cannot ask NVML: no driver"] * 6
+    assert list(host.failures().values()) == ["cannot ask NVML: no driver"] * 7
     assert host.calls.count("examine") == 1
     host.answers["probe"] = [{"name": "a/b/c", "allowed": False}]
     [check] = runner.verify(host, None, ["-k", "reach_their_gpus"])["checks"]

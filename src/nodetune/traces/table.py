@@ -278,7 +278,7 @@ class Batch:
         values = np.full(len(distinct), math.nan) if known is None else known
         left = np.flatnonzero(np.isnan(values))
         causes: dict[int, str] = {}
-        for code, cell in zip(left, distinct.take(left).to_pylist(), strict=True):
+        for code, cell in zip(left.tolist(), distinct.take(left).to_pylist(), strict=True):
             try:
                 values[code] = parse(cell)
             except ValueError as error:
