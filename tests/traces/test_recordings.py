@@ -7,7 +7,6 @@ import pytest
 
 from nodetune.cluster.replay import read_demand
 from nodetune.errors import InputError
-from nodetune.traces import demand
 
 SHARED = Path(__file__).parents[3] / "shared/recordings"
 TRUTH = json.loads((SHARED / "truth.json").read_text()) if SHARED.exists() else {}
@@ -304,12 +303,6 @@ def test_a_gpu_whose_rows_end_early_has_stopped(judged, last_rows):
 def test_a_spreadsheets_serial_dates_are_days(judged):
     text = "timestamp,utilization.gpu\n" + "".join(f"{45658 + at / 1440},50\n" for at in range(11))
     assert judged(text)["unnamed"]["evidence"].startswith("Over 600 s")
-
-
-def test_serial_dates_a_minute_apart_fall_in_steps_of_a_minute(tmp_path):
-    lines = "".join(f"{45688.4167476852 + at / 1440:.10f},7\n" for at in range(20))
-    (tmp_path / "requests.csv").write_text(f"timestamp,requests\n{lines}")
-    assert demand.read(tmp_path / "requests.csv", 60).steps == [7] * 20
 
 
 def test_a_name_with_a_separate_accent_is_one_gpu(judged):

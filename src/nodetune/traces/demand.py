@@ -78,7 +78,7 @@ def _steps(
 
     def step_of(at_s: Array) -> Array:
         # To the millisecond, since a spreadsheet's dates can fall just short of a whole second.
-        return np.floor(np.round(at_s - start, 3) / step_s).astype(int)
+        return np.asarray(np.round(at_s - start, 3) // step_s, int)
 
     sums, counts = np.zeros((2, step_of(np.array(ends)).max() + 1))
     for at_s, values in points():

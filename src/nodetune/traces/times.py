@@ -61,8 +61,7 @@ class Times:
     def read(self, batch: Batch) -> Array:
         """Return the rows' times. One that is damaged is NaN."""
         if self._unit_s:
-            digits = 3 if self._unit_s == _DAY_S else 6  # a spreadsheet keeps milliseconds
-            times = np.round(batch.numbers(self._at) * self._unit_s + self._origin_s, digits)
+            times = np.round(batch.numbers(self._at) * self._unit_s + self._origin_s, 6)
         elif self._date_at is not None:
             times = batch.joined(self._date_at, self._at).moments(self._date_at, self._day_first)
         else:
