@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 
 import pytest
 
@@ -47,7 +48,8 @@ def test_a_refused_irq_is_unmovable_and_the_rest_go_on(node, kernel_refuses_irq_
 def kernel_answers(monkeypatch):
     """A stand-in for write_irq_affinity() in kernel/irq/proc.c. Returns the masks that it set.
 
-    It refuses a managed IRQ before it reads the mask, and finds an empty mask invalid.
+    It refuses a managed IRQ before it reads the mask, and finds all but a list of CPUs
+    invalid. An old kernel takes an empty list as a request to choose the CPUs itself.
     """
     write, masks_set = os.write, []
 
@@ -56,7 +58,7 @@ def kernel_answers(monkeypatch):
             path = os.readlink(f"/proc/self/fd/{descriptor}")
             if not path.endswith("smp_affinity_list"):
                 return write(descriptor, mask)
-            if f"/irq/{number}/" in path or not mask:
+            if f"/irq/{number}/" in path or not re.fullmatch(rb"[\d,\s-]*", mask):
                 raise OSError(code if f"/irq/{number}/" in path else errno.EINVAL, "refused")
             masks_set.append(mask)
             return len(mask)

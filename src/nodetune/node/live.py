@@ -84,9 +84,10 @@ def managed_irqs(root: str = "") -> list[int]:
 
 
 def _refuses_any_mask(path: str) -> bool:
-    """Ask by writing an empty mask, which for a movable IRQ is only invalid.
+    """Ask by writing what is no mask. The kernel refuses a managed IRQ before it parses that.
 
-    Writing its present mask back could undo a move that irqbalance or `apply` made meanwhile.
+    The present mask could undo a move that irqbalance made meanwhile, and before Linux 5.7 an
+    empty one resets the IRQ's affinity.
     """
     try:
         if not os.stat(path).st_mode & 0o200:
@@ -95,7 +96,7 @@ def _refuses_any_mask(path: str) -> bool:
     except OSError:
         return False
     try:
-        os.write(descriptor, b"")
+        os.write(descriptor, b"?")
     except OSError as error:
         return error.errno in (errno.EPERM, errno.EIO)
     finally:
