@@ -1,3 +1,6 @@
+import json
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,7 @@ from nodetune import profiles
 from nodetune.errors import InputError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Cpus
+from nodetune.resources import shipped
 
 CLEAN = '[cpus]\nhousekeeping = "0-1,64-65"\nisolation = "domain"\n'
 
@@ -130,3 +134,198 @@ def test_differences_name_each_key_with_both_values():
         'cpus.housekeeping: unset -> "0"',
         "cpus.nohz_full: false -> true",
     ]
+
+
+def test_differences_give_one_whole_line_for_each_entry_that_changed():
+    same = {"net.core.rmem_max": 134217728, "net.core.wmem_max": 134217728}
+    path = "/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs"
+    before = given(
+        kernel={"sysctls": {**same, "vm.swappiness": 10}, "args": ["a", "b=1"]},
+        kubelet={"config": {"evictionHard": {"nodefs.available": "5%"}, "providerID": "x" * 70}},
+    )
+    after = given(
+        kernel={"sysctls": {**same, "vm.swappiness": 1}, "args": ["a", "b=2"], "sysfs": {path: 5}},
+        kubelet={"config": {"evictionHard": {"nodefs.available": "9%"}}},
+    )
+    assert profiles.differences(before, after) == [
+        'kernel.args: added "b=2"; removed "b=1"',
+        "kernel.sysctls.vm.swappiness: 10 -> 1",
+        f"kernel.sysfs.{path}: unset -> 5",
+        'kubelet.config.evictionHard.nodefs.available: "5%" -> "9%"',
+        f'kubelet.config.providerID: "{"x" * 70}" -> unset',
+    ]
+
+
+def test_a_list_in_another_order_is_shown_whole():
+    before, after = given(kernel={"args": ["a", "b"]}), given(kernel={"args": ["b", "a"]})
+    assert profiles.differences(before, after) == ['kernel.args: ["a", "b"] -> ["b", "a"]']
+
+
+def test_a_name_gives_a_tables_entries_and_cuts_no_value():
+    named = profiles.name_of(given(kernel={"sysctls": {"vm.swappiness": 1}, "args": ["a" * 70]}))
+    assert named == "defaults with its own kernel.args, kernel.sysctls.vm.swappiness = 1"
+
+
+@pytest.mark.parametrize(
+    "key", ["evictionHard", "evictionSoft", "evictionSoftGracePeriod", "evictionMinimumReclaim"]
+)
+@pytest.mark.parametrize(
+    "written",
+    [
+        "[kubelet.config.{}]\nmemory.available = '5'",
+        "[kubelet.config.{}]\n'memory.available' = 5",
+        "[kubelet.config.{}.memory]\navailable = '5'",
+        "[kubelet.config]\n{} = {{ memory.available = '5' }}",
+    ],
+)
+def test_an_eviction_signal_is_one_key_however_it_is_written(tmp_path, key, written):
+    assert read(tmp_path, written.format(key)).kubelet.config == {key: {"memory.available": "5"}}
+
+
+def test_only_the_kubelets_tables_of_text_are_joined(tmp_path):
+    written = "[kubelet.config]\nkubeReserved.cpu = 0.5\nauthentication.webhook.enabled = true"
+    assert read(tmp_path, written).kubelet.config == {
+        "kubeReserved": {"cpu": "0.5"},
+        "authentication": {"webhook": {"enabled": True}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [("kernel.sysctls", "vm.swappiness"), ("kubelet.config.evictionHard", "memory.available")],
+)
+def test_a_name_given_with_and_without_quotes_is_refused(tmp_path, table, name):
+    with pytest.raises(InputError, match=f"{name} is given twice, as 1 and as 2"):
+        read(tmp_path, f"[{table}]\n'{name}' = 1\n{name} = 2")
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [("training", "training.toml"), ("Training", "training.toml"), ("training", "training")],
+)
+def test_a_name_that_fits_a_file_and_a_shipped_profile_is_refused(tmp_path, name, own):
+    (tmp_path / own).write_text("[cpus]\nhousekeeping_cores = 12")
+    with pytest.raises(InputError, match=f"ambiguous.*/{own} .*the shipped profile training"):
+        read(tmp_path, f'extends = "{name}"')
+    assert read(tmp_path, f'extends = "./{own}"').cpus.housekeeping_cores == 12
+
+
+def test_a_profile_named_on_the_command_line_can_be_ambiguous_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("training.toml").write_text("[cpus]\nhousekeeping_cores = 12")
+    with pytest.raises(InputError, match=r"ambiguous.*training\.toml"):
+        profiles.load(Path("training"))
+    assert profiles.load(Path("training.toml")).cpus.housekeeping_cores == 12
+
+
+def test_a_copy_of_a_shipped_profile_leaves_its_name_one_meaning(tmp_path):
+    shutil.copy(shipped("inventory") / "profiles/training.toml", tmp_path)
+    assert profiles.name_of(read(tmp_path, 'extends = "training"')) == "training"
+
+
+@pytest.mark.parametrize(
+    ("path", "usual"),
+    [
+        ("/sys/bus/cpu/devices/cpu1/online", "/sys/devices/system/cpu/cpu1/online"),
+        ("/sys/bus/cpu/devices/*/online", "/sys/devices/system/cpu/cpu1/online"),
+        ("/sys/devices/system/node/node1/cpu7/online", "/sys/devices/system/cpu/cpu1/online"),
+        ("/sys/bus/cpu/drivers/processor/cpu2/online", "/sys/devices/system/cpu/cpu1/online"),
+        ("/sys/fs/*/kubepods.slice/cpu.weight", "/sys/fs/cgroup/kubepods.slice/cpu.weight"),
+        ("/sys/*/cg*/init.scope/cpu.weight", "/sys/fs/cgroup/kubepods.slice/cpu.weight"),
+        (
+            "/sys/devices/virtual/workqueue/writeback/cpumask",
+            "/sys/bus/workqueue/devices/writeback/cpumask",
+        ),
+        (
+            "/sys/devices/system/node/node*/hugepages/hugepages-1048576kB/nr_hugepages",
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+        ),
+        (
+            "/sys/bus/node/devices/*/hugepages/*/nr_hugepages",
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+        ),
+        (
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages_mempolicy",
+            "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
+        ),
+        (
+            "/sys/bus/cpu/devices/*/cpufreq/scaling_governor",
+            "/sys/devices/system/cpu/cpufreq/policy0/scaling_governor",
+        ),
+        (
+            "/sys/bus/cpu/devices/cpu*/power/pm_qos_resume_latency_us",
+            "/sys/devices/system/cpu/cpu0/power/pm_qos_resume_latency_us",
+        ),
+    ],
+)
+def test_an_owned_file_is_refused_under_any_name_for_the_same_reason(path, usual):
+    reasons = set()
+    for name in (path, usual):
+        with pytest.raises(InputError, match=re.escape(name)) as refused:
+            given(kernel={"sysfs": {name: 1}})
+        reasons.add(str(refused.value).replace(name, ""))
+    assert len(reasons) == 1
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/sys/devices/system/memory/*/online",
+        "/sys/block/*/queue/*",
+        "/sys/fs/ext4/*/inode_readahead_blks",
+        "/sys/bus/workqueue/devices/nvme-wq/cpumask",
+        "/sys/bus/pci/devices/*/power/pm_qos_resume_latency_us",
+        "/sys/devices/system/cpu/*/cpufreq/energy_performance_preference",
+    ],
+)
+def test_a_file_that_only_resembles_an_owned_one_is_accepted(path):
+    assert given(kernel={"sysfs": {path: 1}}).kernel.sysfs == {path: "1"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a" + ".a" * 2000 + " = 1",
+        "[a" + " . 'a'" * 2000 + "]",
+        'b = {"a"' + '."#"' * 2000 + " = 1}",
+        "b = " + "{a.a.a.a.a.a.a.a = " * 200 + "1" + "}" * 200,
+    ],
+    ids=["key", "header", "inline", "nested"],
+)
+def test_nesting_past_the_limit_is_refused_by_its_line(tmp_path, line):
+    with pytest.raises(InputError, match=r"site\.toml, line 2: .*limit of 16"):
+        read(tmp_path, f"[kernel.sysctls]\n{line}")
+
+
+def test_dots_and_brackets_in_text_and_comments_are_no_nesting(tmp_path):
+    text = "a." * 40 + "[" * 40
+    written = f'# {text}\n[kubelet.config]\na = \'{text}\'\nb = """\n{text}"""\nc = "\\"{text}"'
+    assert read(tmp_path, written).kubelet.config == {"a": text, "b": text, "c": f'"{text}'}
+
+
+def test_the_limit_of_size_counts_the_profiles_that_it_extends(tmp_path):
+    (tmp_path / "base.toml").write_text("#" * 600_000)
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        read(tmp_path, 'extends = "base"\n' + "#" * 600_000)
+
+
+def test_only_the_first_of_many_faults_are_explained(tmp_path):
+    with pytest.raises(InputError, match=r"and 80 more$"):
+        read(tmp_path, "".join(f"key{number} = 1\n" for number in range(100)))
+
+
+@pytest.mark.parametrize("size", ["64Mi", "64M", "64 MiB", 67108864])
+def test_the_stack_limit_is_a_size(size):
+    assert given(containers={"stack": size}).containers.stack == "67108864"
+
+
+def test_a_stack_limit_that_may_be_in_kibibytes_is_refused_with_both_readings():
+    with pytest.raises(InputError, match=r'containers\.stack: 65536 bytes .* "65536Ki"'):
+        given(containers={"stack": 65536})
+
+
+def test_a_plan_without_a_stack_limit_is_stored_as_earlier_releases_read_it():
+    stored = json.loads(Plan.for_any_shape(given()).dump())
+    assert stored["profile"]["containers"] == {"memlock": None}
+    with_limit = Plan.for_any_shape(given(containers={"stack": "64Mi"}))
+    assert Plan.load(with_limit.dump()) == with_limit

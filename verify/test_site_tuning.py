@@ -104,13 +104,20 @@ def test_runtime_has_the_memlock_limit(host, context):
     """
     due = context.plan.profile.containers.memlock or pytest.skip("the profile sets none")
     unit = context.node.runtime_unit
-    pid = _property(host, unit, "MainPID")
-    assert pid != "0", f"{unit} is not running"
-    limits = host.run("cat %s", f"/proc/{pid}/limits").stdout
-    found = re.search(r"(?m)^Max locked memory +(\S+) +(\S+)", limits)
-    assert found, f"cannot read /proc/{pid}/limits"
-    soft, hard = found.groups()
+    soft, hard = _limits(host, unit, "Max locked memory")
     assert soft == hard == due, f"{unit} may lock {soft} bytes (at most {hard}), not {due}"
+
+
+@pytest.mark.needs_applied("memlock", "containerd")
+def test_runtime_has_the_stack_limit(host, context):
+    """The running container runtime, whose limits containers inherit, has containers.stack.
+
+    Fix: Run `nodetune apply` with the node's profile, which restarts the runtime.
+    """
+    due = context.plan.profile.containers.stack or pytest.skip("the profile sets none")
+    unit = context.node.runtime_unit
+    soft, hard = _limits(host, unit, "Max stack size")
+    assert soft == hard == due, f"{unit} has a stack of {soft} bytes (at most {hard}), not {due}"
 
 
 @pytest.mark.needs_applied("unconfined_units", "slices")
@@ -135,6 +142,16 @@ def test_unconfined_units_may_use_every_cpu(host, partitioned, expect_none, say)
 
 def _same_depth(path, pattern):
     return path.count("/") == pattern.count("/")
+
+
+def _limits(host, unit, row):
+    """Return the soft and the hard limit of a unit's process."""
+    pid = _property(host, unit, "MainPID")
+    assert pid != "0", f"{unit} is not running"
+    limits = host.run("cat %s", f"/proc/{pid}/limits").stdout
+    found = re.search(rf"(?m)^{row} +(\S+) +(\S+)", limits)
+    assert found, f"cannot read /proc/{pid}/limits"
+    return found.groups()
 
 
 def _property(host, unit, name):

@@ -173,6 +173,12 @@ def test_memlock_goes_to_crios_unit_unless_its_ulimits_overrule_that(crio):
     assert f"default_ulimits of {CRIO}" in crio.problems(containers={"memlock": "unlimited"})
 
 
+def test_crios_ulimits_overrule_only_the_limit_that_they_name(crio):
+    crio.write(CRIO, '[crio.runtime]\ndefault_ulimits = ["stack=1024:1024"]')
+    assert "overrules containers.stack" in crio.problems(containers={"stack": "64Mi"})
+    assert crio.problems(containers={"memlock": "unlimited"}) == ""
+
+
 def test_pods_are_found_in_crios_state(node):
     uid = node.run_pod()
     cgroup = node.pod_cgroup(uid)

@@ -140,6 +140,7 @@ def test_persistence_mode_is_read_from_nvidia_smis_csv(tmp_path, monkeypatch):
     [
         ({"containers": {"memlock": "Unlimited"}}, "containerd.service", "LimitMEMLOCK=infinity"),
         ({"containers": {"memlock": "1 GiB"}}, "containerd.service", f"LimitMEMLOCK={1 << 30}"),
+        ({"containers": {"stack": "64Mi"}}, "containerd.service", "LimitSTACK=67108864"),
         ({"host": {"unconfined_units": ["slurmd"]}}, "slurmd.service", "Slice=unconfined.slice"),
     ],
 )
@@ -155,6 +156,21 @@ def test_a_units_drop_in_waits_for_gpu_pods_then_reloads_and_restarts(tuned, tab
         tuned.converge(tuned.desired(**asked), Consent.GIVEN)
         assert tuned.commands == ["systemctl daemon-reload", f"systemctl restart {unit}"]
         assert tuned.apply(**asked) == ([], [])
+
+
+def test_both_limits_take_one_restart_and_a_rollback_removes_them(node):
+    before = node.persistent_files()
+    node.apply()
+    done = node.apply(containers={"memlock": "unlimited", "stack": "unlimited"})[0]
+    assert done.count("restart containerd.service") == 1
+    node.rollback()
+    assert node.persistent_files() == before
+
+
+def test_a_later_drop_in_that_overrules_the_stack_limit_is_refused(tuned):
+    tuned.write("/etc/systemd/system/containerd.service.d/zzz.conf", "[Service]\nLimitSTACK=8M")
+    assert "overrules LimitSTACK" in tuned.problems(containers={"stack": "64Mi"})
+    assert tuned.problems(containers={"memlock": "unlimited"}) == ""
 
 
 def test_the_kubelet_and_the_runtime_cannot_be_unconfined(tuned):

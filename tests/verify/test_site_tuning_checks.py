@@ -92,6 +92,14 @@ def test_memlock_is_read_from_the_runtimes_process(node):
         assert said in verdict(host, "memlock")
 
 
+def test_the_stack_limit_is_read_from_the_runtimes_process(node):
+    host = StandInHost.tuned(node, containers={"stack": "64Mi"})
+    row = "Max stack size            {:<20} {:<20} bytes     \n"
+    for limits, said in (((64 << 20, 64 << 20), "pass"), ((8 << 20, "unlimited"), "8388608 bytes")):
+        answer_commands(host, {"MainPID": "9\n", "/proc/9/limits": row.format(*limits)})
+        assert said in verdict(host, "stack")
+
+
 def test_an_unconfined_unit_is_judged_by_its_effective_cpuset(node):
     host = StandInHost.tuned(node, host={"unconfined_units": ["loader"]})
     cpusets = {"/system.slice/cpuset": "0,4\n", "/unconfined.slice/cpuset": "0-7\n"}

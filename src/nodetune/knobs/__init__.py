@@ -40,7 +40,7 @@ _MODULES = (
     "gpu_persistence",
     "slices",
     "unconfined_units",
-    "memlock",
+    "container_limits",
     "containerd",
     "placement",
     "agent",

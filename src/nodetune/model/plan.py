@@ -89,6 +89,8 @@ class Plan:
         profile = asdict(self.profile)
         del profile["cpus"]["asks_for_nohz_full"]
         del profile["metrics"]["secrets"]
+        if not self.profile.containers.stack:  # a node's earlier program knows no such key
+            del profile["containers"]["stack"]
         return documents.dump(
             {
                 "housekeeping": str(self.housekeeping),

@@ -87,6 +87,12 @@ class KubeletPolicy:
 @dataclass(frozen=True)
 class Containers:
     memlock: Optional[str] = None
+    stack: Optional[str] = None
+
+    @property
+    def limits(self) -> dict[str, str]:
+        """The resource limits that are set, by their names in `ulimit` and in the profile."""
+        return {name: value for name, value in vars(self).items() if value}
 
 
 @dataclass(frozen=True)

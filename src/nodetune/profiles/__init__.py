@@ -2,13 +2,10 @@
 
 import difflib
 import ipaddress
-import json
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields, is_dataclass
 from functools import cache
-from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,13 +15,13 @@ from pydantic_core import ErrorDetails
 from nodetune.errors import InputError, failing_as
 from nodetune.model import documents
 from nodetune.model.profile import KubeletPolicy, Profile
+from nodetune.profiles.comparing import compare
+from nodetune.profiles.files import find, parse, shipped_profile
 from nodetune.profiles.values import ANY_CASE, CHOICES, TYPES
-from nodetune.resources import shipped
-from nodetune.text_files import read_text
 
 Layer = dict[str, Any]  # the keys that one source gives, by table
 
-_MOST_EXTENDED = 16
+_MOST_EXPLAINED = 20
 _ADAPTER = TypeAdapter(Profile)
 _TABLES = {key.name: key.default for key in fields(Profile) if is_dataclass(key.default)}
 _TOP_KEYS = [key.name for key in fields(Profile) if key.name not in _TABLES]
@@ -35,31 +32,18 @@ _DOTTED_KEYS = _TOP_KEYS + [
 _ALTERNATIVES = ("housekeeping", "housekeeping_cores")
 # `inference` is left out, since it is the defaults.
 _SHIPPED = ("training", "lowest-latency", "tiers-only")
-_KEYS_IN_A_NAME = 2
+_KEYS_IN_A_NAME, _LONGEST_VALUE_IN_A_NAME = 2, 60
 
 
 def load(path: Path | None) -> Profile | None:
     return merge([read_file(path)]) if path else None
 
 
-def read_file(path: Path, extended_by: tuple[Path, ...] = ()) -> Layer:
+def read_file(path: Path) -> Layer:
     """Read a profile with those that it extends. A bare name that is no file is a shipped one."""
     if len(path.parts) == 1 and not path.is_file():
-        path = _shipped_profile(str(path)) or path
-    if path.resolve() in extended_by:
-        raise InputError(f"{path} extends itself, directly or through other profiles")
-    if len(extended_by) > _MOST_EXTENDED:
-        raise InputError(f"{path} is past the limit of {_MOST_EXTENDED} profiles that extend")
-    # Text that was copied from a web page has no-break spaces.
-    text = read_text(path, limit_mib=1, kind="profile").replace("\N{NO-BREAK SPACE}", " ")
-    try:
-        data = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else ""
-        quoted = f": {line!r:.80}" if line else ""
-        raise InputError(f"{path} is not valid TOML: {error}{quoted}") from None
-    return check(data, str(path), (*extended_by, path.resolve()))
+        path = find(str(path), Path.cwd()) or path
+    return _read(path, ())
 
 
 def check(data: object, source: str, files: tuple[Path, ...] = ()) -> Layer:
@@ -75,7 +59,9 @@ def check(data: object, source: str, files: tuple[Path, ...] = ()) -> Layer:
         if set(_ALTERNATIVES) <= set(layer.get("cpus", {})):
             problems.append("cpus: give housekeeping or housekeeping_cores, not both")
     except ValidationError as error:
-        problems += map(_explain, error.errors())
+        problems += map(_explain, error.errors(include_url=False)[:_MOST_EXPLAINED])
+        if error.error_count() > _MOST_EXPLAINED:
+            problems.append(f"and {error.error_count() - _MOST_EXPLAINED} more")
     if problems:
         raise InputError("\n".join(f"{source}: {problem}" for problem in problems))
     return _overlay([base, layer])
@@ -114,24 +100,25 @@ def merge(layers: Iterable[Layer]) -> Profile:
 def name_of(profile: Profile) -> str:
     """A short name: "defaults", a shipped profile's, or the nearest of those and what differs.
 
-    For example `training with tiers.gate = "strict"`. Long values are cut, so two profiles
-    can share a name: compare the profiles themselves.
+    For example `training with tiers.gate = "strict"`. It leaves out long values and all but the
+    first keys, so two profiles can share a name: compare the profiles themselves.
     """
-    changed = {name: _changed_keys(known, profile) for name, known in _named_profiles().items()}
-    nearest, keys = min(changed.items(), key=lambda item: len(item[1]))
-    if not keys:
+    changed = {name: list(compare(known, profile)) for name, known in _named_profiles().items()}
+    nearest, found = min(changed.items(), key=lambda item: len(item[1]))
+    if not found:
         return nearest
-    settings = [f"{key} = {_shown(profile, key)}" for key in keys[:_KEYS_IN_A_NAME]]
-    more = f" and {len(keys) - len(settings)} more" if len(keys) > len(settings) else ""
+    settings = []
+    for each in found[:_KEYS_IN_A_NAME]:
+        value = each.shown(each.after)
+        is_short = len(value) <= _LONGEST_VALUE_IN_A_NAME
+        settings.append(f"{each.key} = {value}" if is_short else f"its own {each.key}")
+    more = f" and {len(found) - len(settings)} more" if len(found) > len(settings) else ""
     return f"{nearest} with {', '.join(settings)}{more}"
 
 
 def differences(before: Profile, after: Profile) -> list[str]:
-    """One line for each key that differs, such as `cpus.nohz_full: false -> true`."""
-    return [
-        f"{key}: {_shown(before, key)} -> {_shown(after, key)}"
-        for key in _changed_keys(before, after)
-    ]
+    """One line for each entry that differs, such as `kernel.sysctls.vm.swappiness: 10 -> 1`."""
+    return [str(difference) for difference in compare(before, after)]
 
 
 def _overlay(layers: Iterable[Layer]) -> Layer:
@@ -144,35 +131,27 @@ def _overlay(layers: Iterable[Layer]) -> Layer:
     return merged
 
 
+def _read(path: Path, extended_by: tuple[Path, ...]) -> Layer:
+    return check(parse(path, extended_by), str(path), (*extended_by, path.resolve()))
+
+
 def _read_base(name: object, source: str, files: tuple[Path, ...]) -> Layer:
     if not (isinstance(name, str) and name.isprintable() and name.strip()):
         raise InputError(f'{source}: extends: {name!r:.60} should be one name, such as "training"')
-    beside = (files[-1].parent if files else Path.cwd()) / name.strip()
-    if not beside.suffix and not beside.is_file():
-        beside = beside.with_name(f"{beside.name}.toml")
+    folder = files[-1].parent if files else Path.cwd()
+    beside = folder / name.strip()
     with failing_as(f"{source}: extends"):
-        return read_file(_shipped_profile(name.strip()) or beside, files)
-
-
-def _shipped_profile(name: str) -> Path | None:
-    return {p.stem: p for p in (shipped("inventory") / "profiles").glob("*.toml")}.get(name.lower())
+        if not beside.suffix and not beside.is_file():
+            beside = beside.with_name(f"{beside.name}.toml")
+        return _read(find(name.strip(), folder, files) or beside, files)
 
 
 @cache
 def _named_profiles() -> dict[str, Profile]:
-    return {"defaults": Profile()} | {
-        name: merge([_read_base(name, name, ())]) for name in _SHIPPED
-    }
-
-
-def _changed_keys(before: Profile, after: Profile) -> list[str]:
-    return [key for key in _DOTTED_KEYS if attrgetter(key)(before) != attrgetter(key)(after)]
-
-
-def _shown(profile: Profile, key: str) -> str:
-    value = attrgetter(key)(profile)
-    text = "unset" if value is None else json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    named = {"defaults": Profile()}
+    for path in filter(None, map(shipped_profile, _SHIPPED)):
+        named[path.stem] = merge([_read(path, ())])
+    return named
 
 
 @cache

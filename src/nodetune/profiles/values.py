@@ -72,12 +72,8 @@ def _kernel_argument(word: str) -> str:
     return word
 
 
-def _flatten(table: object, prefix: str = "") -> object:
-    """Join the nested tables that TOML makes of a dotted name without quotes."""
-    if not isinstance(table, Mapping):
-        return {prefix[:-1]: table} if prefix else table
-    parts: list[Any] = [_flatten(value, f"{prefix}{key}.") for key, value in table.items()]
-    return {name: value for part in parts for name, value in part.items()}
+def _joined(table: object) -> object:
+    return site.joined(table) if isinstance(table, Mapping) else table
 
 
 def _settings(name: Any, value_pattern: str) -> Any:
@@ -98,6 +94,7 @@ _Sysctls = _settings(
 )
 _SysfsPath = _matching(r"/sys(/[\w*][\w.,:@+*-]*)+", "a file under /sys", site.sysfs_path)
 _KubeletKey = _matching(r"[a-z][A-Za-z0-9]*", "a key such as maxPods", site.kubelet_key)
+_KubeletConfig = dict[_KubeletKey, Annotated[Any, AfterValidator(site.json_value)]]  # type: ignore[valid-type]
 _Service = _matching(r"\w[\w.:-]{0,200}(@[\w.:-]+)?", "the name of one service", site.service)
 
 CHOICES = ("first_boot", "isolation", "gate", "gpu_pods", "placement", "topology_policy")
@@ -118,7 +115,7 @@ TYPES: dict[str, Any] = {
     "token_file": _matching(r"/[\w./-]+", "an absolute path of plain characters"),
     "secrets": Annotated[StrictStr, Field(pattern=r"^[^\x00]+$"), _or_else("is not a path")],
     "args": _list(_Argument, "iommu=pt"),
-    "sysctls": Annotated[_Sysctls, BeforeValidator(_flatten)],
+    "sysctls": Annotated[_Sysctls, BeforeValidator(_joined)],
     "hugepages_2m": _number(0, 10**8),
     "hugepages_1g": _number(0, 10**6),
     "governor": Annotated[_matching(r"\w{1,15}", "a governor's name"), ANY_CASE],
@@ -126,8 +123,9 @@ TYPES: dict[str, Any] = {
     "policy_options": _list(Annotated[PolicyOption, ANY_CASE], "full-pcpus-only"),
     "sysfs": _settings(_SysfsPath, r" *[\w.,:/+%=-][\w.,:/+%= -]*"),
     "modules": _list(_matching(r"\w[\w-]{0,54}", "a module's name"), "nvidia-peermem"),
-    "config": dict[_KubeletKey, Annotated[Any, AfterValidator(site.json_value)]],  # type: ignore[valid-type]
-    "memlock": Annotated[str, BeforeValidator(site.memlock)],
+    "config": Annotated[_KubeletConfig, AfterValidator(site.kubelet_config)],
+    "memlock": Annotated[str, BeforeValidator(site.limit)],
+    "stack": Annotated[str, BeforeValidator(site.stack_limit)],
     "leave_alone": _list(_matching(r"[!-~]{1,128}", "an IRQ's name"), "mlx5_comp*"),
     "unconfined_units": _list(_Service, "slurmd.service"),
 }

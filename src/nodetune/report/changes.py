@@ -113,7 +113,8 @@ def _describe(outcome: Outcome, dry: bool, diffs: bool) -> Iterator[Line]:
 def _plan_lines(before: Plan | None, after: Plan | None) -> Iterator[Line]:
     old, new = profile_name(before) or "none", profile_name(after) or "none"
     if before and after and before.profile != after.profile:
-        yield f"Profile: {old} -> {new}", "bold yellow"
+        named = f"{new}, changed" if old == new else f"{old} -> {new}"
+        yield f"Profile: {named}", "bold yellow"
         for difference in profiles.differences(before.profile, after.profile):
             yield f"  {difference}", "yellow"
     elif before or after:

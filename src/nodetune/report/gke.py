@@ -28,6 +28,7 @@ def node_system_config(plan: Plan) -> str:
         "kubelet.config": profile.kubelet.config,
         "GPU persistence mode": profile.gpu.persistence_mode is not None,
         "the containers' memlock limit": profile.containers.memlock,
+        "the containers' stack limit": profile.containers.stack,
         "tiers": profile.tiers.enabled,
     }
     remarks = ["For `gcloud container node-pools create --system-config-from-file`."]

@@ -96,6 +96,13 @@ TABLES = {
     for key, (_, read) in _SETTINGS.items()
     if read in (_one_pair_each, _pairs, _thresholds, _gates)
 }
+EVICTION_TABLES = (
+    "evictionHard",
+    "evictionSoft",
+    "evictionSoftGracePeriod",
+    "evictionMinimumReclaim",
+)
+TABLES_OF_TEXT = (*EVICTION_TABLES, "kubeReserved", "systemReserved")
 
 
 def apply_flags(settings: dict[str, Any], arguments: Arguments) -> dict[str, Any]:

@@ -54,11 +54,11 @@ class Crio(Runtime):
         socket = self.flags.get("nri-listen") or self._setting("nri", "nri_listen", str)[0]
         return NriConfig(obstacles, socket or "")
 
-    def memlock_conflicts(self) -> list[str]:
+    def limit_conflicts(self, name: str) -> list[str]:
         limits, source, _ = self._setting("runtime", "default_ulimits", list)
         if "default-ulimits" in self.flags:
             limits, source = self.flags["default-ulimits"].split(","), self.unit
-        named = [limit for limit in map(str, limits or []) if limit.startswith("memlock=")]
+        named = [limit for limit in map(str, limits or []) if limit.startswith(f"{name}=")]
         return [f"{limit} in the default_ulimits of {source}" for limit in named]
 
     def print_config_command(self) -> list[str]:

@@ -155,8 +155,8 @@ class Runtime(ABC):
         """Return a command that prints the images' names, or [] for containerd's own client."""
         return []
 
-    def memlock_conflicts(self) -> list[str]:
-        """Return the settings that keep containers from inheriting the unit's LimitMEMLOCK."""
+    def limit_conflicts(self, name: str) -> list[str]:
+        """Return the settings that keep containers from inheriting one of the unit's limits."""
         return []
 
     @abstractmethod
