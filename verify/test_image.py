@@ -167,7 +167,7 @@ def test_image_holds_no_state_of_another_node(image, desired, expect_none, say):
     Fix: Run `nodetune bake` as the last step of the image's build.
     """
     expect_none(_needs(image, desired, lambda knob: knob == "state"))
-    say("; ".join(baked.notes(image)))
+    say("; ".join(baked.notes(image, desired.plan)))
 
 
 def test_image_holds_no_secret(image):

@@ -75,7 +75,7 @@ def bake(profile: str | Path | None = None, machine: str | Path | None = None) -
         root = _snapshot(baking.SNAPSHOT, config)
         hardware = Path(machine) if machine else baking.machine_of(host)
         plan = baking.plan_image(config, hardware, root)
-        for note in image.notes(root):
+        for note in image.notes(root, plan):
             logger.warning(f"{host.print_prefix}{note}")
         return baking.baking_steps(config, root, plan)
 

@@ -157,3 +157,12 @@ def test_a_map_flag_replaces_the_files_table_and_its_repeats_add_up(node):
         "featureGates": {"A": True, "B": False},
         "enforceNodeAllocatable": ["pods", "none"],
     }
+
+
+@pytest.mark.parametrize("socket", ["dra.cpu-reg.sock", "dra.cpu-5f7c9d8b-reg.sock"])
+def test_the_static_policy_is_refused_beside_the_dra_cpu_driver(node, socket):
+    node.write("/var/lib/kubelet/plugins_registry/gpu.nvidia.com-reg.sock", "")
+    assert node.problems() == ""
+    node.write(f"/var/lib/kubelet/plugins_registry/{socket}", "")
+    assert "the DRA driver dra.cpu" in node.problems()
+    assert node.problems(cpus={"partition": False}) == ""

@@ -62,7 +62,7 @@ def bake(
     ) -> Outcome:
         allowed = replace(config, allow_local=config.allow_local or allow_local or dry)
         outcome = Outcome.from_steps(found, baking.baking_steps(allowed, found, plan))
-        outcome.notes = image.notes(found)
+        outcome.notes = image.notes(found, plan)
         if outcome.changes and not dry:
             execute([encode(change) for change in outcome.changes])
         return outcome
@@ -80,7 +80,8 @@ def bake(
 
         def bake_host(remote: Remote) -> Outcome:
             config = configs[remote.name]
-            found = Platform(Snapshot(**remote.call(baking.SNAPSHOT, **snapshot_arguments())))
+            taken = remote.call(baking.SNAPSHOT, **snapshot_arguments(config.profile))
+            found = Platform(Snapshot(**taken))
             return bake_one(
                 config,
                 baking.plan_image(config, machines[remote.name], found),
@@ -91,7 +92,8 @@ def bake(
         results = each(remotes, bake_host, progress=shared.progress)
     else:
         name, config = str(root), HostConfig(profiles.load(profile), False, False)
-        mounted = Platform(Snapshot(**at_rest.snapshot(**snapshot_arguments(), root=name)))
+        reads = snapshot_arguments(config.profile)
+        mounted = Platform(Snapshot(**at_rest.snapshot(**reads, root=name)))
         plan = baking.plan_image(config, machine, mounted)
         try:
             results = {name: bake_one(config, plan, mounted, lambda c: at_rest.execute(c, name))}

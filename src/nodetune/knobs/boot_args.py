@@ -12,6 +12,7 @@ from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import cmdline
 from nodetune.model.changes import Change, Reboot
 from nodetune.model.plan import HUGE_PAGE_KIB, Plan
+from nodetune.model.profile import Profile
 from nodetune.model.reads import Reads
 from nodetune.planning import kernel_args
 from nodetune.platforms import boot
@@ -49,8 +50,16 @@ def other_arguments(node: Platform) -> str:
 
 
 def entry_conflicts(image: Platform, plan: Plan) -> list[str]:
-    """Name the arguments of an image's default entry that undo the tuning."""
-    theirs, profile = cmdline.all_words(other_arguments(image)), plan.profile
+    """Name the arguments that undo the tuning, in each entry that an image can start."""
+    try:
+        entries = boot_loader(image).possible_arguments()
+    except InputError:  # the boot loader's problems say why
+        return []
+    return [conflict for words in entries for conflict in _conflicts(words, plan.profile)]
+
+
+def _conflicts(words: list[str], profile: Profile) -> list[str]:
+    theirs = cmdline.all_words(cmdline.split_ours(" ".join(words))[1])
     # Of a repeated key the last counts, except that each cgroup_disable does.
     last = {word.partition("=")[0]: word for word in [*theirs, *profile.kernel.args]}
     in_effect = [w for w in theirs if w in last.values() or w.startswith("cgroup_disable=")]

@@ -61,6 +61,9 @@ def _claim(node: Platform, runtime: Runtime, claims: Claims) -> None:
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
     if desired.tiers is None:
+        # Nobody has seen an image's runtime start. This raises where it would not.
+        if node.is_image and node.runtime and node.runtime.has_own_unit:
+            _ = node.runtime.nri_configs
         return []
     runtime, strict = node.runtime, desired.tiers.profile.tiers.gate == "strict"
     if runtime is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nodetune.knobs import Step, boot_args, preflight, schedule
+from nodetune.knobs import Step, boot_args, image_kernel, preflight, schedule
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model import paths
 from nodetune.model.changes import Change, Enable, Forget, Remove, Write, flatten
@@ -43,8 +43,12 @@ def problems(image: Platform, desired: DesiredState) -> list[str]:
     if desired.plan and desired.plan.kernel_args and "/boot" in _unmounted(image):
         return ["/boot is empty, and /etc/fstab gives it a partition of its own; mount that"]
     plan = desired.plan and _with_a_shape(desired.plan)
-    found = preflight.problems(image.after(_remove_node_state(image, desired)), DesiredState(plan))
-    return found + (boot_args.entry_conflicts(image, plan) if plan else [])
+    found = []
+    for booted in image.after(_remove_node_state(image, desired)).with_each_kernel():
+        found += preflight.problems(booted, DesiredState(plan))
+        found += image_kernel.problems(booted, plan.profile) if plan else []
+    found += boot_args.entry_conflicts(image, plan) if plan else []
+    return list(dict.fromkeys(found))
 
 
 def secrets(image: Platform) -> list[str]:
@@ -85,8 +89,10 @@ def _with_a_shape(plan: Plan) -> Plan:
     return replace(plan, fingerprint="any", housekeeping=CpuSet.of([0]), isolated=CpuSet.of([1]))
 
 
-def notes(image: Platform) -> list[str]:
+def notes(image: Platform, plan: Plan) -> list[str]:
     found = []
+    if keys := image_kernel.left_to_the_first_boot(plan.profile):
+        found.append(f"judged at the first boot: {', '.join(keys)}")
     if unseen := unseen_esp(image):
         found.append(unseen)
     if image.kubelet and image.kubelet.version is None:

@@ -76,6 +76,7 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
         *kubelet_validation.failures(before, after, None if node.is_image else node.machine),
         *_unsupported(after),
         *_gpus_at_risk(node, kubelet),
+        *_other_cpu_manager(node),
     ]
 
 
@@ -176,6 +177,17 @@ def _gpus_at_risk(node: Platform, kubelet: Kubelet) -> list[str]:
     return [
         f"{', '.join(containers)} got GPUs from NVIDIA's legacy hook, and the static CPU manager "
         f"would take those away; {KEEP_ACCESS}, and recreate the pods"
+    ]
+
+
+def _other_cpu_manager(node: Platform) -> list[str]:
+    """Refuse the static policy beside a driver that also hands out CPUs, and sets cpusets."""
+    socket = node.snapshot.facts.get("dra_cpu_driver")
+    if not socket:
+        return []
+    return [
+        f"the DRA driver dra.cpu has registered with the kubelet ({socket}), and needs the CPU "
+        "manager policy none, not static; remove the driver, or set cpus.partition = false"
     ]
 
 

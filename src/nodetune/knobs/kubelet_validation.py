@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from nodetune.model.machine import Machine
 from nodetune.platforms.kubelet.config import Kubelet, quantity
 from nodetune.platforms.kubelet.documents import read_yaml
-from nodetune.platforms.kubelet.flags import is_true
+from nodetune.platforms.kubelet.flags import EVICTION_TABLES, NUMBERS, SWITCHES, is_true
 
 # The kubelet refuses each of these beside reservedSystemCPUs.
 RESERVED_CGROUPS = {
@@ -37,6 +38,9 @@ _EXCLUSIVE = (
 )
 _FALSE = ("0", "f", "F", "false", "False", "FALSE")
 _MAX_NUMA_NODES = 8
+_EVICTION_SIGNAL = (
+    r"(memory|allocatableMemory|pid)\.available|(node|image|container)fs\.(available|inodesFree)"
+)
 _HEADER = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
 
 
@@ -146,6 +150,30 @@ def _other_settings(kubelet: Kubelet) -> Iterator[str]:
         yield "the kubelet refuses {} beside {}".format(*pulls)
     if settings.get("memoryManagerPolicy") == "Static":
         yield from _reserved_memory(kubelet, settings)
+    for keys, kind, due in ((NUMBERS, int, "a whole number"), (SWITCHES, bool, "true or false")):
+        for key in keys:
+            if key in settings and type(settings[key]) is not kind:
+                yield f"the kubelet refuses {_setting(kubelet, key)}; write {due}, with no quotes"
+    yield from _eviction(kubelet, settings)
+
+
+def _eviction(kubelet: Kubelet, settings: dict[str, Any]) -> Iterator[str]:
+    tables = {key: settings[key] for key in EVICTION_TABLES if isinstance(settings.get(key), dict)}
+    for key, table in tables.items():
+        for signal in table:
+            if not re.fullmatch(_EVICTION_SIGNAL, str(signal)):
+                source = kubelet.source(key)
+                yield f"the kubelet has no eviction signal {signal} ({key} in {source})"
+    if kubelet.awaits_config or kubelet.flag_of("evictionSoftGracePeriod"):
+        return
+    periods = tables.get("evictionSoftGracePeriod", {})
+    for signal, threshold in tables.get("evictionSoft", {}).items():
+        # These two thresholds turn a signal off.
+        if threshold not in ("0%", "100%") and signal not in periods:
+            yield (
+                f"the kubelet needs an evictionSoftGracePeriod for {signal} "
+                f"(evictionSoft in {kubelet.source('evictionSoft')})"
+            )
 
 
 def _reserved_memory(kubelet: Kubelet, settings: dict[str, Any]) -> Iterator[str]:

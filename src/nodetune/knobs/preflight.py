@@ -63,8 +63,7 @@ def problems(node: Platform, desired: DesiredState) -> list[str]:
 
 def _system_problems(node: Platform) -> list[str]:
     snapshot, found = node.snapshot, []
-    release = node.kernel_release
-    version = tuple(int(part) for part in re.findall(r"\d+", release)[:2])
+    release, version = node.kernel_release, node.kernel_version
     # RHEL 9 calls its kernel 5.14 and has what we need backported.
     if version and version < _OLDEST_KERNEL and ".el9" not in release:
         found.append(f"Linux {release} lacks cpu.idle; upgrade to 5.15 or later")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from nodetune.claims import Claims
-from nodetune.knobs import modules
+from nodetune.knobs import modules, protected_sysctls
 from nodetune.knobs.knob import DesiredState, Knob
 from nodetune.model.changes import Change
 from nodetune.model.plan import Plan
@@ -58,10 +58,13 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
 
 
 def problems(node: Platform, desired: DesiredState) -> list[str]:
-    if desired.plan is None or node.is_image:
+    if desired.plan is None:
         return []
+    found = protected_sysctls.problems(node, desired.plan)
+    if node.is_image:
+        return found
     expected = set(map(sysctl_path, _expected_from_modules(node, desired.plan)))
-    found = [text for path, text in absent(node, desired.plan).items() if path not in expected]
+    found += [text for path, text in absent(node, desired.plan).items() if path not in expected]
     for name, value in desired.plan.profile.kernel.sysctls.items():
         present = node.snapshot.value(sysctl_path(name))
         if present.split() == value.split():

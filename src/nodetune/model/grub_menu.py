@@ -83,28 +83,35 @@ class Boot:
     custom: tuple[str, str] | None = None
 
 
-def follow(files: Files, start: Start, *, one_shot: bool = True) -> Boot:
-    """Return the boot that GRUB makes, or raise InputError with the reason why that is unknown.
+def follow(files: Files, start: Start, *, one_shot: bool = True) -> list[Boot]:
+    """Return a boot for each entry that GRUB can start, or raise InputError if they are unknown.
 
-    `one_shot` says whether a pending `next_entry` counts.
-    A condition that only the hardware decides is tried both ways, and must not matter.
+    `one_shot` says whether a pending `next_entry` counts. A condition that only the hardware
+    decides is tried both ways. It may choose between entries that GRUB generates for this system's
+    kernels, which all get our arguments, and must not matter otherwise.
     """
-    boots: list[Boot] = []
+    boots: dict[object, Boot] = {}
     pending: list[dict[str, bool]] = [{}]
+    runs = 0
     while pending:
         given = pending.pop()
         run = _Run(files, start, dict(given), one_shot)
-        boots.append(run.boot())
+        boot, runs = run.boot(), runs + 1
         guesses = list(run.guesses.items())
         for index in range(len(given), len(guesses)):
             pending.append({**dict(guesses[:index]), guesses[index][0]: False})
-        if _outcome(boots[-1]) != _outcome(boots[0]) or len(boots) > _MAX_RUNS:
+        earlier = boots.setdefault((boot.file, boot.linux and boot.linux.entry), boot)
+        same_cpus = cmdline.owned(earlier.arguments) == cmdline.owned(boot.arguments)
+        all_edited = len(boots) == 1 or all(_is_generated(files, each) for each in boots.values())
+        if not (same_cpus and all_edited) or runs > _MAX_RUNS:
             raise InputError(f"the entry that starts depends on `{list(given)[-1]}`")
-    return boots[0]
+    return list(boots.values())
 
 
-def _outcome(boot: Boot) -> object:
-    return boot.file, boot.linux and boot.linux.entry, cmdline.owned(boot.arguments)
+def _is_generated(files: Files, boot: Boot) -> bool:
+    if boot.entry and boot.entry.is_bls:
+        return True
+    return bool(boot.linux and grub.is_own(files.read(boot.file) or "", boot.linux))
 
 
 class _Booted(Exception):

@@ -64,6 +64,7 @@ NRI_SOCKET = "/run/nri/nri.sock"
 # Names NRI's socket for the agent, where the runtime has it somewhere else.
 NRI_SOCKET_FILE = "/etc/nodetune/nri-socket"
 FIRST_ATTACH = f"{AGENT_FOLDER}/first-attach.json"
+KERNEL_CONFIGS = ("/boot/config-*", "/usr/lib/modules/*/config")  # the * is its release
 
 
 def invocation_link(unit: str) -> str:

@@ -15,6 +15,9 @@ _ABOUT_MODULES = (
     "/lib/modules/*/modules.dep",
     *(f"{base}/modprobe.d/*.conf" for base in ("/etc", "/run", "/lib")),
 )
+PROTECT_KERNEL_DEFAULTS = "protectKernelDefaults"
+# A file replaces one of the same name in an earlier folder.
+SYSCTL_FILES = tuple(f"{base}/sysctl.d/*.conf" for base in ("/usr/lib", "/usr/local/lib", "/etc"))
 SYSTEM_NAMESPACES = (
     "kube-system",
     "gpu-operator",
@@ -168,6 +171,7 @@ class Profile:
             *kernel.sysfs,
             *(_ABOUT_MODULES if kernel.modules else ()),
             *(f"/sys/module/{name}/initstate" for name in kernel.modules),
+            *(SYSCTL_FILES if self.kubelet.config.get(PROTECT_KERNEL_DEFAULTS) else ()),
             *([] if self.gpu.persistence_mode is None else [paths.GPU_PERSISTENCE]),
         ]
 

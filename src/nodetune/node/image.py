@@ -21,6 +21,8 @@ from nodetune.node import files, image_secrets
 from nodetune.node.executor import Execution, Executor
 from nodetune.platforms import kubelet
 from nodetune.platforms.collect import collect
+from nodetune.platforms.runtime.containerd import Containerd
+from nodetune.platforms.runtime.containerd_config import TRAITS
 
 _NEEDED = {
     "/usr/bin/python3": ["/usr/bin/python3"],
@@ -30,7 +32,7 @@ _PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/opt/bin")
 _NO_MACHINE_ID = (b"", b"uninitialized")
 _CHECKPOINTS = ("/var/lib/kubelet/*_manager_state*",)
 # The linker stores a Go program's version as a string of its own.
-_KUBERNETES_VERSION = rb"(?:\0|Kubernetes )(v1\.\d\d\.\d+[-+.\w]*)"
+_KUBERNETES_VERSION = rb"v(?:(?<=\0v)|(?<=Kubernetes v))1\.\d\d\.\d+[-+.\w]*"
 
 
 def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
@@ -40,7 +42,7 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
     if not os.path.isdir(tree.real("/etc")):
         raise InputError(f"{root} has no etc", hint="name the root of the image's file system")
     taken = collect(tree, Reads(**reads))
-    taken.add(tree, *_CHECKPOINTS)
+    taken.add(tree, *_CHECKPOINTS, *paths.KERNEL_CONFIGS)
     taken.facts.update(
         image=True,
         root=os.access(tree.real("/etc"), os.W_OK),
@@ -49,8 +51,8 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
         has_machine_id=(tree.read("/etc/machine-id") or b"").strip() not in _NO_MACHINE_ID,
         # By name alone, since it is large.
         history=tree.glob(f"{paths.HISTORY}*"),
+        kernels=_kernels(tree, taken),
         **_secrets(tree, taken),
-        **_kernel(tree),
         **_programs(tree, taken),
     )
     return asdict(taken)
@@ -125,18 +127,20 @@ def _token_files(taken: Snapshot) -> list[str]:
     return [token_file] if token_file else []
 
 
-def _kernel(tree: ImageRoot) -> dict[str, object]:
-    """Return facts on the newest kernel. One with no config in /boot is taken to have nohz_full."""
+def _kernels(tree: ImageRoot, taken: Snapshot) -> list[str]:
+    """Return the releases of the kernels that GRUB can start, or else that of the newest."""
     releases = [path.partition("-")[2] for path in tree.glob("/boot/vmlinuz-[0-9]*.*")]
+    named = [path.rpartition("/vmlinuz-")[2] for path in taken.facts["grub_kernels"]]
     newest = max(releases, key=lambda name: [*map(int, re.findall(r"\d+", name))], default="")
-    config = tree.read(f"/boot/config-{newest}")
-    return {"kernel_release": newest, "nohz_full": not config or b"CONFIG_NO_HZ_FULL=y" in config}
+    return [release for release in dict.fromkeys(named) if release in releases] or [newest]
 
 
-def _programs(tree: ImageRoot, taken: Snapshot) -> dict[str, str]:
+def _programs(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
     flavour = kubelet.detect(taken)
     program = _program(tree, Service.read(taken, flavour.unit), flavour.program)
-    return {"kubelet_version": _search(program, _KUBERNETES_VERSION)}
+    containerd = _program(tree, Service.read(taken, Containerd.daemon), Containerd.name)
+    traits = [trait for trait, text in TRAITS.items() if _search(containerd, re.escape(text))]
+    return {"kubelet_version": _search(program, _KUBERNETES_VERSION), "containerd_traits": traits}
 
 
 def _program(tree: ImageRoot, service: Service | None, name: str) -> str:
@@ -150,4 +154,4 @@ def _search(program: str, pattern: bytes) -> str:
         return ""
     with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
         match = re.search(pattern, content)
-        return match[1].decode() if match else ""
+        return match[0].decode() if match else ""

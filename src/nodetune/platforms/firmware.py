@@ -99,7 +99,7 @@ def collect_boot(snapshot: Snapshot, tree: Tree) -> None:
     for start in path.grub_starts:
         for one_shot in (True, False):
             with contextlib.suppress(InputError):  # the boot loader's object reports it
-                kernels.append(grub_menu.follow(files, start, one_shot=one_shot).kernel)
+                kernels += [b.kernel for b in grub_menu.follow(files, start, one_shot=one_shot)]
         files.exists(f"{start.config}.sig")
         files.read(start.environment)
     for script in tree.glob("/etc/grub.d/*"):
@@ -116,7 +116,7 @@ def collect_boot(snapshot: Snapshot, tree: Tree) -> None:
     path.generator_reads_drop_ins = any(b"default/grub.d" in text for text in generators)
     if isinstance(tree, ImageRoot):
         path.unmounted = _unmounted(tree)
-        snapshot.facts["default_kernel"] = _kernel_facts(tree, kernels[0] if kernels else "")
+        snapshot.facts["grub_kernels"] = kernels
     snapshot.facts["boot"] = asdict(path)
 
 
@@ -126,16 +126,6 @@ def _unmounted(tree: Tree) -> list[str]:
     # The ESP's mount point can stand in a /boot that is not mounted.
     filled = {p for p in _USUAL_ESPS if set(tree.glob(f"{p}/*")) - set(_USUAL_ESPS)}
     return [place for place in _USUAL_ESPS if place in places and place not in filled]
-
-
-def _kernel_facts(tree: Tree, kernel: str) -> dict[str, object]:
-    """Return facts on the kernel that GRUB starts, which need not be the newest."""
-    name = posixpath.basename(kernel)
-    release = name.removeprefix("vmlinuz-")
-    if not (re.match(r"[0-9]+\.", release) and name in tree.names("/boot")):
-        return {}
-    config = tree.read(f"/boot/config-{release}") or tree.read(f"/usr/lib/modules/{release}/config")
-    return {"kernel_release": release, "nohz_full": not config or b"CONFIG_NO_HZ_FULL=y" in config}
 
 
 class _Collector:

@@ -110,14 +110,27 @@ class Platform:
         return False
 
     @property
-    def _kernel_facts(self) -> dict[str, object]:
-        """Of an image's default kernel, or of its newest where that is unknown."""
-        return self.snapshot.facts.get("default_kernel") or self.snapshot.facts
+    def kernel_release(self) -> str:
+        """The running kernel's, or that of the first kernel which an image can start."""
+        running = self.snapshot.value("/proc/sys/kernel/osrelease")
+        return str(self.snapshot.facts.get("kernels", [running])[0])
 
     @property
-    def kernel_release(self) -> str:
-        running = self.snapshot.value("/proc/sys/kernel/osrelease")
-        return str(self._kernel_facts.get("kernel_release", running))
+    def kernel_version(self) -> tuple[int, ...]:
+        """Such as (6, 12). It is empty where the release is unknown."""
+        return tuple(int(part) for part in re.findall(r"\d+", self.kernel_release)[:2])
+
+    @property
+    def kernel_config(self) -> str:
+        """The options that an image's kernel was built with. Empty where it does not keep them."""
+        places = (path.replace("*", self.kernel_release) for path in paths.KERNEL_CONFIGS)
+        return next(filter(None, map(self.snapshot.files.get, places)), "")
+
+    def with_each_kernel(self) -> list[Platform]:
+        """Return an image once for each kernel that its hardware may have it start."""
+        facts = self.snapshot.facts
+        each = ({**facts, "kernels": [release]} for release in facts["kernels"])
+        return [Platform(replace(self.snapshot, facts=changed)) for changed in each]
 
     @property
     def memory_kib(self) -> int | None:
@@ -139,9 +152,10 @@ class Platform:
 
     @property
     def can_stop_the_tick(self) -> bool:
+        if "kernels" in self.snapshot.facts:
+            return not self.kernel_config or "CONFIG_NO_HZ_FULL=y" in self.kernel_config
         # The kernel accepts nohz_full= either way, but has this file only where it works.
-        running = "/sys/devices/system/cpu/nohz_full" in self.snapshot.files
-        return bool(self._kernel_facts.get("nohz_full", running))
+        return "/sys/devices/system/cpu/nohz_full" in self.snapshot.files
 
     def fit(self, plan: Plan) -> Plan:
         """Return the plan without the parts that this node's software has no use for."""

@@ -57,7 +57,9 @@ class Grub(BootLoader):
         if not after._known_boots or not self._path.grub_starts:
             raise NoTrial("the entry that starts is unknown")
         start, files = self._path.grub_starts[0], _Files(after._node.snapshot, self._path)
-        boot = grub_menu.follow(files, start, one_shot=False)
+        boot, *others = grub_menu.follow(files, start, one_shot=False)
+        if others and not all(map(grub_trial.takes_trial_words, [boot, *others])):
+            raise NoTrial("the hardware chooses the entry, so that no one copy can be tried")
         if boot.custom is None:
             raise NoTrial(f"{boot.scripts[-1]} does not read custom.cfg")
         custom, prefix = boot.custom
@@ -75,7 +77,8 @@ class Grub(BootLoader):
             boot, wanted, tries * (1 + ("partuuid" in boot.variables)), fallback
         )
         for texts, word in grub_trial.stages(trial, self._files):
-            if word not in grub_menu.follow(files.having(texts), start, one_shot=False).arguments:
+            boots = grub_menu.follow(files.having(texts), start, one_shot=False)
+            if any(word not in each.arguments for each in boots):
                 raise NoTrial(f"{custom} does not decide the entry that starts")
         return trial
 
@@ -124,12 +127,12 @@ class Grub(BootLoader):
 
     @cached_property
     def _boots(self) -> list[Boot]:
-        """From each start: the next boot, and if that is a one-shot, the boot after it."""
+        """From each start: what the next boot can be, and if that is a one-shot, the one after."""
         files, found = _Files(self._node.snapshot, self._path), []
         for start in self._path.grub_starts:
-            found.append(boot := grub_menu.follow(files, start))
-            if boot.variables.get("next_entry") is not None:
-                found.append(grub_menu.follow(files, start, one_shot=False))
+            found += (boots := grub_menu.follow(files, start))
+            if any("next_entry" in boot.variables for boot in boots):
+                found += grub_menu.follow(files, start, one_shot=False)
         return found
 
     @property

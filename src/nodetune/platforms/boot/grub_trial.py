@@ -82,14 +82,20 @@ def _with_arguments(body: str, running: list[str]) -> str:
     )
 
 
-def _trial_commands(boot: Boot) -> str | None:
-    """Return a copy of the default entry with the trial's words, if no variable can add them.
+def takes_trial_words(boot: Boot) -> bool:
+    """Return whether a variable can add the trial's words to an entry.
 
     `blscfg` expands an entry's variables before custom.cfg is read.
     """
+    is_bls = bool(boot.entry and boot.entry.is_bls)
+    return bool(boot.linux and cmdline.TRIAL_VARIABLE in boot.linux.words) and not is_bls
+
+
+def _trial_commands(boot: Boot) -> str | None:
+    """Return a copy of the default entry with the trial's words, if no variable can add them."""
     if not (boot.entry and boot.linux):
         raise NoTrial("GRUB boots without a menu")
-    if cmdline.TRIAL_VARIABLE in boot.linux.words and not boot.entry.is_bls:
+    if takes_trial_words(boot):
         return None
     body = _without(boot.entry.body, "savedefault")
     commands = grub_script.linux_commands(body)

@@ -80,6 +80,10 @@ class BootLoader(ABC):
                 raise InputError(f"{first} and {name} can each start, and their arguments differ")
         return cmdline.arguments(" ".join(words))
 
+    def possible_arguments(self) -> list[list[str]]:
+        """Return the arguments of each entry that can start. Raise InputError if unknown."""
+        return [cmdline.arguments(" ".join(words)) for _, words in self._command_lines()]
+
     def problems(self, wanted: list[str]) -> list[str]:
         """Return the reasons why `changes` would not bring these arguments to the kernel."""
         try:

@@ -80,6 +80,7 @@ _SETTINGS: dict[str, tuple[str, Callable[[list[str]], Any]]] = {
     "healthzPort": ("healthz-port", _number),
     "healthzBindAddress": ("healthz-bind-address", _text),
     "serializeImagePulls": ("serialize-image-pulls", _switch),
+    "protectKernelDefaults": ("protect-kernel-defaults", _switch),
     # The rest are here because their flags are not named as they are.
     "imageGCHighThresholdPercent": ("image-gc-high-threshold", _number),
     "imageGCLowThresholdPercent": ("image-gc-low-threshold", _number),
@@ -96,6 +97,8 @@ TABLES = {
     for key, (_, read) in _SETTINGS.items()
     if read in (_one_pair_each, _pairs, _thresholds, _gates)
 }
+NUMBERS = [key for key, (_, read) in _SETTINGS.items() if read is _number]
+SWITCHES = [key for key, (_, read) in _SETTINGS.items() if read is _switch]
 EVICTION_TABLES = (
     "evictionHard",
     "evictionSoft",

@@ -109,6 +109,9 @@ class Flavour:
 def collect_checkpoints(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
     root = kubelet_root(flags)
     snapshot.add(tree, f"{root}/cpu_manager_state", f"{root}/memory_manager_state")
+    # A socket has no text to read. During a rolling update, its name also has the pod's UID.
+    if sockets := tree.glob(f"{root}/plugins_registry/dra.cpu-*reg.sock"):
+        snapshot.facts["dra_cpu_driver"] = sockets[0]
 
 
 def kubelet_root(flags: dict[str, str]) -> str:

@@ -25,6 +25,7 @@ _DATA_DIR = re.compile(rf"""(?:^|[\s{{,"'])(?:data-dir|d)["']? *:\s*{_PATH}""")
 _KUBELET_PATH = re.compile(
     rf"""(?<!\w)(?<!\w-)(config|config-dir|root[-_]dir)(?:[+-]?=|["']?\s*(?:,|\n *-)\s*){_PATH}"""
 )
+_PROTECT = "protect-kernel-defaults"
 _ENDPOINT, _DOCKER_SOCKET = "container-runtime-endpoint", "/run/k3s/cri-dockerd/cri-dockerd.sock"
 _COPIES = {"config": "10-cli-config.conf", "config-dir": "20-cli-config-dir"}
 
@@ -81,7 +82,10 @@ class _Rancher(Flavour):
         own = self._own_flags(snapshot, service)
         endpoint = _DOCKER_SOCKET if is_true(own.get("docker")) else own.get(_ENDPOINT)
         external = [(_ENDPOINT, endpoint)] if endpoint else []
-        return [*external, *given, ("config-dir", self.drop_ins)]
+        # RKE2's profiles for the CIS benchmark turn it on.
+        protects = is_true(own.get(_PROTECT)) or own.get("profile", "").startswith("cis")
+        implied = [(_PROTECT, "true")] if protects else []
+        return [*external, *implied, *given, ("config-dir", self.drop_ins)]
 
     def argument_files(self, snapshot: Snapshot, service: Service) -> list[str]:
         return [*self._config_files(snapshot, service), *super().argument_files(snapshot, service)]

@@ -51,7 +51,12 @@ class Containerd(Runtime):
 
     def read_nri(self, release: str) -> NriConfig:
         config = self.config(release)
-        if self.has_own_unit and self.snapshot.facts.get("nri") == "broken":
+        facts = self.snapshot.facts
+        is_broken = self.has_own_unit and facts.get("nri") == "broken"
+        # A node's program has answered for itself. An image's cannot be run.
+        if release == V2 and self.has_own_unit and (is_broken or "containerd_traits" in facts):
+            config.require_versions(facts.get("containerd_traits", ["checks_imports"]))
+        if is_broken:
             raise NodetuneError(
                 "`containerd config dump` fails on the node; fix containerd's configuration first"
             )

@@ -6,6 +6,7 @@ import contextlib
 import json
 import posixpath
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -18,6 +19,13 @@ from nodetune.platforms.runtime.runtime import read_toml
 V1_7, V2 = "1.7", "2"
 NRI, CRI = "io.containerd.nri.v1.nri", "io.containerd.grpc.v1.cri"
 _NEWEST_FORMAT = {V1_7: 2, V2: 4}
+# How the releases of containerd 2 differ in the versions that they take, each by a text in the
+# program. 2.3 brought version 4 and the check of imports, which later releases drop again.
+TRAITS = {
+    "limits_version": b"config version equal to or less than",
+    "reads_version_4": b"io.containerd.server.v1",
+    "checks_imports": b"higher than root config version",
+}
 _MOST_FILES = 1000
 _STRING = r"""\"\"\"\s*.*?\"\"\"|'''\s*.*?'''|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _IMPORTS = r"""(?im)^\W?[ \t]*["']?imports["']?[ \t]*=[ \t]*\["""
@@ -90,6 +98,25 @@ class ContainerdConfig:
         tables = [self._top(path, "grpc", dict) for path in self.files]
         found = self._last([*tables, *self.tables("io.containerd.server.v1.grpc")], "address", str)
         return str(found.value) if found else ""
+
+    def require_versions(self, traits: Collection[str]) -> None:
+        """Raise NodetuneError for a file whose version a containerd 2 with `traits` refuses."""
+        given = [(path, self._top(path, "version", int).value) for path in self.files]
+        versions = [(path, version) for path, version in given if version]
+        for path, version in versions:
+            root, root_version = versions[0]
+            if version == 4 and "reads_version_4" not in traits:
+                if "limits_version" in traits:
+                    raise NodetuneError(f"{path} has version 4, which needs containerd 2.3")
+                may_refuse = True  # an unknown release either checks imports, or is too old
+            else:
+                may_refuse = "checks_imports" in traits
+            if may_refuse and version > root_version:
+                raise NodetuneError(
+                    f"{path} has version {version}, and containerd does not start with an import "
+                    f"above the version {root_version} of {root}",
+                    hint="give both the same version",
+                )
 
     def _top(self, path: str, name: str, kind: type) -> Setting:
         found = self._last([Setting(self.files[path], path, "")], name, kind)
