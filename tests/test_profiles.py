@@ -329,3 +329,20 @@ def test_a_plan_without_a_stack_limit_is_stored_as_earlier_releases_read_it():
     assert stored["profile"]["containers"] == {"memlock": None}
     with_limit = Plan.for_any_shape(given(containers={"stack": "64Mi"}))
     assert Plan.load(with_limit.dump()) == with_limit
+
+
+def test_a_kubelets_number_or_switch_in_quotes_gets_its_type():
+    quoted = {
+        "maxPods": "250",
+        "podPidsLimit": "-1",
+        "failSwapOn": "False",
+        "featureGates": {"MemoryQoS": "true"},
+        "containerLogMaxSize": "1000000",
+    }
+    assert given(kubelet={"config": quoted}).kubelet.config == {
+        "maxPods": 250,
+        "podPidsLimit": -1,
+        "failSwapOn": False,
+        "featureGates": {"MemoryQoS": True},
+        "containerLogMaxSize": "1000000",
+    }

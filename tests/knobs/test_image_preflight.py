@@ -247,8 +247,8 @@ def test_a_profile_that_turns_the_protection_on_needs_the_sysctls_at_each_boot(n
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"maxPods": "50"}, "maxPods: 50"),
-        ({"serializeImagePulls": "false"}, "serializeImagePulls: false"),
+        ({"maxPods": "many"}, "maxPods: many"),
+        ({"serializeImagePulls": "no"}, "serializeImagePulls: no"),
         ({"evictionHard": {"memory.free": "1Gi"}}, "no eviction signal memory.free"),
         ({"evictionSoft": {"memory.available": "1Gi"}}, "evictionSoftGracePeriod"),
     ],

@@ -153,7 +153,7 @@ def _other_settings(kubelet: Kubelet) -> Iterator[str]:
     for keys, kind, due in ((NUMBERS, int, "a whole number"), (SWITCHES, bool, "true or false")):
         for key in keys:
             if key in settings and type(settings[key]) is not kind:
-                yield f"the kubelet refuses {_setting(kubelet, key)}; write {due}, with no quotes"
+                yield f"the kubelet refuses {_setting(kubelet, key)}; it takes {due}"
     yield from _eviction(kubelet, settings)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nodetune.platforms.kubelet.flags import TABLES_OF_TEXT
+from nodetune.platforms.kubelet.flags import NUMBERS, TABLES_OF_TEXT
 
 # With 0 for every number. sysfs has a device under its bus and its NUMA node, too.
 _NODES = ("/sys/devices/system/node", "/sys/bus/node/devices", "/sys/devices/system/cpu/cpu0")
@@ -75,13 +75,23 @@ def kubelet_key(key: str) -> str:
 
 
 def kubelet_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Give the kubelet's tables of text, such as evictionHard, the only form that it takes."""
-    clean = dict(config)
+    """Give values the only type that the kubelet takes for them, with quotes or without."""
+    clean = {key: _switch(value) for key, value in config.items()}
+    if isinstance(gates := config.get("featureGates"), dict):
+        clean["featureGates"] = {name: _switch(value) for name, value in gates.items()}
+    for key in NUMBERS:
+        if re.fullmatch(r" *-?[0-9]{1,18} *", str(config.get(key))):
+            clean[key] = int(config[key])
     for key in TABLES_OF_TEXT:
         if isinstance(config.get(key), dict):
             entries = joined(config[key]).items()
             clean[key] = {name: str(v) if type(v) in (int, float) else v for name, v in entries}
     return clean
+
+
+def _switch(value: object) -> object:
+    words = {"true": True, "false": False}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def joined(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

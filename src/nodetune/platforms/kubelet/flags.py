@@ -97,7 +97,12 @@ TABLES = {
     for key, (_, read) in _SETTINGS.items()
     if read in (_one_pair_each, _pairs, _thresholds, _gates)
 }
-NUMBERS = [key for key, (_, read) in _SETTINGS.items() if read is _number]
+NUMBERS = [
+    *(key for key, (_, read) in _SETTINGS.items() if read is _number),
+    "containerLogMaxFiles", "eventBurst", "evictionMaxPodGracePeriod", "kubeAPIBurst", "kubeAPIQPS",
+    "maxOpenFiles", "maxParallelImagePulls", "nodeLeaseDurationSeconds", "nodeStatusMaxImages",
+    "oomScoreAdj", "podPidsLimit", "readOnlyPort", "registryBurst",
+]  # fmt: skip
 SWITCHES = [key for key, (_, read) in _SETTINGS.items() if read is _switch]
 EVICTION_TABLES = (
     "evictionHard",
