@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,10 +19,12 @@ _START_BYTES = 1 << 20
 def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     """Return a file's text, with Unix line endings."""
     with failing_as(f"cannot read the {kind} {path}"), path.open("rb") as file:
-        # A pipe has no size until it is read.
-        is_too_large = path.stat().st_size > limit_mib << 20
-        content = b"" if is_too_large else file.read((limit_mib << 20) + 1)
-    if is_too_large or len(content) > limit_mib << 20:
+        size, content = path.stat().st_size, b""
+        if size <= limit_mib << 20:
+            # A pipe has no size until it is read, and one read would reserve the whole limit.
+            blocks = iter(lambda: file.read(1 << 20), b"")
+            content = b"".join(itertools.islice(blocks, limit_mib + 1))
+    if max(size, len(content)) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
     return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
 

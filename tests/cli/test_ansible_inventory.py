@@ -367,3 +367,15 @@ def test_an_inventory_past_the_limit_is_refused_before_ansible_starts(tmp_path):
         file.truncate((programs.LIMIT_MIB << 20) + 1)
     with pytest.raises(InputError, match="limit of 16 MiB"):
         read(tmp_path / "hosts")
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("hosts", "utf-8-sig"), ("hosts.yml", "utf-16")])
+def test_a_byte_order_mark_that_ansible_misreads_is_named(tmp_path, name, encoding):
+    (tmp_path / name).write_text("gpu-1\n", encoding)
+    with pytest.raises(InputError, match="byte order mark"):
+        read(tmp_path / name)
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused():
+    with pytest.raises(InputError, match="ansible_become of a is neither"):
+        one_host(ansible_become="yes # an INI file has no comment here")

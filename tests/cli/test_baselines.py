@@ -1,7 +1,11 @@
+import math
+
 import pytest
 
 from nodetune.checking.baseline import timer_p99_limit_us
+from nodetune.cli import bench
 from nodetune.errors import InputError
+from nodetune.model import documents
 
 
 @pytest.mark.parametrize("command", ["bench", "verify"])
@@ -22,3 +26,11 @@ def test_a_baseline_that_was_cut_off_is_refused(tmp_path):
     (tmp_path / "baseline.json").write_text('{"version": 1, "hosts": {"a": {"checks": []}')
     with pytest.raises(InputError, match="not valid JSON"):
         timer_p99_limit_us(tmp_path / "baseline.json")
+
+
+@pytest.mark.parametrize("median", [math.nan, math.inf, -1])
+def test_a_median_that_is_no_measurement_is_refused(tmp_path, median):
+    case = dict.fromkeys(("host", "workload", "pairing", "arm", "neighbours"), "a")
+    (tmp_path / "saved").write_text(documents.dump({"results": [{**case, "median": median}]}))
+    with pytest.raises(InputError, match="holds no results"):
+        bench._medians(tmp_path / "saved")

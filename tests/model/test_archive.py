@@ -94,3 +94,8 @@ def test_a_plain_archive_that_was_cut_between_entries_is_refused(tmp_path, read,
 def test_a_name_past_the_limit_of_depth_is_refused(tmp_path):
     with pytest.raises(InputError, match="limit of 64 folders"):
         archive.load_machine(tar_of(tmp_path / "a.tgz", {"a/" * 65 + "a": ""}))
+
+
+@pytest.mark.parametrize("name", ["GPU-1.TAR.GZ", "GPU-1.txz", "GPU-1.tbz2", "GPU-1.tar"])
+def test_a_capture_is_named_without_its_extensions(tmp_path, name):
+    assert archive.machine_name(tmp_path / name) == "GPU-1"

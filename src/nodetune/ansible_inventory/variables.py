@@ -21,7 +21,7 @@ _SECRET = re.compile(
 )
 # These stand among the names that a value uses. No variable has such a name.
 _TEMPLATE, _ENCRYPTED, _LOOKUP = "a template", "the vault", "a lookup"
-_TRUE = ("true", "yes", "on", "y", "t", "1")
+_TRUE, _FALSE = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
 MOST_NESTED = 16
 
 
@@ -46,7 +46,10 @@ class Variables:
 
     def is_true(self, *names: str, default: bool = False) -> bool:
         value = self.get(*names)
-        return default if value is None else str(value).lower() in _TRUE
+        word = str(default if value is None else value).strip().lower()
+        if word not in (*_TRUE, *_FALSE):
+            raise InputError(f"{names[0]} of {self.host} is neither true nor false")
+        return word in _TRUE
 
 
 def of_hosts(

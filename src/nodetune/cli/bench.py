@@ -1,5 +1,6 @@
 """`nodetune bench`."""
 
+import math
 import pkgutil
 import re
 from collections.abc import Sequence
@@ -183,4 +184,7 @@ def _case(row: dict[str, Any]) -> tuple[object, ...]:
 
 def _medians(path: Path) -> dict[tuple[object, ...], float]:
     with saved_json(path, "bench", "results") as saved:
-        return {_case(row): float(row["median"]) for row in saved["results"]}
+        medians = {_case(row): float(row["median"]) for row in saved["results"]}
+        if not all(0 <= median < math.inf for median in medians.values()):
+            raise ValueError("a median is no measurement")
+        return medians

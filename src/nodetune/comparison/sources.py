@@ -17,7 +17,7 @@ from nodetune.model.snapshot import Snapshot
 from nodetune.node.details import DETAILS
 from nodetune.platforms.platform import Platform
 
-_ARCHIVES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_ARCHIVES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _MOST_IN_ONE_PROCESS = 32
 
 

@@ -38,7 +38,7 @@ def machine_name(path: Path) -> str:
     """Return the name by which reports call the machine saved at this path."""
     if _is_example(path):
         return "generated-example"
-    return re.sub(r"\.(tar(\.\w+)?|tgz)$", "", path.absolute().name)
+    return re.sub(r"(?i)\.(tar(\.\w+)?|tgz|tbz2|txz)$", "", path.absolute().name)
 
 
 def load_machine(path: Path) -> Snapshot:
@@ -106,10 +106,12 @@ def _unpacked(path: Path) -> bytes:
         magic = file.read(6)
     _check_size(path, path.stat().st_size)
     opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), open)
+    content = io.BytesIO()
     with opener(path, "rb") as file:
-        content: bytes = file.read(MAX_UNPACKED_BYTES + 1)
-    _check_size(path, len(content))
-    return content
+        while block := file.read(1 << 20):
+            content.write(block)
+            _check_size(path, content.tell())
+    return content.getvalue()
 
 
 def _require_end(block: bytes) -> None:
