@@ -10,7 +10,7 @@ import pytest
 
 from nodetune import kube
 from nodetune.cluster import serve
-from nodetune.cluster.fetching import Fetcher
+from nodetune.cluster.fetching import Fetcher, read_token
 from nodetune.cluster.http import ServerConfig
 from nodetune.cluster.objects import Node
 from nodetune.cluster.sources import NodeSamplers
@@ -83,3 +83,9 @@ def test_the_process_does_not_start_with_a_token_for_plain_nodes(small, token, m
     source, config = NodeSamplers(small.port, token), ServerConfig("127.0.0.1", 0)
     with pytest.raises(InputError, match=r"in clear text.*--node-ca"):
         serve.serve(kube.Client(small.api), source, config, scheme="packing", **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_token_that_windows_saved_is_the_same_token(tmp_path, encoding):
+    (tmp_path / "token").write_text("secret\r\n", encoding)
+    assert read_token(tmp_path / "token") == "secret"

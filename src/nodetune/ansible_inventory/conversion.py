@@ -64,8 +64,8 @@ def convert(listed: Mapping[str, Any], defaults: Mapping[str, Any], expand: Expa
                 converted.ssh_configs[name] = config
         for warning in warnings:
             converted.warnings.setdefault(warning, []).append(name)
-    for group, hosts in members.items():
-        kept = [name for name in hosts if name in converted.hosts]
+    for group, names in members.items():
+        kept = [name for name in names if name in converted.hosts]
         if kept and group != "all":
             # pyinfra ignores a name that begins with an underscore.
             converted.groups[f"group{group}" if group.startswith("_") else group] = kept

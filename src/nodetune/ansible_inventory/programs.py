@@ -43,8 +43,8 @@ _ONLY_OUR_CALLBACK = {
     "ANSIBLE_STRATEGY": "linear",
     "ANSIBLE_ASK_PASS": "false",
     "ANSIBLE_BECOME_ASK_PASS": "false",
-    # Before 2.19, Ansible would otherwise turn every number into text.
-    "ANSIBLE_JINJA2_NATIVE": "true",
+    # Before 2.19, this makes Ansible read the text "0,96" as a pair of numbers.
+    "ANSIBLE_JINJA2_NATIVE": "false",
 }
 
 

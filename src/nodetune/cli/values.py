@@ -39,7 +39,7 @@ class Number(click.FloatRange):
         return number
 
 
-class HostPattern(click.ParamType):
+class HostPattern(click.types.StringParamType):
     name = "pattern"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:

@@ -15,7 +15,7 @@ import httpx2
 from pydantic import ValidationError
 
 from nodetune.cluster.objects import MALFORMED
-from nodetune.errors import InputError, NodetuneError, failing_as
+from nodetune.errors import InputError, NodetuneError
 from nodetune.kube import tls, tokens
 from nodetune.kube.transport import proxy_of_environment, retry_after_s
 from nodetune.text_files import read_text
@@ -125,8 +125,7 @@ def cause_of(error: Exception) -> str:
 
 def read_token(path: Path) -> str:
     """Read a bearer token. Call it for each request, since Secrets are rotated."""
-    with failing_as(f"cannot read the token {path}"):
-        token = path.read_text(errors="replace").strip()
+    token = read_text(path, 1, "token").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise InputError(f"{path} must hold a token, on one line of ASCII")
     return token
