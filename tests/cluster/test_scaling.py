@@ -100,3 +100,11 @@ def test_the_diagnosis_holds_where_fetched_history_meets_short_polls(short, figu
     edges = [*range(-180, -short, 15), *range(-short, 1)]
     spans = [Span(start, end, 1, 72, 0, 72, 0, 0, *figures, 1) for start, end in pairwise(edges)]
     assert other_bottleneck(spans) == verdict
+
+
+def test_a_replay_says_what_it_left_out_of_a_damaged_recording(tmp_path):
+    rows = [f"2026/01/01 00:00:{s:02}.000, 0, {3071 if s == 30 else 50} %" for s in range(60)]
+    (tmp_path / "gpus.csv").write_text("\n".join(["timestamp, index, utilization.gpu [%]", *rows]))
+    said = []
+    assert set(read_demand(tmp_path / "gpus.csv", 4, None, said.append)) == {2}
+    assert "3071" in " ".join(said)

@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +172,7 @@ def replay(
     """Simulate a utilization or request trace under our scale signal and the naive rule."""
     if replicas > max_replicas:
         raise click.UsageError("--replicas is over --max-replicas")
-    demand = replaying.read_demand(trace, replicas, request_seconds)
+    demand = replaying.read_demand(trace, replicas, request_seconds, partial(click.echo, err=True))
     runs = {
         name: replaying.simulate(demand, rule, replicas, max_replicas, cold_start)
         for name, rule in (("naive", replaying.naive), ("nodetune", replaying.Ours()))

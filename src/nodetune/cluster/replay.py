@@ -66,11 +66,15 @@ def simulate(demand: list[float], rule: Rule, replicas: int, most: int, cold_sta
     return run
 
 
-def read_demand(path: Path, replicas: int, request_gpu_s: float | None) -> list[float]:
+def read_demand(
+    path: Path, replicas: int, request_gpu_s: float | None, say: Callable[[str], object] = print
+) -> list[float]:
     """Read each step's demand in GPUs. By default, requests keep `replicas` half busy."""
     from nodetune.traces import demand  # it loads pyarrow, which `cluster serve` has no use for
 
     found = demand.read(path, STEP_S)
+    for note in found.left_out:
+        say(note)
     if not found.of_requests:
         return [replicas * busy / 100 for busy in found.steps]
     each = request_gpu_s / STEP_S if request_gpu_s else replicas / 2 / fmean(found.steps)

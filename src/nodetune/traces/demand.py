@@ -18,6 +18,7 @@ _LONGEST_S = 31 * 86400
 class Demand(NamedTuple):
     steps: list[float]  # each one's mean utilization in percent, or its number of requests
     of_requests: bool = False
+    left_out: tuple[str, ...] = ()  # notes on the recording's damage
 
 
 def read(path: Path, step_s: int) -> Demand:
@@ -36,7 +37,7 @@ def read(path: Path, step_s: int) -> Demand:
         sums, counts = _steps(path, known, step_s)
     # A step without a sample is like the one before.
     latest = np.maximum.accumulate(np.arange(len(counts)) * (counts > 0))
-    return Demand((sums[latest] / counts[latest]).tolist())
+    return Demand((sums[latest] / counts[latest]).tolist(), left_out=(*recording.damage.notes,))
 
 
 def _requests(text: Text, step_s: int) -> list[float]:
