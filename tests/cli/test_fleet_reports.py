@@ -7,11 +7,11 @@ import tomllib
 import pytest
 
 from nodetune.resources import shipped
-from tests.stand_ins.fleet import StandInFleet, pod_row, tune
+from tests.stand_ins.fleet import OBSERVE, StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
 
 TRAINING = tomllib.loads((shipped("inventory") / "profiles/training.toml").read_text())
-STARVED = "gets 0.2 of the 4 CPUs that it requested"
+WARNING = "the agent reads no pressure stall information"
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +23,14 @@ def fleet(tmp_path_factory):
         node.write("/proc/irq/24/smp_affinity_list", "3\n")
         fleet.add_node("other-irqs", node)
         tune(node, **TRAINING)
-        executed = {"nodetune.node.executor:execute": {"unmovable": [], "held": []}}
-        pods = [pod_row("trainer", "critical"), pod_row("web", warning=STARVED)]
-        fleet.add_node("training", node, pods, executed)
+        pods = [pod_row("trainer", "critical"), pod_row("web")]
+        results = {
+            "nodetune.node.executor:execute": {"unmovable": [], "held": []},
+            "nodetune.node.probes.audit:ask_kubelet": None,
+            "nodetune.node.probes.gpu_access:probe": [],
+            OBSERVE: {"agent": "attached", "runnable": 1, "pods": pods, "warnings": [WARNING]},
+        }
+        fleet.add_node("training", node, results=results)
         yield fleet
 
 
@@ -58,26 +63,19 @@ def test_diffs_and_every_name_are_shown_on_request(printed):
     assert re.search(r"(?m)^ +\+.*isolcpus=", said)
 
 
-def test_a_change_of_profile_is_named_and_an_unasked_one_is_warned_of(printed):
-    bare = printed(["training"], "apply", "--dry", expect=3).stdout
-    assert "Profile: training -> defaults\n" in bare
-    assert "h0: no profile was given, so the defaults replace training" in bare
-    asked = printed(["training"], "apply", "--dry", "--profile", "tiers-only", expect=3).stdout
-    assert ("Profile: training -> tiers-only\n" in asked, "Warnings" in asked) == (True, False)
-
-
-def test_the_warning_comes_before_the_first_change(printed):
-    done = printed(["training"], "apply", "--yes", "--json", expect=3)
-    assert done.stderr.index("no profile was given") < done.stderr.index("h0: Plan")
-    host = json.loads(done.stdout)["hosts"]["h0"]
-    assert (host["previous_profile"], host["profile"]) == ("training", "defaults")
+def test_a_change_of_profile_is_named_and_none_is_made_unasked(printed):
+    assert "Profile: training\n" in printed(["training"], "apply", "--dry", expect=0).stdout
+    asked = ["apply", "--dry", "--profile", "tiers-only"]
+    assert "Profile: training -> tiers-only\n" in printed(["training"], *asked, expect=3).stdout
+    host = json.loads(printed(["training"], *asked, "--json", expect=3).stdout)["hosts"]["h0"]
+    assert (host["previous_profile"], host["profile"]) == ("training", "tiers-only")
 
 
 def test_a_rollback_ends_with_its_checks_and_the_next_step(printed):
     said = printed(["training"] * 2, "rollback", "--yes", expect=3).stdout
     assert "2 hosts pending (cost: reboot): h0, h1\n  Profile: training -> none\n" in said
     assert said.splitlines()[-2:] == [
-        "Checks: none were run.",
+        "Checks: 2 passed, 0 failed and 2 skipped on 2 hosts.",
         "Next: run this again with --reboot, or let the changes wait for the next boot.",
     ]
 
@@ -91,11 +89,11 @@ def test_status_gives_the_profile_cpus_versions_date_and_warnings(printed):
         "  CPUs: housekeeping 0,4, isolated 1-3,5-7\n"
         "  Versions: kernel 6.12.0, kubelet v1.34.3, nodetune-node "
     ) in said
-    assert f"Warnings\n  h0, h1: jobs/web: {STARVED}\n" in said
+    assert f"Warnings\n  h0, h1: {WARNING}\n" in said
     assert said.count("jobs/trainer") == 2
 
 
 def test_status_of_many_hosts_counts_their_pods(printed):
     said = printed(["training"] * 6, "status", expect=0).stdout
     assert ("6 critical (protected), 6 normal" in said, "jobs/trainer" in said) == (True, False)
-    assert STARVED in said
+    assert WARNING in said

@@ -73,7 +73,8 @@ def read_snapshot(reads: Reads) -> Snapshot:
     taken.facts["processor"] = os.uname().machine
     grub_folder = "/boot/grub2" if os.path.isdir("/boot/grub2") else "/boot/grub"
     taken.facts["boot_mount"] = files.mount_of(grub_folder)
-    taken.facts["managed_irqs"] = managed_irqs()
+    if files.mount_of("/proc/irq")[1] == "proc":  # a plain file would keep what is written to ask
+        taken.facts["managed_irqs"] = managed_irqs()
     return taken
 
 
