@@ -21,6 +21,7 @@ authentication.anonymous.enabled = true
 
 [containers]
 memlock = "unlimited"
+stack = "64Mi"
 
 [irqs]
 leave_alone = ["ttyS0"]
@@ -56,8 +57,10 @@ def assert_in_force(lab):
     assert lab.run("sysctl -n net.bridge.bridge-nf-call-arptables") == "0\n"
     assert lab.run(LOADERS_CPUS).split()[1] == "0-7"
     assert json.loads(lab.run(CONFIGZ))["kubeletconfig"]["topologyManagerScope"] == "pod"
-    lab.start_pods(manifest("locker", script="ulimit -l > /notes/memlock; sleep 999"))
-    lab.wait_for("grep unlimited /run/notes/memlock")
+    limits = "echo `ulimit -l` `ulimit -s` > /notes/limits; sleep 999"
+    lab.start_pods(manifest("limited", script=limits))
+    lab.wait_for("test -s /run/notes/limits")
+    assert lab.run("cat /run/notes/limits") == "unlimited 65536\n"
     lab.remove_pods()
 
 
