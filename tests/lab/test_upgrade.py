@@ -38,6 +38,10 @@ def pods(lab, untuned, tmp_path_factory, request):
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     # An install would have left the libraries for the release's zipapp there.
     shutil.copytree(CHECKOUT / "build", folder / "build")
+    # Its own metadata hides our entry points, which name modules that it may lack.
+    metadata = folder / "src/nodetune-0.1.0.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("Name: nodetune\nVersion: 0.1.0\n")
     subprocess.run(
         [sys.executable, "-m", "nodetune.cli", "apply", lab.inventory, "--reboot", "--yes"],
         env={**os.environ, "PYTHONPATH": str(folder / "src")},
