@@ -9,6 +9,7 @@ from nodetune.errors import InputError
 from nodetune.knobs import boot_args, image
 from nodetune.knobs.knob import DesiredState
 from nodetune.knobs.reads import snapshot_arguments
+from nodetune.model import paths
 from nodetune.model.grub import CONFIG as GRUB_CONFIG
 from nodetune.model.plan import Plan
 from nodetune.model.profile import sysctl_path
@@ -350,3 +351,21 @@ def test_a_node_whose_hardware_chooses_the_entry_gets_a_trial_boot(node):
     assert node.problems() == ""
     changes = boot_args.changes(node.platform(), node.desired())
     assert "write /boot/grub/custom.cfg" in map(str, changes)
+
+
+def test_bake_and_verify_refuse_an_image_for_the_same_causes(node, nodetune, tmp_path):
+    profile = tmp_path / "site.toml"
+    profile.write_text('[kernel.sysctls]\n"kernel.panic" = 30')
+    assert nodetune("bake", "--root", node.root, "--profile", profile).returncode == 0
+    PROTECTS["file"](node)
+    node.write("/usr/bin/containerd", CONTAINERD_2_3)
+    node.write("/etc/containerd/config.toml", 'version = 2\nimports = ["gpu.toml"]\n')
+    node.write("/etc/containerd/gpu.toml", "version = 4\n")
+    # As an earlier release would have baked it.
+    removed = '"kernel.sched_latency_ns": 1, "kernel.panic"'
+    node.write(paths.PLAN, node.read(paths.PLAN).replace('"kernel.panic"', removed))
+    for command in ("bake", "verify"):
+        done = nodetune(command, "--root", node.root, "--json")
+        said = done.stdout + done.stderr
+        assert done.returncode
+        assert [c for c in ("kernel.panic", "sched_latency_ns", "gpu.toml") if c not in said] == []
