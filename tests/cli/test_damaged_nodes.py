@@ -13,8 +13,7 @@ def test_an_empty_plan_is_drift_and_blocks_no_rollback(tuned, host_result):
     status = host_result("status", tuned.inventory, expect=3)
     assert status["state"] == "drifted"
     assert f"{paths.PLAN} is damaged" in status["warnings"][0]
-    [warning] = host_result("apply", tuned.inventory, "--dry", expect=3)["warnings"]
-    assert "no profile was given" in warning
+    assert "pass --profile" in host_result("apply", tuned.inventory, "--dry", expect=2)["error"]
     result = host_result("rollback", tuned.inventory, "--yes", expect=3)
     assert (result["error"], result["cost"]) == (None, "reboot")
     assert tuned.persistent_files() == tuned.before

@@ -138,7 +138,7 @@ def test_someone_elses_key_is_not_replaced(node, apply):
 
 def test_an_image_keeps_none(node, apply):
     apply()
-    node.facts["image"] = True
+    node.facts.update(image=True, history=[])
     root = node.platform()
     for step in image.steps(root, DesiredState(root.plan)):
         node.execute(step.now)

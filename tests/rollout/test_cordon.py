@@ -15,6 +15,8 @@ AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 class StandInClient:
     """Holds one Node, and patches it as RFC 7386 says."""
 
+    http = None  # only a pod with a resource claim needs it
+
     def __init__(self):
         self.annotations, self.patches = {}, []
         metadata = {"name": "a", "resourceVersion": "1", "annotations": self.annotations}
