@@ -134,6 +134,7 @@ def test_the_cluster_process_runs_unprivileged_from_the_same_image(lab, plane, n
     plane.issue("tls", "subjectAltName=DNS:nodetune")
     files = {name: (folder / name).read_text() for name in ("tls.crt", "tls.key", "ca.crt")}
     files["kubeconfig"] = plane.direct_kubeconfig(plane.token_of("nodetune", "nodetune"))
+    files["node-ca.crt"] = files["ca.crt"]
     files["token"] = files["source-token"] = secrets.token_hex()
     secret = {"metadata": {"name": "nodetune"}, "stringData": files}
     plane.call("POST", "/api/v1/namespaces/nodetune/secrets", secret)
