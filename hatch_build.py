@@ -11,7 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class ZipappHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         sys.path.insert(0, str(Path(self.root, "src")))
-        from nodetune import packing
+        from nodetune.fleet import packing
 
         libraries = packing.installed_libraries()
         self._scratch = tempfile.TemporaryDirectory()

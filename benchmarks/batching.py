@@ -15,7 +15,7 @@ from itertools import cycle, product
 from pathlib import Path
 from statistics import fmean
 
-from nodetune.cluster.scaling import STEP_S
+from nodetune.cluster.scale.scaling import STEP_S
 from tests.stand_ins import vllm
 
 TRACE = Path(__file__).parents[2] / "shared/traces/azure_llm_2023_code_requests.csv"

@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from nodetune.comparison.traits import traits_of
-from nodetune.model import archive
-from nodetune.model.hardware import collect_hardware
+from nodetune.compare.traits import traits_of
+from nodetune.fleet import captures
+from nodetune.node.linux.hardware import collect_hardware
 from tests.stand_ins.gpu_server import StandInServer
 
 IRQS = 600
@@ -28,7 +28,7 @@ def main() -> None:
     hardware = collect_hardware(server)
     for kind, traits in (("present", traits_of(server.details())), ("first release's", None)):
         with tempfile.TemporaryDirectory() as folder:
-            content = archive.pack(hardware, traits)
+            content = captures.pack(hardware, traits)
             for number in range(count):
                 Path(folder, f"gpu-{number}.tar.gz").write_bytes(content)
             started = time.monotonic()

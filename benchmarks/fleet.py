@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.mock_hosts import VARIANTS, add_nodes
-from nodetune.model import archive
+from nodetune.fleet import captures as archive
 from nodetune.node.recorder.answer import MOST_EPISODES
 from tests.stand_ins.fleet import StandInFleet
 

@@ -5,20 +5,19 @@ import random
 from dataclasses import asdict
 from itertools import product
 
-from nodetune import tiers
-from nodetune.attribution import Culprit
-from nodetune.attribution.episodes import Episode, GpuUse
-from nodetune.model import paths
-from nodetune.model.details import PCI, collect_details
+from nodetune.model import paths, tiers
 from nodetune.model.example import example_snapshot
-from nodetune.model.hardware import PCI_PATH, collect_hardware
 from nodetune.model.tree import Folder
-from nodetune.node.details import DETAILS
+from nodetune.node.datapath.details import PCI, collect_details
+from nodetune.node.datapath.live_details import DETAILS
+from nodetune.node.linux.hardware import PCI_PATH, collect_hardware
+from nodetune.node.pods.work import POD, Work, Workload
 from nodetune.node.recorder.answer import MOST_EPISODES, answer
+from nodetune.node.recorder.attribution.causes import Culprit
+from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
 from nodetune.node.recorder.history import NODE, Span
 from nodetune.node.recorder.recall import RECALL
-from nodetune.platforms.work import POD, Work, Workload
-from nodetune.tiers.weights import settings
+from nodetune.node.tiers.policy.weights import settings
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
@@ -39,9 +38,9 @@ def add_nodes(fleet: StandInFleet) -> None:
         for n in range(PODS)
     ]
     results = {
-        "nodetune.node.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
+        "nodetune.node.snapshots.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
         DETAILS: _details(node),
-        "nodetune.node.gpu.examination:examine": _gpu_health(node),
+        "nodetune.node.gpu.health.examination:examine": _gpu_health(node),
         "nodetune.node.probes.room:least_requests": [
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
         ],

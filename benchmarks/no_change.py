@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from nodetune import bundle
+from nodetune.fleet import bundle
 from nodetune.lab.access import HOST
 from nodetune.lab.vm import Lab
 from nodetune.model import paths

@@ -9,7 +9,7 @@ import random
 from statistics import fmean
 from typing import NamedTuple
 
-from nodetune.cluster.placement import (
+from nodetune.cluster.extender.placement import (
     MINUTES,
     SCHEMES,
     UNUSED_NODE,

@@ -3,12 +3,12 @@
 import time
 import tracemalloc
 
+from nodetune.cli.plan.report import PlanReport
 from nodetune.model import documents
 from nodetune.model.example import example_snapshot
 from nodetune.model.profile import Profile
-from nodetune.planning import make_plan
-from nodetune.platforms.platform import Platform
-from nodetune.report.plan import PlanReport
+from nodetune.node.platform import Platform
+from nodetune.planning.planner import make_plan
 
 
 def plan_fleet(hosts: int) -> str:

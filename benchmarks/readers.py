@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from nodetune.model import archive
+from nodetune.fleet import captures
 from nodetune.model.example import example_snapshot
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIIqI4910CfGV/VLbLTy6XXLKZwm/HZQSG/N0iAG0D29c"
@@ -65,7 +65,7 @@ def capture(count: int) -> bytes:
     machine = example_snapshot()
     for irq in range(count):
         machine.files[f"/proc/irq/{irq}/smp_affinity_list"] = "0-7\n"
-    return archive.pack(machine)
+    return captures.pack(machine)
 
 
 def verified(count: int) -> str:
@@ -105,7 +105,7 @@ def read_requests(path: Path) -> None:
 
 
 def read_known_hosts(path: Path) -> None:
-    from nodetune.deploy.known_hosts import KnownHosts
+    from nodetune.fleet.ssh.known_hosts import KnownHosts
 
     assert KnownHosts([str(path)]).get("gpu-1")
 
@@ -125,21 +125,25 @@ class Reader(NamedTuple):
 
 
 ANSIBLE = Reader(
-    "Ansible inventory", 200, "hosts", lines("gpu-{n}\n", SITE), function("ansible_inventory:read")
+    "Ansible inventory",
+    200,
+    "hosts",
+    lines("gpu-{n}\n", SITE),
+    function("fleet.ansible.conversion:read"),
 )
 SYSCTLS = lines('"net.ipv4.conf.eth{n}.rp_filter" = 0\n', "[kernel.sysctls]\n")
 GROUPS = lines("- {{name: g{n}, maxSize: 8, instanceType: g5.2xlarge}}\n", "nodeGroups:\n")
 REQUESTS = lines("{n}.5\n", "time_s\n")
 READERS = [
     ANSIBLE,
-    Reader("Profile", 100, "sysctls", SYSCTLS, function("profiles:load")),
-    Reader("Manifests", 200, "pods", lines(POD), function("cluster.workloads:read_pods")),
-    Reader("Node groups", 50, "groups", GROUPS, function("cluster.node_groups:read")),
+    Reader("Profile", 100, "sysctls", SYSCTLS, function("profiles.loading:load")),
+    Reader("Manifests", 200, "pods", lines(POD), function("cluster.check.workloads:read_pods")),
+    Reader("Node groups", 50, "groups", GROUPS, function("cluster.check.node_groups:read")),
     Reader("Kubeconfig", 50, "clusters", kubeconfig, function("kube.config:read")),
     Reader("Recording, CSV", 36_000, "s of 8 GPUs", trace, read_recording, one_long_line),
     Reader("Recording, JSON", 3600, "s of 8 GPUs", prometheus, read_recording, deep_json),
     Reader("Requests", 100_000, "requests", REQUESTS, read_requests, one_long_line),
-    Reader("Capture", 2000, "IRQs", capture, archive.load_machine, unpacks_to_4_gib),
+    Reader("Capture", 2000, "IRQs", capture, captures.load_machine, unpacks_to_4_gib),
     Reader("Baseline", 200, "hosts", verified, function("checking.baseline:timer_p99_limit_us")),
     Reader("known_hosts", 2000, "hosts", lines(f"gpu-{{n}} {KEY}\n"), read_known_hosts),
 ]

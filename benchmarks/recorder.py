@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.agent import resident_mb
 from benchmarks.sampler import POD as TRAINER
-from nodetune import bundle
+from nodetune.fleet import bundle
 from nodetune.node.recorder.recall import recall
 from tests.stand_ins.pod_cgroups import SPIN, PodCgroups
 

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.traces import demand, formats, verdicts
 
 USUAL, START = 3_000_000, 1_735_689_600

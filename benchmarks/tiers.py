@@ -11,11 +11,10 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from nodetune.node import bench
-from nodetune.node.bench import workloads
+from nodetune.model.tiers import BATCH, LOWER, LOWER_NO_IDLE, NORMAL
+from nodetune.node.bench import tier_benchmark, workloads
 from nodetune.node.bench.layout import Case, protection
-from nodetune.tiers import BATCH, LOWER, LOWER_NO_IDLE, NORMAL
-from nodetune.tiers.protection import PROTECTED
+from nodetune.node.tiers.policy.protection import PROTECTED
 
 CLASSES = ("Burstable", "Guaranteed", "BestEffort")
 NEIGHBOURS = 16
@@ -54,7 +53,7 @@ def main() -> int:
         feeds = [case for case in feeds if protection(case, [0, 1]) == PROTECTED]
     wakeups = [case._replace(workload="wakeup") for case in feeds]
     cases = list(dict.fromkeys(c for case in feeds + wakeups for c in (alone(case), case)))
-    results = bench.compare(cases, workloads.ALL, arguments.seconds, arguments.runs)
+    results = tier_benchmark.compare(cases, workloads.ALL, arguments.seconds, arguments.runs)
     rows = dict(zip(cases, results, strict=True))
 
     def of_alone(case: Case) -> float:

@@ -7,7 +7,7 @@ from pyinfra.api.exceptions import DeployError
 from pyinfra.operations import server
 
 from nodetune.cluster.manifests import Installation, render
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 
 try:
     asked = dict(host.data.get("nodetune_cluster") or {})

@@ -17,9 +17,9 @@ from pyinfra.context import state
 from pyinfra.facts.server import Arch, Command, KernelVersion, OsRelease
 from pyinfra.operations import apt, files, server, systemd
 
-from nodetune import bundle, facts, operations
-from nodetune.deploy import containerd_settings
-from nodetune.errors import NodetuneError
+from nodetune import facts, operations
+from nodetune.fleet import bundle, containerd_settings
+from nodetune.model.errors import NodetuneError
 
 KUBERNETES = f"https://pkgs.k8s.io/core:/stable:/v{host.data.get('kubernetes_version', '1.34')}/deb"
 KEYRING = "/usr/share/keyrings/kubernetes.asc"
@@ -76,7 +76,7 @@ def containerd_config(has_gpu: bool, sandbox_image: str | None) -> Iterator[Pyin
     if wanted != text:
         # The text can hold registries' passwords, so it comes on standard input.
         arguments = {"path": CONFIG, "text": wanted}
-        command, stdin = bundle.call("nodetune.node.containerd_file:replace", arguments)
+        command, stdin = bundle.call("nodetune.node.runtime.containerd_file:replace", arguments)
         yield StringCommand(command, _stdin=stdin, _get_pty=False)
 
 

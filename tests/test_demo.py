@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from nodetune.errors import NodetuneError
+from nodetune.cli.terminal import console
+from nodetune.files.resources import PACKAGE
 from nodetune.lab import demo, tools
-from nodetune.report.text import console
-from nodetune.resources import PACKAGE
+from nodetune.model.errors import NodetuneError
 
 
 @pytest.fixture

@@ -8,9 +8,10 @@ import testinfra.plugin
 
 from nodetune.checking.already_failed import AlreadyFailed
 from nodetune.checking.context import NoPlan
-from nodetune.errors import NodetuneError
-from nodetune.model import cmdline, paths
+from nodetune.model import paths
+from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import NO_KUBELET
+from nodetune.node.linux import cmdline
 
 _CHECKS_OF_PODS = (
     "test_kubelet",

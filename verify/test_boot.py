@@ -2,11 +2,12 @@
 
 import pytest
 
-from nodetune.errors import InputError
-from nodetune.model import cmdline, paths
+from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.plan import HUGE_PAGE_KIB
-from nodetune.platforms.boot import boot_loader
+from nodetune.node.knobs.boot.loaders import boot_loader
+from nodetune.node.linux import cmdline
 
 NOHZ_FULL = "/sys/devices/system/cpu/nohz_full"
 HUGE_PAGES = "/sys/kernel/mm/hugepages/hugepages-{}kB/nr_hugepages"

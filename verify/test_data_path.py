@@ -3,11 +3,11 @@
 import pytest
 
 from nodetune.checking.calls import Call
-from nodetune.diagnosis import rdma
-from nodetune.diagnosis.data_path import DataPath
-from nodetune.model.details import RDMA
 from nodetune.model.snapshot import Snapshot
-from nodetune.node.details import DETAILS
+from nodetune.node.datapath import rdma
+from nodetune.node.datapath.data_path import DataPath
+from nodetune.node.datapath.details import RDMA
+from nodetune.node.datapath.live_details import DETAILS
 
 pytestmark = pytest.mark.gpu
 

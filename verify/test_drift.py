@@ -1,9 +1,9 @@
 """The one check of a host that asks the knobs. Every other works out what is due by itself."""
 
-from nodetune.knobs import schedule
-from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.model.changes import Forget, Reboot, Restart, flatten
+from nodetune.node.apply.scheduling import schedule
+from nodetune.node.knobs.knob import DesiredState
 from nodetune.planning.kernel_args import after_boot
 
 

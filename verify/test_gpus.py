@@ -3,10 +3,10 @@
 import pytest
 
 from nodetune.checking.calls import Call
-from nodetune.diagnosis import health
 from nodetune.model import paths
-from nodetune.model.gpu_health import HealthReport
-from nodetune.node.gpu.examination import EXAMINE
+from nodetune.node.gpu.health import faults
+from nodetune.node.gpu.health.examination import EXAMINE
+from nodetune.node.gpu.health.readings import HealthReport
 
 ACCESS_PROBE = Call(
     "nodetune.node.probes.gpu_access:probe", {}, takes_s=420, activity="probing GPU access"
@@ -15,7 +15,7 @@ ACCESS_PROBE = Call(
 
 @pytest.fixture
 def addresses(context):
-    return health.nvidia_addresses(context.node.machine, context.node.snapshot) or pytest.skip(
+    return faults.nvidia_addresses(context.node.machine, context.node.snapshot) or pytest.skip(
         "it has no NVIDIA GPU"
     )
 
@@ -70,7 +70,7 @@ def test_every_pci_gpu_is_visible_to_nvml(gpu_report, addresses, gpus, expect_no
 
     Fix: Check the driver, and `dmesg` for Xid errors. Reboot for a lost GPU.
     """
-    expect_none(health.unreachable(addresses, gpu_report))
+    expect_none(faults.unreachable(addresses, gpu_report))
     say(f"{len(gpus)} GPUs")
 
 
@@ -80,7 +80,7 @@ def test_gpu_links_are_at_full_width(gpus, expect_none):
 
     Fix: Reseat the GPU, or replace the node.
     """
-    expect_none([*health.narrow_links(gpus), *_unread(gpus, "link_width", "max_link_width")])
+    expect_none([*faults.narrow_links(gpus), *_unread(gpus, "link_width", "max_link_width")])
 
 
 @pytest.mark.gpu
@@ -89,7 +89,7 @@ def test_gpu_nvlinks_are_up(gpu_report, gpus, expect_none, say):
 
     Fix: Drain the node and reboot it. If the links stay down, reseat the bridge or the GPU.
     """
-    expect_none([*health.lost_nvlinks(gpu_report), *_failed(gpus, "nvlinks")])
+    expect_none([*faults.lost_nvlinks(gpu_report), *_failed(gpus, "nvlinks")])
     if not (up := sum(len(gpu.nvlinks_up) for gpu in gpus)):
         pytest.skip("its GPUs have no NVLink, or none that is connected")
     if partly := [str(gpu) for gpu in gpus if gpu.nvlinks_down]:
@@ -103,7 +103,7 @@ def test_gpus_have_no_hardware_slowdown(gpus, expect_none):
 
     Fix: Check cooling and power.
     """
-    expect_none([*health.slowdowns(gpus), *_unread(gpus, "clock_reasons")])
+    expect_none([*faults.slowdowns(gpus), *_unread(gpus, "clock_reasons")])
 
 
 @pytest.mark.gpu
@@ -112,7 +112,7 @@ def test_gpus_have_no_uncorrected_ecc_errors(gpus, expect_none):
 
     Fix: Drain the node and reset the GPU. Replace it if the errors return.
     """
-    expect_none([*health.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors", "sram_worn_out")])
+    expect_none([*faults.ecc_errors(gpus), *_failed(gpus, "uncorrected_errors", "sram_worn_out")])
     if without := [str(gpu) for gpu in gpus if gpu.uncorrected_errors is None]:
         pytest.skip(f"ECC is off or absent on {', '.join(without)}")
 
@@ -124,7 +124,7 @@ def test_gpu_memory_needs_no_repair(gpus, expect_none):
     Fix: Drain the node and reset the GPU. Replace one that failed to remap, or retired 60 pages.
     """
     failed = _failed(gpus, "remap_pending", "remap_failed", "retirement_pending", "retired_pages")
-    expect_none([*health.unrepaired_memory(gpus), *failed])
+    expect_none([*faults.unrepaired_memory(gpus), *failed])
     silent = [str(g) for g in gpus if g.remap_pending is None and g.retirement_pending is None]
     if silent:
         pytest.skip(f"NVML reports no remapping or retirement for {', '.join(silent)}")
@@ -136,7 +136,7 @@ def test_gpus_have_logged_no_hardware_xid(gpu_report, expect_none, say):
 
     Fix: Look the number up in NVIDIA's Xid catalogue. Drain the node and reboot it.
     """
-    expect_none(health.hardware_xids(gpu_report))
+    expect_none(faults.hardware_xids(gpu_report))
     assert not gpu_report.log_gap, f"{gpu_report.log_gap}; keep a whole boot in the journal"
     if codes := sorted({xid.code for xid in gpu_report.xids}):
         say(f"it logged Xid {', '.join(map(str, codes))}, which need no reset")
@@ -149,7 +149,7 @@ def test_pods_still_reach_their_gpus(gpu_access, expect_none, say):
     Fix: Use CDI, or set PASS_DEVICE_SPECS=true on the device plugin; then recreate the pod.
     """
     expect_none(
-        f"{container['name']} may no longer open its GPU: {health.KEEP_ACCESS}"
+        f"{container['name']} may no longer open its GPU: {faults.KEEP_ACCESS}"
         if container["allowed"] is False
         else f"cannot join the cgroup of {container['name']} to ask the kernel"
         for container in gpu_access

@@ -2,11 +2,12 @@
 
 import pytest
 
-from nodetune.model import paths, unit_files
+from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Power, sysctl_path
-from nodetune.model.service import Service
-from nodetune.platforms import container_units, slurm
+from nodetune.node.linux import slurm, unit_files
+from nodetune.node.linux.service import Service
+from nodetune.node.pods import container_units
 
 # A kernel that lacks one of these was built without the activity that it turns off.
 OPTIONAL_SYSCTLS = {

@@ -9,17 +9,17 @@ import pytest
 
 from nodetune.checking import image as outcome
 from nodetune.checking.context import NoPlan
-from nodetune.errors import InputError, NodetuneError, failing_as
-from nodetune.knobs import image as baked
-from nodetune.knobs.knob import DesiredState
-from nodetune.knobs.reads import snapshot_arguments
 from nodetune.model import paths
 from nodetune.model.changes import Forget
+from nodetune.model.errors import InputError, NodetuneError, failing_as
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import ImageRoot
-from nodetune.node.image import snapshot
-from nodetune.platforms.boot import boot_loader
-from nodetune.platforms.platform import Platform
+from nodetune.node.apply import image_changes as baked
+from nodetune.node.apply.image import snapshot
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.knobs.boot.loaders import boot_loader
+from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.platform import Platform
 
 
 @pytest.fixture(scope="module")

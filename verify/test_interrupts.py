@@ -3,7 +3,7 @@
 import pytest
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.service import Service
+from nodetune.node.linux.service import Service
 
 IRQBALANCE = "irqbalance.service"
 

@@ -1,7 +1,7 @@
 """Nothing takes CPUs from the running pods."""
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.node.cgroups import ROOT as CGROUPS
+from nodetune.node.pods.cgroups import ROOT as CGROUPS
 
 
 def test_exclusive_cpus_run_no_other_pod(context, expect_none):

@@ -7,12 +7,12 @@ from pathlib import PurePosixPath
 import pytest
 
 from nodetune.checking.calls import Call
-from nodetune.diagnosis.health import nvidia_addresses
-from nodetune.errors import NodetuneError
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import setting_in
-from nodetune.platforms.kubelet.config import quantity
+from nodetune.node.gpu.health.faults import nvidia_addresses
+from nodetune.node.kubelet.config import quantity
 
 KUBELET_PORT = 10250
 SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -67,7 +67,7 @@ def test_kubelet_config_matches_the_plan(context, expect_none, say):
         "address": {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address),
         "port": int(context.kubelet.flags.get("port") or in_files.get("port") or KUBELET_PORT),
     }
-    running = context.call(Call("nodetune.node.probes.configz:read", endpoint))
+    running = context.call(Call("nodetune.node.kubelet.configz:read", endpoint))
     settings, source = (running, "/configz") if running else (in_files, "files")
     expect_none(
         f"by its {source}, the kubelet's {key} is {settings.get(key, 'unset')}, not {value}"

@@ -3,7 +3,7 @@
 import pytest
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.tiers import LOWER, LOWER_NO_IDLE, RAISE
+from nodetune.model.tiers import LOWER, LOWER_NO_IDLE, RAISE
 
 # Unraised, the probe's critical pod has a weight of 4. That gives it 93% against an idle pod, 80%
 # against a weight of 1, and 33% without tiers.

@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from nodetune import tiers
 from nodetune.checking.calls import Call
-from nodetune.model import paths
-from nodetune.node.pods import describe_placement
-from nodetune.tiers import kubelet
-from nodetune.tiers.weights import settings
+from nodetune.model import paths, tiers
+from nodetune.node.kubelet import cpu_weights
+from nodetune.node.tiers.observation import describe_placement
+from nodetune.node.tiers.policy.weights import settings
 
 REREADS, REREAD_WINDOW_S = 3, 2
 
@@ -107,7 +106,9 @@ def _once_settled(tiered, faults_in):
     for _ in range(REREADS):
         if faults_in(observed) and observed["pods_changed"]:
             window = {"seconds": REREAD_WINDOW_S}
-            call = Call("nodetune.node.pods:observe_window", window, takes_s=REREAD_WINDOW_S)
+            call = Call(
+                "nodetune.node.tiers.observation:observe_window", window, takes_s=REREAD_WINDOW_S
+            )
             observed = tiered.call(call)
     return observed
 
@@ -115,8 +116,8 @@ def _once_settled(tiered, faults_in):
 def _mode(tiered, observed):
     """The agent's mode, unless this kubelet forbids it or no agent is running."""
     version = tiered.node.kubelet and tiered.node.kubelet.version
-    mode, lowering = observed["tier_mode"], kubelet.lowering_mode(tiered.node.kernel_release)
-    if version and version >= kubelet.READS_WEIGHTS_BACK:
+    mode, lowering = observed["tier_mode"], cpu_weights.lowering_mode(tiered.node.kernel_release)
+    if version and version >= cpu_weights.READS_WEIGHTS_BACK:
         return lowering
     return mode or (tiers.RAISE if version else lowering)
 

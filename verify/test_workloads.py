@@ -2,8 +2,8 @@
 
 import pytest
 
-from nodetune.diagnosis import health
 from nodetune.model.cpuset import CpuSet
+from nodetune.node.gpu.health import faults
 from nodetune.node.probes.placement import is_below
 
 pytestmark = pytest.mark.workload
@@ -49,7 +49,7 @@ def test_critical_pods_have_cpus_near_their_gpus(context, critical_pods, expect_
         for pod in critical_pods
         if pod["cgroup"] in pinned - located
         and pod["gpu"]
-        and health.nvidia_addresses(context.node.machine, context.node.snapshot)
+        and faults.nvidia_addresses(context.node.machine, context.node.snapshot)
     ]
     far = [
         f"{container['name']} has CPUs {container['cpuset']}, and its GPUs are near {near}"

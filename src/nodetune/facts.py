@@ -8,15 +8,15 @@ from pyinfra.api import FactBase
 from pyinfra.api.exceptions import FactProcessError
 from pyinfra.context import host
 
-from nodetune import bundle
-from nodetune.deploy.host_config import HostConfig, require_root
-from nodetune.deploy.remote import SNAPSHOT
-from nodetune.errors import NodetuneError
-from nodetune.knobs.reads import snapshot_arguments
+from nodetune.cli.plan.report import PlanReport
+from nodetune.cli.status import report
+from nodetune.fleet import bundle
+from nodetune.fleet.host_config import HostConfig, require_root
+from nodetune.fleet.remote import SNAPSHOT
+from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.platform import Platform
-from nodetune.report import status
-from nodetune.report.plan import PlanReport
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.platform import Platform
 
 __all__ = ["CpuPlan", "Status", "Topology"]
 
@@ -51,7 +51,7 @@ class Topology(_SnapshotFact):
     """
 
     def command(self) -> str:
-        return bundle.command("nodetune.node.live:hardware", {})
+        return bundle.command("nodetune.node.snapshots.live:hardware", {})
 
     def describe(self, node: Platform) -> dict[str, Any]:
         machine = node.machine
@@ -111,7 +111,7 @@ class Status(_SnapshotFact):
 
     def describe(self, node: Platform) -> dict[str, Any]:
         require_root(node)
-        found = status.Status.of(node, None)
+        found = report.Status.of(node, None)
         shown = found.as_json()
         return {
             **{key: shown[key] for key in ("state", "profile", "changes", "pending", "error")},

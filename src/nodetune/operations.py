@@ -13,15 +13,17 @@ from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.exceptions import OperationValueError
 from pyinfra.context import host, state
 
-from nodetune.deploy import baking, remote
-from nodetune.deploy.host_config import HostConfig
-from nodetune.deploy.node_call import Execute, call
-from nodetune.errors import NodetuneError
-from nodetune.knobs import Step, image, toolkit
-from nodetune.knobs.reads import snapshot_arguments
+from nodetune.fleet import baking, remote
+from nodetune.fleet.host_config import HostConfig
+from nodetune.fleet.node_call import Execute, call
 from nodetune.model.changes import Change
+from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.platform import Platform
+from nodetune.node.apply import image_changes
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.scheduling import Step
+from nodetune.node.knobs import toolkit
+from nodetune.node.platform import Platform
 
 __all__ = ["bake", "rollback", "tune"]
 
@@ -75,7 +77,7 @@ def bake(profile: str | Path | None = None, machine: str | Path | None = None) -
         root = _snapshot(baking.SNAPSHOT, config)
         hardware = Path(machine) if machine else baking.machine_of(host)
         plan = baking.plan_image(config, hardware, root)
-        for note in image.notes(root, plan):
+        for note in image_changes.notes(root, plan):
             logger.warning(f"{host.print_prefix}{note}")
         return baking.baking_steps(config, root, plan)
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import pytest
 
-from nodetune.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
     from nodetune.checking.calls import Call, Connection
@@ -73,10 +73,10 @@ def pytest_configure(config: Any) -> None:
     config.nodetune_contexts, config.nodetune_profile, config.nodetune_pending = {}, None, ()
     _accept_kubernetes_hosts(config)
     if path := config.option.nodetune_profile:
-        from nodetune import profiles
+        from nodetune.profiles import loading
 
         try:
-            config.nodetune_profile = profiles.load(path)
+            config.nodetune_profile = loading.load(path)
         except InputError as error:
             raise pytest.UsageError(str(error)) from None
 
@@ -84,9 +84,9 @@ def pytest_configure(config: Any) -> None:
 def _accept_kubernetes_hosts(config: Any) -> None:
     """Let testinfra take `@kubernetes/NODE`, as the URL `kubernetes://NODE`."""
     if backends := sys.modules.get("testinfra.backend"):
-        backends.BACKENDS["kubernetes"] = "nodetune.connectors.testinfra_backend.Backend"
+        backends.BACKENDS["kubernetes"] = "nodetune.fleet.connectors.testinfra_backend.Backend"
     if hosts := getattr(config.option, "hosts", None):
-        from nodetune.connectors import host_list
+        from nodetune.fleet.connectors import host_list
 
         try:
             config.option.hosts = ",".join(map(_as_url, host_list.split(hosts)))
@@ -95,7 +95,7 @@ def _accept_kubernetes_hosts(config: Any) -> None:
 
 
 def _as_url(host: str) -> str:
-    from nodetune.connectors import PREFIX
+    from nodetune.fleet.connectors.names import PREFIX
 
     if not host.startswith(PREFIX):
         return host
@@ -104,7 +104,7 @@ def _as_url(host: str) -> str:
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     """Remove the connector's pods, and fail the run where one may remain."""
-    if backend := sys.modules.get("nodetune.connectors.testinfra_backend"):
+    if backend := sys.modules.get("nodetune.fleet.connectors.testinfra_backend"):
         for error in backend.close_all():
             print(f"\nError: {error}", file=sys.stderr)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
@@ -112,7 +112,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Run probes last, so that no other check reads the probes' own pods."""
-    if backend := sys.modules.get("nodetune.connectors.testinfra_backend"):
+    if backend := sys.modules.get("nodetune.fleet.connectors.testinfra_backend"):
         backend.require_a_host(items)
     for item in items:
         for marker in item.iter_markers("needs_applied"):
@@ -126,7 +126,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _require_knobs(item: pytest.Item, names: tuple[object, ...]) -> None:
-    from nodetune.knobs import TUNING_ORDER
+    from nodetune.node.apply.scheduling import TUNING_ORDER
 
     known = [knob.name for knob in TUNING_ORDER]
     if unknown := [str(name) for name in names if name not in known]:
@@ -195,7 +195,7 @@ def _connection(host: Any) -> Connection:
     def connection(call: Call) -> Any:
         if not call.needs_cordon:
             return direct(call)
-        from nodetune.rollout.probe_cordon import ProbeCordons
+        from nodetune.checking.probe_cordon import ProbeCordons
 
         return ProbeCordons().run(
             direct, call, say=print, on_left=lambda why: pytest.fail(why, pytrace=False)

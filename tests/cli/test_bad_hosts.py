@@ -63,8 +63,8 @@ def call(fleet, tmp_path, user, script):
     """Runs a script with `remote` at hand, and returns what it prints."""
     inventory = fleet.inventory(tmp_path / "hosts.py", {"a": user})
     start = (
-        "from nodetune.deploy import fleet, parallel\n"
-        f"[remote] = fleet.load({str(inventory)!r}, timeout_s=1)\n"
+        "from nodetune.fleet import pyinfra_inventory, parallel\n"
+        f"[remote] = pyinfra_inventory.load({str(inventory)!r}, timeout_s=1)\n"
         "def attempt(work): print(parallel.each([remote], work, keep_open=True)['a'])\n"
     )
     return subprocess.check_output([sys.executable, "-c", start + script], text=True, timeout=60)

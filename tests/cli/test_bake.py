@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.deploy import baking
-from nodetune.deploy.host_config import HostConfig
-from nodetune.errors import InputError
-from nodetune.knobs.reads import snapshot_arguments
-from nodetune.model import archive, paths
-from nodetune.model.grub import CONFIG as GRUB_CONFIG
+from nodetune.fleet import baking, captures
+from nodetune.fleet.host_config import HostConfig
+from nodetune.model import paths
+from nodetune.model.errors import InputError
 from nodetune.model.snapshot import Snapshot
-from nodetune.node import image
-from nodetune.platforms.platform import Platform
+from nodetune.node.apply import image
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
+from nodetune.node.platform import Platform
 from tests.stand_ins.fleet import StandInFleet
 from tests.stand_ins.node import CHECKPOINT
 
@@ -72,7 +72,7 @@ def test_the_same_inputs_give_the_same_bytes_whatever_the_builder(node, bake, tm
 
 def test_a_baked_node_needs_no_file_changed_and_rolls_back(node, bake, tmp_path):
     before = node.persistent_files()
-    (tmp_path / "own.tgz").write_bytes(archive.pack(node.platform().snapshot))
+    (tmp_path / "own.tgz").write_bytes(captures.pack(node.platform().snapshot))
     bake("--machine", tmp_path / "own.tgz")
     edited = node.read(GRUB_CONFIG)
     node.update_grub()

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from nodetune.checking.baseline import timer_p99_limit_us
-from nodetune.cli import bench
-from nodetune.errors import InputError
+from nodetune.cli.bench import command as bench
 from nodetune.model import documents
+from nodetune.model.errors import InputError
 
 
 @pytest.mark.parametrize("command", ["bench", "verify"])

@@ -11,9 +11,9 @@ CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 # Nodes answers with those that an API server would find for the selector.
 COMMAND = """
 import json, sys
-from nodetune.deploy import fleet
+from nodetune.fleet import pyinfra_inventory
 from nodetune.cli import main
-from nodetune.rollout import cluster
+from nodetune.fleet.rollout import cluster
 
 class StandInCluster:
     def __init__(self, kubeconfig, context):

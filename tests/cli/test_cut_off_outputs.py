@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from nodetune.cli import shared
-from nodetune.cli.gpu import diagnose
-from nodetune.errors import InputError
+from nodetune.cli.gpu.command import diagnose
+from nodetune.model.errors import InputError
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 import pytest
 
-from nodetune.knobs import schedule
-from nodetune.knobs.knob import DesiredState
-from nodetune.knobs.preview import installed_files
-from nodetune.report.outcome import Outcome
+from nodetune.fleet.outcome import Outcome
+from nodetune.node.apply.preview import installed_files
+from nodetune.node.apply.scheduling import schedule
+from nodetune.node.knobs.knob import DesiredState
 from tests.stand_ins import boot_layouts as layouts
 
 

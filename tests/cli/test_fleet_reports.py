@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from nodetune.resources import shipped
+from nodetune.files.resources import shipped
 from tests.stand_ins.fleet import OBSERVE, StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
 
@@ -25,7 +25,7 @@ def fleet(tmp_path_factory):
         tune(node, **TRAINING)
         pods = [pod_row("trainer", "critical"), pod_row("web")]
         results = {
-            "nodetune.node.executor:execute": {"unmovable": [], "held": []},
+            "nodetune.node.apply.executor:execute": {"unmovable": [], "held": []},
             "nodetune.node.probes.audit:ask_kubelet": None,
             "nodetune.node.probes.gpu_access:probe": [],
             OBSERVE: {"agent": "attached", "runnable": 1, "pods": pods, "warnings": [WARNING]},

@@ -10,10 +10,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nodetune import bundle
-from nodetune.deploy.host_config import HostConfig
-from nodetune.errors import InputError
-from nodetune.resources import shipped
+from nodetune.files.resources import shipped
+from nodetune.fleet import bundle
+from nodetune.fleet.host_config import HostConfig
+from nodetune.model.errors import InputError
 
 needs_node_python = pytest.mark.skipif(
     not Path(bundle.NODE_PYTHON).exists(), reason=f"there is no {bundle.NODE_PYTHON} here"
@@ -73,8 +73,8 @@ def test_profiles_merge_from_file_then_group_then_host(nodetune, tmp_path):
     host = ("@local", {"nodetune": {"cpus": {"partition": False}}})
     (tmp_path / "hosts.py").write_text(f"gpus = [{host!r}]")
     script = (
-        "from nodetune.deploy import fleet, host_config; import pathlib;"
-        "host = fleet.load('hosts.py')[0].host;"
+        "from nodetune.fleet import pyinfra_inventory, host_config; import pathlib;"
+        "host = pyinfra_inventory.load('hosts.py')[0].host;"
         "cpus = host_config.HostConfig.of(host, pathlib.Path('site.toml')).profile.cpus;"
         "print(cpus.isolation, cpus.partition)"
     )
@@ -85,8 +85,9 @@ def test_profiles_merge_from_file_then_group_then_host(nodetune, tmp_path):
 
 def test_every_host_of_the_example_fleet_has_a_profile():
     script = (
-        "import sys; from nodetune.deploy import fleet, host_config;"
-        "found = [host_config.HostConfig.of(r.host).profile for r in fleet.load(sys.argv[1])];"
+        "import sys; from nodetune.fleet import pyinfra_inventory, host_config;"
+        "remotes = pyinfra_inventory.load(sys.argv[1]);"
+        "found = [host_config.HostConfig.of(r.host).profile for r in remotes];"
         "print([(p.cpus.partition, p.cpus.nohz_full, p.cpus.housekeeping_cores) for p in found])"
     )
     said = subprocess.check_output(

@@ -4,7 +4,7 @@ import os
 import pytest
 import yaml
 
-from nodetune.model import archive
+from nodetune.fleet import captures
 from nodetune.model.example import example_snapshot
 
 
@@ -21,7 +21,7 @@ def test_the_example_is_drawn_with_its_reasons_and_its_cost(nodetune):
 
 
 def test_json_follows_the_contract_and_out_holds_the_files(nodetune, tmp_path):
-    (tmp_path / "gpu-1.tar.gz").write_bytes(archive.pack(example_snapshot(2, 4, 2)))
+    (tmp_path / "gpu-1.tar.gz").write_bytes(captures.pack(example_snapshot(2, 4, 2)))
     done = nodetune(
         "plan",
         "--machine",
@@ -91,7 +91,7 @@ def test_each_gpu_is_drawn_with_its_cpus_and_the_nic_on_its_switch(nodetune, tmp
         target = f"devices/pci0000:00/0000:00:{switch}.0/0000:{switch}:00.0/{link.name}"
         os.renames(link, tmp_path / "sys" / target)
         link.symlink_to(f"../../../{target}")
-    (tmp_path / "a.tar.gz").write_bytes(archive.pack(archive.load_machine(tmp_path)))
+    (tmp_path / "a.tar.gz").write_bytes(captures.pack(captures.load_machine(tmp_path)))
     planned = json.loads(nodetune("plan", "--machine", tmp_path / "a.tar.gz", "--json").stdout)
     assert planned["hosts"]["a"]["nics_near_gpus"] == {
         "0000:10:00.0": ["0000:40:00.0"],

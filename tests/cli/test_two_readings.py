@@ -5,12 +5,12 @@ from pathlib import Path
 import click
 import pytest
 
-from nodetune.attribution import question
-from nodetune.cli.bench import bench
-from nodetune.cli.cluster import replay
-from nodetune.cli.status import status
-from nodetune.cli.verify import verify
-from nodetune.errors import InputError
+from nodetune.cli.bench.command import bench
+from nodetune.cli.cluster.command import replay
+from nodetune.cli.status.command import status
+from nodetune.cli.verify.command import verify
+from nodetune.model.errors import InputError
+from nodetune.node.recorder.attribution import question
 
 
 def parsed(command, *arguments):

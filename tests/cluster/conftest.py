@@ -5,12 +5,12 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
-from nodetune import kube
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.idleness import PREFIX
-from nodetune.cluster.reclaimer import Reclaimer
+from nodetune.cluster.reclaim.idleness import PREFIX
+from nodetune.cluster.reclaim.reclaimer import Reclaimer
 from nodetune.cluster.sources import NodeSamplers
 from nodetune.cluster.telemetry import Telemetry
+from nodetune.kube import client as kube
 from nodetune.kube import retry
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 from tests.stand_ins.api_server import StandInApiServer

@@ -9,9 +9,9 @@ import pytest
 
 from nodetune.cluster import http as server
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.extender import Extender
-from nodetune.cluster.scaler import Scaler
-from nodetune.errors import InputError, NodetuneError
+from nodetune.cluster.extender.handlers import Extender
+from nodetune.cluster.scale.scaler import Scaler
+from nodetune.model.errors import InputError, NodetuneError
 
 POD = {"spec": {"containers": [{}]}}
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from nodetune.cluster import manifests
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.monitoring import secrets
 
 

@@ -12,7 +12,7 @@ from nodetune.cluster import manifests
 from nodetune.cluster.fetching import Fetcher
 from nodetune.cluster.objects import Node
 from nodetune.cluster.sources import NodeSamplers, Prometheus
-from nodetune.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.gpu import Sample
 from tests.stand_ins.proxy import http_server
 

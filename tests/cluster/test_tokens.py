@@ -8,13 +8,13 @@ import socket
 
 import pytest
 
-from nodetune import kube
 from nodetune.cluster import serve
 from nodetune.cluster.fetching import Fetcher, read_token
 from nodetune.cluster.http import ServerConfig
 from nodetune.cluster.objects import Node
 from nodetune.cluster.sources import NodeSamplers
-from nodetune.errors import InputError
+from nodetune.kube import client
+from nodetune.model.errors import InputError
 from tests.stand_ins.proxy import http_server
 
 
@@ -82,7 +82,7 @@ def test_the_process_does_not_start_with_a_token_for_plain_nodes(small, token, m
     options = {"namespace": "n", "interval": 1, "cooldown": 1, "evict": False, "queue_wait": 1}
     source, config = NodeSamplers(small.port, token), ServerConfig("127.0.0.1", 0)
     with pytest.raises(InputError, match=r"in clear text.*--node-ca"):
-        serve.serve(kube.Client(small.api), source, config, scheme="packing", **options)
+        serve.serve(client.Client(small.api), source, config, scheme="packing", **options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,8 +1,9 @@
 import pytest
 
-from nodetune.cluster import informer, reclaimer
+from nodetune.cluster import informer
 from nodetune.cluster.claims import Claim
-from nodetune.errors import NodetuneError
+from nodetune.cluster.reclaim import reclaimer
+from nodetune.model.errors import NodetuneError
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from nodetune.cluster import record
-from nodetune.knobs import kubelet_backup
-from nodetune.model.archive import load_machine
+from nodetune.cluster.reclaim import record
+from nodetune.fleet.captures import load_machine
 from nodetune.model.machine import Machine
-from nodetune.node.agent.originals import Originals
-from nodetune.tiers import Setting
+from nodetune.model.tiers import Setting
+from nodetune.node.knobs import kubelet_backup
+from nodetune.node.tiers.agent.originals import Originals
 
 V1 = Path(__file__).parent / "v1"
 

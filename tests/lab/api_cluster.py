@@ -11,7 +11,7 @@ import urllib.request
 from datetime import UTC, datetime
 from pathlib import Path
 
-from nodetune.cluster.idleness import PREFIX
+from nodetune.cluster.reclaim.idleness import PREFIX
 from nodetune.lab.tools import install
 from tests.lab.control_plane import ControlPlane, eventually, free_ports
 from tests.stand_ins.samplers import TOKEN, StandInSamplers

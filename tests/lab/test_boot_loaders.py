@@ -13,15 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.errors import InputError
 from nodetune.lab.tools import DEBIAN_KEYRING, run
-from nodetune.model import grub
+from nodetune.model.errors import InputError
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
-from nodetune.platforms.boot import boot_loader
-from nodetune.platforms.boot.syntax import IN_GRUBENV, KernelArguments
-from nodetune.platforms.firmware import collect_boot
-from nodetune.platforms.platform import Platform
+from nodetune.node.boot import grub_files
+from nodetune.node.boot.firmware import collect_boot
+from nodetune.node.knobs.boot.loaders import boot_loader
+from nodetune.node.knobs.boot.syntax import IN_GRUBENV, KernelArguments
+from nodetune.node.platform import Platform
 from tests.stand_ins import boot_layouts
 
 SEEDS = range(int(os.environ.get("NODETUNE_TEST_SEEDS", "100")))
@@ -219,6 +219,6 @@ def test_grub_reads_and_writes_an_environment_block_that_we_edited(program, tmp_
     path.write_text(edited)
     program("grub-editenv", path, "set", "boot_success=1")
     expected = {"kernelopts": "ro a=b\\c isolcpus=1-3", "lines": "d\ne", "boot_success": "1"}
-    assert (len(edited), grub.environment(path.read_text())) == (1024, expected)
+    assert (len(edited), grub_files.environment(path.read_text())) == (1024, expected)
     listed = program("grub-editenv", path, "list").stdout
     assert listed == "".join(f"{name}={value}\n" for name, value in expected.items())

@@ -13,8 +13,9 @@ PASSWORD = "s3cret $x 'y'"
 # Runs a command on the inventory's host, with `input` on its standard input.
 RUN = """
 import json, sys
-from nodetune.deploy import fleet, parallel
-[found] = parallel.each(fleet.load(sys.argv[1]), lambda r: r.run(sys.argv[2], "input")).values()
+from nodetune.fleet import pyinfra_inventory, parallel
+remotes = pyinfra_inventory.load(sys.argv[1])
+[found] = parallel.each(remotes, lambda r: r.run(sys.argv[2], "input")).values()
 print(json.dumps(found, default=str))
 """
 SEEN = "id -un; cat; echo; cat /proc/[0-9]*/cmdline /proc/[0-9]*/environ; ls /tmp"

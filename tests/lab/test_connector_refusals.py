@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from nodetune.connectors.node_pod import IMAGE
+from nodetune.fleet.connectors.node_pod import IMAGE
 from tests.lab.control_plane import ControlPlane, eventually
 
 PODS = "/api/v1/namespaces/kube-system/pods"

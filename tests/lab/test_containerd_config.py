@@ -11,20 +11,21 @@ import tomllib
 
 import pytest
 
-from nodetune.errors import NodetuneError
-from nodetune.knobs import containerd as knob
-from nodetune.knobs.knob import DesiredState
 from nodetune.lab import tools
 from nodetune.model import paths
 from nodetune.model.changes import Restart
+from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Folder
-from nodetune.node.executor import Executor
-from nodetune.platforms import kubelet, runtime
-from nodetune.platforms.platform import Platform
-from nodetune.platforms.runtime.runtime import socket_path
+from nodetune.node.apply.executor import Executor
+from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.kubelet import flavours
+from nodetune.node.platform import Platform
+from nodetune.node.runtime import runtimes
+from nodetune.node.runtime.runtime import socket_path
+from nodetune.node.tiers import nri_knob as knob
 from tests.lab import debian
 
 pytestmark = pytest.mark.lab
@@ -97,7 +98,7 @@ class Node:
     def platform(self, release):
         snapshot, tree = Snapshot(), Folder(str(self.root))
         snapshot.add(tree, paths.LEDGER)
-        runtime.collect(snapshot, tree, kubelet.detect(snapshot))
+        runtimes.collect(snapshot, tree, flavours.detect(snapshot))
         snapshot.facts["containerd_release"] = release
         return Platform(snapshot)
 
@@ -132,7 +133,7 @@ def release_of(program):
     snapshot = Snapshot(
         {"/etc/systemd/system/containerd.service": f"[Service]\nExecStart=/{program.name}"}
     )
-    runtime.collect(snapshot, Folder(str(program.parent)), kubelet.detect(snapshot))
+    runtimes.collect(snapshot, Folder(str(program.parent)), flavours.detect(snapshot))
     return snapshot.facts["containerd_release"]
 
 

@@ -8,8 +8,8 @@ import re
 
 import pytest
 
-from nodetune import bundle
-from nodetune.node.details import DETAILS
+from nodetune.fleet import bundle
+from nodetune.node.datapath.live_details import DETAILS
 from tests.lab.node import manifest
 
 DEVICES = """

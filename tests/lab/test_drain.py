@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from nodetune.errors import NodetuneError
-from nodetune.platforms.work import POD, Work, Workload
-from nodetune.rollout.cluster import Cluster
-from nodetune.rollout.drain import Deferred, Drain
-from nodetune.rollout.options import Options
+from nodetune.fleet.rollout.cluster import Cluster
+from nodetune.fleet.rollout.drain import Deferred, Drain
+from nodetune.fleet.rollout.options import Options
+from nodetune.model.errors import NodetuneError
+from nodetune.node.pods.work import POD, Work, Workload
 from tests.lab.control_plane import ControlPlane
 
 NODES = "/api/v1/nodes"

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from nodetune.files.resources import PACKAGE
 from nodetune.lab import tools
 from nodetune.lab.image import base_image
 from nodetune.lab.vm import Spec
 from nodetune.model import paths
-from nodetune.resources import PACKAGE
 from tests.lab import nodeadm_layout
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import FINGERPRINT, MANIFESTS, manifest

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nodetune import bundle
+from nodetune.fleet import bundle
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -48,7 +48,7 @@ def test_every_kind_of_install_gives_one_zipapp_whatever_libraries_it_has(tmp_pa
     python = tmp_path / "venv/bin/python"
     install = [python, "-I", "-m", "pip", "install", "-q", "--no-deps", "--force-reinstall"]
     subprocess.run([*install, "tomlkit==0.13.0"], check=True)
-    script = "import sys, nodetune.bundle as b; sys.stdout.buffer.write(b.zipapp())"
+    script = "import sys, nodetune.fleet.bundle as b; sys.stdout.buffer.write(b.zipapp())"
     for source in ([wheel], [next(tmp_path.glob("*.tar.gz"))], ["--editable", copy]):
         subprocess.run([*install, *source], check=True)
         assert subprocess.check_output([python, "-I", "-c", script]) == bundle.zipapp(), source

@@ -9,9 +9,9 @@ import time
 
 import pytest
 
-from nodetune import kube
-from nodetune.errors import NodetuneError
+from nodetune.kube import client as kube
 from nodetune.lab.tools import install
+from nodetune.model.errors import NodetuneError
 from tests.lab.control_plane import ControlPlane
 from tests.stand_ins.proxy import StandInProxy, running
 

@@ -9,12 +9,12 @@ import sys
 
 import pytest
 
+from nodetune.fleet.rollout.cluster import Cluster
 from nodetune.lab.access import HOST
-from nodetune.rollout.cluster import Cluster
+from tests.checking.test_probe_cordon import Probing
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import MANIFESTS
 from tests.lab.test_serving import NOTHING_LEFT
-from tests.verify.test_probe_cordon import Probing
 
 NODE, PODS = "/api/v1/nodes/gpu-0", "/api/v1/namespaces/default/pods"
 JOINED = "/api/v1/nodes/localhost"

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from nodetune.knobs import TUNING_ORDER, containerd
 from nodetune.lab.access import HOST
+from nodetune.node.apply.scheduling import TUNING_ORDER
+from nodetune.node.tiers import nri_knob
 from tests.lab.node import FINGERPRINT, manifest
 
 DROP_INS = "/etc/kubernetes/kubelet.conf.d"
@@ -151,7 +152,7 @@ def test_a_node_that_loses_power_mid_apply_boots_and_is_converged(lab):
     # The first cut comes as GRUB's configuration is renamed into place, the second mid-restart.
     cuts = {
         "Kernel arguments": "until grep -q isolcpus /boot/grub/grub.cfg; do sleep 0.1; done",
-        containerd.KNOB.title: "until [ -e /run/nodetune/stale/containerd.service ]; do :; done",
+        nri_knob.KNOB.title: "until [ -e /run/nodetune/stale/containerd.service ]; do :; done",
     }
     for step, moment in cuts.items():
         with start_apply(lab) as applying:

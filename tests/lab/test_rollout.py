@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nodetune.rollout.cluster import ANNOTATION
+from nodetune.fleet.rollout.cluster import ANNOTATION
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import FINGERPRINT
 

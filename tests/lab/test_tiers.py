@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from nodetune import tiers
 from nodetune.lab.access import HOST
-from nodetune.model import paths
+from nodetune.model import paths, tiers
 from nodetune.model.pod import Pod
-from nodetune.tiers import weights
-from nodetune.tiers.kubelet import weight_of_request
-from nodetune.tiers.protection import PodState, rate
+from nodetune.node.kubelet.cpu_weights import weight_of_request
+from nodetune.node.tiers.policy import weights
+from nodetune.node.tiers.policy.protection import PodState, rate
 from tests.lab.control_plane import ControlPlane
 from tests.lab.node import MANIFESTS, SPIN, manifest
 

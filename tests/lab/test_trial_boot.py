@@ -18,8 +18,8 @@ KUBECONFIG = {
 START_A_CONTAINER = """
 import sys
 sys.path.insert(0, "/usr/local/bin/nodetune-node")
-from nodetune.node.local import read_this_node
-from nodetune.node.trial import container
+from nodetune.node.apply.local import read_this_node
+from nodetune.node.apply.trial import container
 container.start(read_this_node().runtime)
 """
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.attribution.text import seconds
 from nodetune.model import paths
+from nodetune.node.recorder.attribution.text import seconds
 from tests.lab.node import FINGERPRINT, SPIN, LabNode, manifest
 
 CPU, SECONDS, QUIET_S = 3, 12, 1200

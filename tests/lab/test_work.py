@@ -7,7 +7,7 @@ import base64
 
 import pytest
 
-from nodetune.resources import PACKAGE
+from nodetune.files.resources import PACKAGE
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import GPU, MANIFESTS, SPIN, manifest
 from tests.stand_ins import device_plugin

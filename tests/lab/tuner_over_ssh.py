@@ -15,7 +15,7 @@ from nodetune.model.node_labels import STARTUP_TAINTS
 if __name__ == "__main__":
     inventory, kubeconfig, name, folder = sys.argv[1:]
     [remote] = shared.connect(inventory, ())
-    from nodetune.rollout.cluster import Cluster  # once gevent has patched the process
+    from nodetune.fleet.rollout.cluster import Cluster  # once gevent has patched the process
 
     cluster = Cluster(Path(kubeconfig), None)
     tuner = tuner_of(remote, cluster, name, Path(folder))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodetune.errors import InputError
 from nodetune.model.cpuset import MAX_CPUS, CpuSet
+from nodetune.model.errors import InputError
 
 cpu_ids = st.sets(st.integers(0, 70) | st.integers(0, MAX_CPUS - 1))
 

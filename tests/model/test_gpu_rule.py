@@ -3,11 +3,11 @@
 import pytest
 
 from nodetune.cluster.objects import Pod
+from nodetune.fleet.rollout.cluster import ClusterNode
+from nodetune.fleet.rollout.pods import PodInfo
 from nodetune.model.tree import Folder
-from nodetune.platforms.gpu_allocations import GpuAllocations, GpuRequest
-from nodetune.platforms.gpu_locality import cpus_near
-from nodetune.rollout.cluster import ClusterNode
-from nodetune.rollout.pods import PodInfo
+from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
+from nodetune.node.pods.gpu_locality import cpus_near
 from tests.stand_ins import checkpoints, gpu_operator
 
 UUID = "GPU-8f6d2c1e-4b7a-49d3-a1c5-0e9b3f7d6a21"

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.model.archive import load_machine
+from nodetune.fleet.captures import load_machine
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Machine
 from nodetune.model.profile import Profile
-from nodetune.planning import make_plan
+from nodetune.planning.planner import make_plan
 from tests.planning.invariants import assert_valid_default
 
 MACHINES = Path(__file__).parents[3] / "shared/machines"

@@ -6,21 +6,22 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from nodetune import profiles
-from nodetune.cli.plan import plan as plan_command
-from nodetune.deploy import baking
-from nodetune.deploy.host_config import HostConfig
-from nodetune.errors import InputError
-from nodetune.knobs.knob import DesiredState
+from nodetune.cli.plan.command import plan as plan_command
+from nodetune.cli.plan.report import PlanReport
+from nodetune.cli.status.report import _drift
+from nodetune.fleet import baking
+from nodetune.fleet.host_config import HostConfig
+from nodetune.fleet.rollout.pods import fit_problem
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Irq, Machine
-from nodetune.node.local import plan_for_this_hardware
-from nodetune.planning import kernel_args, make_plan
-from nodetune.platforms.platform import Platform
-from nodetune.report.plan import PlanReport
-from nodetune.report.status import _drift
-from nodetune.rollout.pods import fit_problem
+from nodetune.node.apply.local import plan_for_this_hardware
+from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.platform import Platform
+from nodetune.planning import kernel_args
+from nodetune.planning.planner import make_plan
+from nodetune.profiles import loading
 
 ONLINE = "/sys/devices/system/cpu/online"
 UNFORESEEABLE = [
@@ -33,7 +34,7 @@ DEFEATING = ["nohz=off", "cgroup_disable=memory,cpuset", "systemd.unified_cgroup
 
 
 def profile(*args, **cpus):
-    return profiles.merge([profiles.check({"kernel": {"args": args}, "cpus": cpus}, "test")])
+    return loading.merge([loading.check({"kernel": {"args": args}, "cpus": cpus}, "test")])
 
 
 def machine(online=None):

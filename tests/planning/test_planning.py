@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodetune.errors import InputError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Core, Device, Irq, Machine
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Cpus, Profile, Tiers
-from nodetune.planning import advice, make_plan
+from nodetune.planning import advice
+from nodetune.planning.planner import make_plan
 from tests.planning.invariants import assert_valid_default
 
 CPU = "/sys/devices/system/cpu"

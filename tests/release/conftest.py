@@ -17,7 +17,7 @@ class Internals:
 
     @staticmethod
     def knob_names():
-        from nodetune.knobs import TUNING_ORDER
+        from nodetune.node.apply.scheduling import TUNING_ORDER
 
         return {knob.name for knob in TUNING_ORDER}
 
@@ -39,7 +39,7 @@ class Internals:
         script = """
 from unittest import mock
 from nodetune.cli import main
-with mock.patch("nodetune.node.bench.Arena") as arena:
+with mock.patch("nodetune.node.bench.tier_benchmark.Arena") as arena:
     arena().__enter__().cpus = [0, 1]
     arena().__enter__().run.return_value = {"figure": 100.0, "batch_cpus": 1.0}
     main()

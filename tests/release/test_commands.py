@@ -144,7 +144,7 @@ def test_consent_in_the_inventory_is_still_read(stock, nodetune, name):
 
 def deploy(node, call):
     script = node.inventory.with_name("deploy.py")
-    script.write_text(f"from nodetune.deploy import bake, rollback, tune\n{call}\n")
+    script.write_text(f"from nodetune.operations import bake, rollback, tune\n{call}\n")
     command = [sys.executable, "-m", "pyinfra", "-y", node.inventory, script]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr

@@ -3,8 +3,8 @@
 import json
 import shutil
 
-from nodetune.errors import Unreachable
-from nodetune.rollout.cluster import ANNOTATION, ClusterNode
+from nodetune.fleet.rollout.cluster import ANNOTATION, ClusterNode
+from nodetune.model.errors import Unreachable
 
 
 class StandInCluster:

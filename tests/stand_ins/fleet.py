@@ -9,12 +9,12 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from nodetune import bundle
-from nodetune.knobs.knob import DesiredState
+from nodetune.fleet import bundle
 from nodetune.model.snapshot import digest
+from nodetune.node.knobs.knob import DesiredState
 
-SNAPSHOT = "nodetune.node.live:snapshot"
-OBSERVE = "nodetune.node.pods:observe_window"
+SNAPSHOT = "nodetune.node.snapshots.live:snapshot"
+OBSERVE = "nodetune.node.tiers.observation:observe_window"
 
 
 def tune(node, **tables):
@@ -71,7 +71,7 @@ class StandInFleet:
         found = {
             SNAPSHOT: asdict(node.platform().snapshot),
             OBSERVE: {"agent": "attached", "runnable": 1, "pods": list(pods)},
-            "nodetune.node.lock:acquire": None,
+            "nodetune.node.apply.lock:acquire": None,
             **(results or {}),
         }
         answers = {target: {"result": result} for target, result in found.items()}

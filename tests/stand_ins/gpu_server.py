@@ -6,8 +6,8 @@ import posixpath
 import struct
 import tarfile
 
-from nodetune.model.details import collect_details
 from nodetune.model.tree import Tree
+from nodetune.node.datapath.details import collect_details
 
 CPU, PCI, RDMA = "/sys/devices/system/cpu", "/sys/bus/pci/devices", "/sys/class/infiniband"
 H100, MI300X = (

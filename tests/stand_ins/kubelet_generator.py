@@ -5,7 +5,7 @@ import random
 
 import yaml
 
-from nodetune.resources import PACKAGE
+from nodetune.files.resources import PACKAGE
 
 FOLDER = "/etc/generated-kubelets"
 _HEADER = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}

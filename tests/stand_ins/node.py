@@ -9,22 +9,26 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from nodetune import profiles
-from nodetune.errors import NodetuneError
-from nodetune.knobs import Consent, features, preflight, schedule, trial_boot
-from nodetune.knobs.knob import DesiredState
-from nodetune.knobs.reads import reads_for
-from nodetune.model import cmdline, paths
+from nodetune.files.resources import PACKAGE
+from nodetune.model import paths
+from nodetune.model.errors import NodetuneError
 from nodetune.model.example import example_snapshot
-from nodetune.model.grub import CONFIG as GRUB_CONFIG
 from nodetune.model.tree import Folder
-from nodetune.node.confirm import confirm_or_undo_kubelet
-from nodetune.node.executor import Executor
-from nodetune.node.work import NodePrograms
-from nodetune.planning import make_plan
-from nodetune.platforms.collect import collect
-from nodetune.platforms.platform import Platform
-from nodetune.resources import PACKAGE
+from nodetune.node.apply.confirm import confirm_or_undo_kubelet
+from nodetune.node.apply.executor import Executor
+from nodetune.node.apply.preflight import problems as preflight
+from nodetune.node.apply.reads import reads_for
+from nodetune.node.apply.scheduling import Consent, schedule
+from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
+from nodetune.node.knobs import features
+from nodetune.node.knobs.boot import trial_boot
+from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.linux import cmdline
+from nodetune.node.platform import Platform
+from nodetune.node.pods.live_work import NodePrograms
+from nodetune.node.snapshots.collect import collect
+from nodetune.planning.planner import make_plan
+from nodetune.profiles import loading
 from tests.stand_ins import checkpoints
 
 CHECKPOINT = "/var/lib/kubelet/cpu_manager_state"
@@ -146,7 +150,7 @@ class StandInNode:
         return Platform(snapshot)
 
     def desired(self, **tables):
-        profile = self.profile = profiles.merge([profiles.check(tables, "test")])
+        profile = self.profile = loading.merge([loading.check(tables, "test")])
         node = self.platform()
         return DesiredState(node.fit(make_plan(node.machine, profile, node.plan)), b"program")
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from nodetune.model import paths
 from nodetune.model.pod import Pod
-from nodetune.node.agent.status_file import AgentStatus
-from nodetune.node.tier_mode import Mode
+from nodetune.node.tiers.agent.status_file import AgentStatus
+from nodetune.node.tiers.tier_mode import Mode
 
 SPIN = "while True: pass"
 

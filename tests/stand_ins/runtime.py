@@ -16,7 +16,7 @@ import uuid
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from nodetune import bundle
+from nodetune.fleet import bundle
 from nodetune.model import paths
 from tests.stand_ins import checkpoints
 from tests.stand_ins.kubelet import StandInKubelet
@@ -46,7 +46,7 @@ import sys
 sys.path.insert(0, sys.argv[1] + "/nodetune-node")
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Metrics, Profile, Tiers
-from nodetune.node.agent import service
+from nodetune.node.tiers.agent import service
 if sys.argv[4:]:
     service._ATTACH_TIMEOUT_S = float(sys.argv[4])
 tiers = Tiers(placement="gpu-local" if sys.argv[3] else "none")

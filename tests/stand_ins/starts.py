@@ -10,12 +10,12 @@ import shlex
 
 import yaml
 
-from nodetune.knobs import pre_start as decisions
-from nodetune.knobs.knob import DesiredState
 from nodetune.model import paths
 from nodetune.model.tree import Folder
-from nodetune.node import local, pre_start
-from nodetune.platforms.platform import Platform
+from nodetune.node.apply import local, pre_start
+from nodetune.node.apply import start_settings as decisions
+from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.platform import Platform
 from tests.stand_ins.node import CHECKPOINT
 
 KUBELET, CONTAINERD = "kubelet.service", "containerd.service"

@@ -12,7 +12,7 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from nodetune.cluster import queueing, queues, scaling
+from nodetune.cluster.scale import queueing, queues, scaling
 
 TOKEN_BUDGET, MAX_SEQUENCES = 2048, 256
 # A model of 8 billion parameters, in 16 bits.

@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from nodetune.cli.gpu import gpu
+from nodetune.cli.gpu.command import gpu
 
 
 @pytest.fixture

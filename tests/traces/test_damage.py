@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from nodetune import traces
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.model.gpu import Sample
+from nodetune.traces import own_format
 from tests.traces.test_recordings import DMON, DMON_ROW, START, answer, matrix, means, rows
 
 ROUNDS = [(at, [96, 96]) for at in range(300)]
@@ -131,5 +131,5 @@ def test_a_trace_that_was_not_finished_does_not_replace_the_last(tmp_path):
 
     (tmp_path / "trace.csv").write_text("the last")
     with pytest.raises(KeyboardInterrupt):
-        traces.write(tmp_path / "trace.csv", {"0": samples()}, 0)
+        own_format.write(tmp_path / "trace.csv", {"0": samples()}, 0)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["the last"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from tests.traces.test_recordings import FORMATS, answer, matrix, means
 
 

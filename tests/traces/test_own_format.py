@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from nodetune import traces
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.model.gpu import Sample
-from nodetune.traces import formats
+from nodetune.traces import formats, own_format
 
 TRACE = Path(__file__).parents[1] / "formats/v1/trace.csv"
 HEADER = "time_s,gpu,gpu_busy,dram_busy,pcie_busy,cpu_busy,cpu_wait\n"
@@ -92,7 +91,7 @@ def test_a_window_is_the_end_of_a_trace(judged):
     "name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "'=1", "'a", "a;=1", "a\r=1"]
 )
 def test_a_gpus_name_is_no_formula_in_a_trace_and_reads_back(tmp_path, name):
-    traces.write(tmp_path / "trace.csv", {name: [Sample(at, 50) for at in range(3)]}, 0)
+    own_format.write(tmp_path / "trace.csv", {name: [Sample(at, 50) for at in range(3)]}, 0)
     with (tmp_path / "trace.csv").open(newline="") as file:
         _, *rows = csv.reader(file)
     assert len(rows) == 3

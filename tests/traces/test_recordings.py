@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.cluster.replay import read_demand
-from nodetune.errors import InputError
+from nodetune.cluster.scale.replay import read_demand
+from nodetune.model.errors import InputError
 
 SHARED = Path(__file__).parents[3] / "shared/recordings"
 TRUTH = json.loads((SHARED / "truth.json").read_text()) if SHARED.exists() else {}

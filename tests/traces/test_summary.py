@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodetune.diagnosis import diagnose, judge
-from nodetune.diagnosis.summary import Figures
 from nodetune.model.gpu import Sample
+from nodetune.node.gpu.diagnosis.diagnosing import diagnose, judge
+from nodetune.node.gpu.diagnosis.summary import Figures
 from nodetune.traces.recording import BLOCK_ROWS, Gpu, Recording
 from nodetune.traces.summary import summarize
 

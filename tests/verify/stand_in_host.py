@@ -3,12 +3,12 @@
 import json
 from dataclasses import asdict
 
-from nodetune import bundle
 from nodetune.checking import runner
-from nodetune.errors import NodetuneError
+from nodetune.fleet import bundle
 from nodetune.model import paths
-from nodetune.model.details import collect_details
+from nodetune.model.errors import NodetuneError
 from nodetune.model.tree import Folder
+from nodetune.node.datapath.details import collect_details
 from nodetune.node.probes import placement
 from tests.stand_ins.node import CHECKPOINT
 

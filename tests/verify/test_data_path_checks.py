@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.model import archive
-from nodetune.model.details import acs_control, collect_details
-from nodetune.node.details import limits_of
+from nodetune.fleet import captures
+from nodetune.node.datapath.details import acs_control, collect_details
+from nodetune.node.datapath.live_details import limits_of
 from tests.stand_ins.gpu_server import (
     CLOSED_DRIVER,
     MI300X,
@@ -230,9 +230,9 @@ def test_what_a_capture_lacks_does_not_pass(judge):
 
 
 @pytest.mark.skipif(not MACHINES, reason="../shared/machines is absent")
-@pytest.mark.parametrize("machine", MACHINES, ids=archive.machine_name)
+@pytest.mark.parametrize("machine", MACHINES, ids=captures.machine_name)
 def test_none_fails_on_a_captured_machine(judge, machine):
-    assert with_status(judge(collect_details(archive.open_machine(machine))), "fail") == {}
+    assert with_status(judge(collect_details(captures.open_machine(machine))), "fail") == {}
 
 
 def test_a_list_of_capabilities_that_loops_or_is_cut_short_is_survived():

@@ -4,9 +4,11 @@ import os
 
 import pytest
 
-from nodetune.diagnosis import health
-from nodetune.model.gpu_health import HealthReport
-from nodetune.node.gpu import examination, nvml_process
+from nodetune.node.gpu import nvml_process
+from nodetune.node.gpu.health import examination
+from nodetune.node.gpu.health import faults as health
+from nodetune.node.gpu.health.readings import HealthReport
+from tests.fleet.test_bundle import call
 from tests.stand_ins.nvml import (
     AT_A_T4S_CAP,
     CLOUD_T4,
@@ -17,7 +19,6 @@ from tests.stand_ins.nvml import (
     UNKNOWN,
     StandInGpus,
 )
-from tests.test_bundle import call
 from tests.verify.stand_in_host import StandInHost
 from verify import test_gpus as checks
 

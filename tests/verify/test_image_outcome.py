@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from nodetune import profiles
 from nodetune.checking import runner
-from nodetune.deploy import baking
-from nodetune.deploy.host_config import HostConfig
-from nodetune.knobs.reads import snapshot_arguments
+from nodetune.fleet import baking
+from nodetune.fleet.host_config import HostConfig
 from nodetune.model import paths
 from nodetune.model.changes import encode
-from nodetune.model.grub import CONFIG as GRUB_CONFIG
 from nodetune.model.snapshot import Snapshot
-from nodetune.node import image
-from nodetune.platforms.platform import Platform
-from nodetune.platforms.slurm import SCOPE
+from nodetune.node.apply import image
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
+from nodetune.node.linux.slurm import SCOPE
+from nodetune.node.platform import Platform
+from nodetune.profiles import loading
 from tests.cli.test_bake import CAPTURE
 from tests.stand_ins import boot_layouts
 from tests.stand_ins.node import CHECKPOINT, StandInNode
@@ -34,7 +34,7 @@ HEADER = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\
 
 
 def bake(root, machine, profile=None):
-    config = HostConfig(profiles.load(profile), False, False)
+    config = HostConfig(loading.load(profile), False, False)
     found = Platform(Snapshot(**image.snapshot(**snapshot_arguments(), root=str(root))))
     steps = baking.baking_steps(config, found, baking.plan_image(config, machine, found))
     image.execute([encode(change) for step in steps for change in step.now], str(root))

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.model import archive, paths
-from nodetune.model.grub import CONFIG as GRUB_CONFIG
+from nodetune.fleet import captures
+from nodetune.model import paths
+from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -42,7 +43,7 @@ def test_it_takes_a_new_bake_keeps_its_profile_and_rolls_back(
         return json.loads(done.stdout)["hosts"][str(node.root)]
 
     stock = node.persistent_files()
-    (capture := tmp_path / "own.tgz").write_bytes(archive.pack(node.platform().snapshot))
+    (capture := tmp_path / "own.tgz").write_bytes(captures.pack(node.platform().snapshot))
     (profile := tmp_path / "own.toml").write_text('kernel.args = ["iommu=pt"]')
     machine = ["--machine", capture] if shape == "known" else []
     release("bake", "--root", node.root, "--profile", profile, *machine)

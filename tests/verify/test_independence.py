@@ -2,14 +2,15 @@
 
 import ast
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
-from nodetune.claims import Claims
-from nodetune.knobs import TUNING_ORDER
+from nodetune.files.resources import PACKAGE, shipped
 from nodetune.model import paths
-from nodetune.resources import PACKAGE, shipped
+from nodetune.node.apply.scheduling import TUNING_ORDER
+from nodetune.node.knobs.claims import Claims
 from tests.verify.stand_in_host import StandInHost
 
 DRIFT = "node_matches_its_plan"
@@ -27,7 +28,7 @@ def imports_a_knob(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
-    return any("nodetune.knobs" in name and "knobs.reads" not in name for name in names)
+    return any(re.search(r"knob(?!s\.boot\.loader)|apply\.(?!reads)", name) for name in names)
 
 
 def test_only_the_drift_checks_of_a_host_and_of_an_image_import_knobs():
@@ -87,7 +88,7 @@ def test_a_knob_that_writes_a_wrong_value_fails_its_check(
 
 
 def test_a_knob_that_drops_a_kernel_argument_fails_the_boot_checks(node, monkeypatch):
-    monkeypatch.setattr("nodetune.model.cmdline.marked", lambda ours, extra: ours[1:])
+    monkeypatch.setattr("nodetune.node.linux.cmdline.marked", lambda ours, extra: ours[1:])
     assert set(tuned(node).failures()) >= {
         "no_reboot_is_pending",
         "next_boot_keeps_the_kernel_arguments",
@@ -96,12 +97,12 @@ def test_a_knob_that_drops_a_kernel_argument_fails_the_boot_checks(node, monkeyp
 
 @pytest.mark.parametrize("index", range(len(TUNING_ORDER)), ids=[k.name for k in TUNING_ORDER])
 def test_the_drift_check_asks_every_knob(host, monkeypatch, index):
-    from nodetune import knobs
+    from nodetune.node.apply import scheduling
     from verify.test_drift import _drift
 
     order = list(TUNING_ORDER)
     order[index] = replace(order[index], changes=lambda node, desired: 1 / 0)
-    monkeypatch.setattr(knobs, "TUNING_ORDER", order)
+    monkeypatch.setattr(scheduling, "TUNING_ORDER", order)
     node = host.node.platform()
     assert [fault.split(": ")[0] for fault in _drift(node, node.plan, ())] == [order[index].title]
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from nodetune.diagnosis import health
-from nodetune.model.gpu_health import HealthReport
-from nodetune.node.gpu import examination
+from nodetune.node.gpu.health import examination
+from nodetune.node.gpu.health import faults as health
+from nodetune.node.gpu.health.readings import HealthReport
+from tests.fleet.test_bundle import call
 from tests.stand_ins.nvml import NOT_SUPPORTED, TO_A_GPU, UNKNOWN, StandInGpus
-from tests.test_bundle import call
 from tests.verify.stand_in_host import StandInHost
 from verify import test_gpus as checks
 

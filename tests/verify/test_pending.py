@@ -3,9 +3,9 @@
 import pytest
 
 from nodetune.checking import runner
-from nodetune.errors import InputError
-from nodetune.knobs import schedule
 from nodetune.model import paths
+from nodetune.model.errors import InputError
+from nodetune.node.apply.scheduling import schedule
 from tests.verify.stand_in_host import StandInHost
 
 GATE = ["--quick", "-m", "not workload and not gpu"]

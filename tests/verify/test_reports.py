@@ -8,11 +8,11 @@ import pytest
 from rich.console import Console
 
 from nodetune.checking import runner
-from nodetune.deploy.interrupt import Interrupted
-from nodetune.report.check_summary import CAUSES
-from nodetune.report.checks import show_checks
-from nodetune.report.html import report_page
-from nodetune.resources import PACKAGE, shipped
+from nodetune.cli.verify.check_summary import CAUSES
+from nodetune.cli.verify.html import report_page
+from nodetune.cli.verify.report import show_checks
+from nodetune.files.resources import PACKAGE, shipped
+from nodetune.fleet.interrupt import Interrupted
 
 IDS = ["node_can_be_examined", "irqs_are_on_housekeeping_cpus", "kubelet_is_healthy"]
 

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from nodetune import profiles
 from nodetune.checking import runner
-from nodetune.errors import NodetuneError, Unreachable
 from nodetune.model import paths
+from nodetune.model.errors import NodetuneError, Unreachable
+from nodetune.profiles import loading
 from tests.stand_ins.node import CHECKPOINT
 from tests.verify.stand_in_host import KUBEPODS, StandInHost, answered
 from tests.verify.test_verdicts import run
@@ -175,7 +175,7 @@ def test_a_stopped_service_is_not_drift(host):
 
 
 def test_another_profile_fails_the_plan_and_not_the_services(host):
-    other = profiles.merge([profiles.check({"metrics": {"port": 9000}}, "test")])
+    other = loading.merge([loading.check({"metrics": {"port": 9000}}, "test")])
     assert list(host.failures(profile=other)) == ["plan_is_in_force"]
 
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from nodetune.checking.baseline import timer_p99_limit_us
-from nodetune.errors import InputError
+from nodetune.cli.verify.html import report_page
+from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.profile import Limits, Profile
 from nodetune.model.snapshot import Snapshot
-from nodetune.platforms.platform import Platform
-from nodetune.report.html import report_page
+from nodetune.node.platform import Platform
 from verify import test_gpus as gpus
 from verify import test_jitter as jitter
 from verify import test_throttling as throttling

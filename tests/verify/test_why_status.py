@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from nodetune.attribution import question
 from nodetune.model import paths
+from nodetune.node.recorder.attribution import question
 from nodetune.node.recorder.history import NODE, History, Span
 from tests.release.conftest import document, host_result, stock
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nodetune.errors import InputError
+from nodetune.files.text_files import read_text
 from nodetune.model import documents
-from nodetune.text_files import read_text
+from nodetune.model.errors import InputError
 
 LIMIT_MIB = 512  # a large fleet's report is over 100 MB
 # Room for the difference between two runs on one healthy node.

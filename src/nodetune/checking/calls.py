@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nodetune import bundle
-from nodetune.errors import NodetuneError, Unreachable
-from nodetune.knobs.reads import snapshot_arguments
+from nodetune.fleet import bundle
+from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.profile import Profile
+from nodetune.node.apply.reads import snapshot_arguments
 
 
 @dataclass(frozen=True)
@@ -51,4 +51,4 @@ def connection_through(host: Any) -> Connection:
 
 def snapshot_call(profile: Profile | None) -> Call:
     """The first call to every host."""
-    return Call("nodetune.node.live:snapshot", snapshot_arguments(profile))
+    return Call("nodetune.node.snapshots.live:snapshot", snapshot_arguments(profile))

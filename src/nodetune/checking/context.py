@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from nodetune import profiles
 from nodetune.checking import probe_calls
 from nodetune.checking.calls import Call, Connection, snapshot_call
-from nodetune.errors import InputError, NodetuneError, Unreachable, failing_as
+from nodetune.model.errors import InputError, NodetuneError, Unreachable, failing_as
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.model.snapshot import Snapshot
-from nodetune.planning import make_plan
-from nodetune.platforms.kubelet.config import Kubelet
-from nodetune.platforms.platform import Platform
+from nodetune.node.kubelet.config import Kubelet
+from nodetune.node.platform import Platform
+from nodetune.planning.planner import make_plan
+from nodetune.profiles import loading
 
 # The audit's window, with its waits for the kubelet and for the CPU manager's next pass.
 _AUDIT_TAKES_S = 40
@@ -134,10 +134,10 @@ class VerifyContext:
         """The profile and versions that reports show."""
         try:
             stored = self.stored_plan
-            profile = profiles.name_of(stored.profile) if stored else "none (untuned)"
+            profile = loading.name_of(stored.profile) if stored else "none (untuned)"
         except NoPlan:
             profile = "unknown"
-        if self.profile and (asked := profiles.name_of(self.profile)) != profile:
+        if self.profile and (asked := loading.name_of(self.profile)) != profile:
             profile += f", judged as {asked}"
         kubelet = re.search(r"v\d\S*", self.node.snapshot.facts.get("kubelet_version", ""))
         return {

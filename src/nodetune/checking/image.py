@@ -8,15 +8,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nodetune.model import cmdline, paths, unit_files
+from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
-from nodetune.model.service import Service
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tree import Tree
-from nodetune.platforms import container_units, slurm
-from nodetune.platforms.boot import boot_loader
-from nodetune.platforms.platform import Platform
+from nodetune.node.knobs.boot.loaders import boot_loader
+from nodetune.node.linux import cmdline, slurm, unit_files
+from nodetune.node.linux.service import Service
+from nodetune.node.platform import Platform
+from nodetune.node.pods import container_units
 
 _HOST_UNITS = ("init.scope", "system.slice", "user.slice", "later.slice")  # the last has no file
 _POD_SLICES = ("-.slice", "kubepods.slice", "kubepods-burstable.slice", "kubepods-besteffort.slice")

@@ -5,17 +5,17 @@ import shlex
 from typing import Any
 
 from nodetune.checking.calls import Call
-from nodetune.errors import NodetuneError
 from nodetune.model.changes import Disturbs
+from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
+from nodetune.model.tiers import CRITICAL, tier_of
+from nodetune.node.kubelet.config import Kubelet, quantity, reserved_millicpus
+from nodetune.node.platform import Platform
+from nodetune.node.pods.work import POD
 from nodetune.node.probes import static_pods
-from nodetune.platforms.kubelet.config import Kubelet, quantity, reserved_millicpus
-from nodetune.platforms.platform import Platform
-from nodetune.platforms.work import POD
-from nodetune.tiers import CRITICAL, tier_of
 
 _DEADLINE_S, _STOP_S = 420, 60
 _DEFAULT_MAX_PODS = 110

@@ -24,12 +24,12 @@ import pytest
 import testinfra.backend
 from testinfra.backend.base import BaseBackend, CommandResult
 
-from nodetune import profiles
 from nodetune.checking.already_failed import AlreadyFailed
 from nodetune.checking.calls import Call
-from nodetune.errors import NodetuneError, Unreachable
+from nodetune.files.resources import shipped
+from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.profile import Profile
-from nodetune.resources import shipped
+from nodetune.profiles import loading
 
 _SHELL = "nodetune.node.probes.shell:run"
 _LONGEST_DETAIL = 2000
@@ -99,7 +99,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     """Fork for each connection that arrives on standard input, until that closes."""
     if session.testsfailed or not session.items:
         return None  # pytest says why, and exits
-    profiles.name_of(Profile())  # reads the shipped profiles once, for every fork
+    loading.name_of(Profile())  # reads the shipped profiles once, for every fork
     gc.freeze()  # or each fork's collector would copy every page
     with socket.socket(fileno=0) as control:
         control.setblocking(True)  # gevent made it otherwise

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from nodetune.checking.calls import Call, Connection, snapshot_call
-from nodetune.deploy.interrupt import Interrupted
-from nodetune.errors import InputError, NodetuneError, Unreachable
+from nodetune.files.resources import shipped
+from nodetune.fleet.interrupt import Interrupted
+from nodetune.model.errors import InputError, NodetuneError, Unreachable
 from nodetune.model.profile import Profile
-from nodetune.resources import shipped
 
 if TYPE_CHECKING:
-    from nodetune.deploy.remote import Remote
+    from nodetune.fleet.remote import Remote
 
 Check = dict[str, str]
 _Answer = Callable[[Call], dict[str, Any]]  # gives the message that a fork gets back

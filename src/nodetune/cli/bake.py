@@ -7,21 +7,21 @@ from typing import Any
 
 import click
 
-from nodetune import profiles
 from nodetune.cli import shared
-from nodetune.deploy import baking
-from nodetune.deploy.host_config import HostConfig
-from nodetune.errors import NodetuneError
-from nodetune.knobs import image
-from nodetune.knobs.reads import snapshot_arguments
+from nodetune.cli.change.report import show_outcomes
+from nodetune.cli.terminal import console
+from nodetune.fleet import baking
+from nodetune.fleet.host_config import HostConfig
+from nodetune.fleet.outcome import Outcome, worst
 from nodetune.model.changes import encode
+from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
-from nodetune.node import image as at_rest
-from nodetune.platforms.platform import Platform
-from nodetune.report.changes import show_outcomes
-from nodetune.report.outcome import Outcome, worst
-from nodetune.report.text import console
+from nodetune.node.apply import image as at_rest
+from nodetune.node.apply import image_changes
+from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.platform import Platform
+from nodetune.profiles import loading
 
 
 @click.command()
@@ -62,7 +62,7 @@ def bake(
     ) -> Outcome:
         allowed = replace(config, allow_local=config.allow_local or allow_local or dry)
         outcome = Outcome.from_steps(found, baking.baking_steps(allowed, found, plan))
-        outcome.notes = image.notes(found, plan)
+        outcome.notes = image_changes.notes(found, plan)
         if outcome.changes and not dry:
             execute([encode(change) for change in outcome.changes])
         return outcome
@@ -70,8 +70,8 @@ def bake(
     results: dict[str, Outcome | NodetuneError]
     if inventory:
         remotes = shared.connect(inventory, limit, timeout_s)
-        from nodetune.deploy.parallel import each
-        from nodetune.deploy.remote import CHANGES_TAKE_S, Remote
+        from nodetune.fleet.parallel import each
+        from nodetune.fleet.remote import CHANGES_TAKE_S, Remote
 
         configs = {remote.name: HostConfig.of(remote.host, profile) for remote in remotes}
         machines = {remote.name: machine or baking.machine_of(remote.host) for remote in remotes}
@@ -91,7 +91,7 @@ def bake(
 
         results = each(remotes, bake_host, progress=shared.progress)
     else:
-        name, config = str(root), HostConfig(profiles.load(profile), False, False)
+        name, config = str(root), HostConfig(loading.load(profile), False, False)
         reads = snapshot_arguments(config.profile)
         mounted = Platform(Snapshot(**at_rest.snapshot(**reads, root=name)))
         plan = baking.plan_image(config, machine, mounted)

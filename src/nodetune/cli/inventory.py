@@ -6,11 +6,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from nodetune import ansible_inventory
 from nodetune.cli import shared
-from nodetune.errors import InputError
+from nodetune.fleet.ansible import conversion
+from nodetune.fleet.groups import first
+from nodetune.model.errors import InputError
 from nodetune.model.node_labels import CONTROL_PLANE_LABEL, is_unasked_control_plane
-from nodetune.report.groups import first
 
 
 @click.command()
@@ -28,7 +28,7 @@ def inventory(ansible: Path | None, **options: Any) -> None:
     source_of = click.get_current_context().get_parameter_source
     if given := [name for name in options if source_of(name) is ParameterSource.COMMANDLINE]:
         raise click.UsageError(f"--{given[0]} is for a cluster, not for --ansible")
-    converted = ansible_inventory.read(ansible)
+    converted = conversion.read(ansible)
     for warning, hosts in converted.warnings.items():
         shared.progress(f"Warning: {first(hosts, most=3)}: {warning}")
     click.echo(converted.as_python())
@@ -37,8 +37,8 @@ def inventory(ansible: Path | None, **options: Any) -> None:
 def _from_cluster(
     kubeconfig: Path | None, context: str | None, selector: str, address: str, user: str | None
 ) -> None:
-    from nodetune.deploy import fleet  # noqa: F401  (it must patch the process before TLS loads)
-    from nodetune.rollout.cluster import Cluster
+    from nodetune.fleet import pyinfra_inventory  # noqa: F401  (it must patch the process before TLS loads)
+    from nodetune.fleet.rollout.cluster import Cluster
 
     groups: dict[str, list[str]] = {"gpu_nodes": [], "cpu_nodes": []}
     control_plane = []

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from nodetune.cli import shared
+from nodetune.cli.terminal import console, plain
 from nodetune.lab.demo import run_demo
 from nodetune.lab.image import RELEASES
 from nodetune.lab.variants import VARIANTS
 from nodetune.lab.vm import Lab, Spec
-from nodetune.report.text import console, plain
 
 _folder = click.option(
     "--dir",

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import click
 
-from nodetune import profiles
 from nodetune.cli import shared
 from nodetune.model.profile import Profile
-from nodetune.monitoring import Monitoring, secrets
+from nodetune.monitoring import secrets
+from nodetune.monitoring.generation import Monitoring
+from nodetune.profiles import loading
 
 
 @click.command()
@@ -37,7 +38,7 @@ def monitoring(
     if any("=" not in label for label in labels):
         raise click.UsageError("--label takes KEY=VALUE")
     pairs = dict(label.split("=", 1) for label in labels)
-    settings, private = profiles.load(profile) or Profile(), out / "secrets"
+    settings, private = loading.load(profile) or Profile(), out / "secrets"
     asked = Monitoring(settings, private, targets, selector, namespace, pairs)
     # Bad input is refused before anything is written.
     for name in asked.files({"token": "", "ca.crt": ""}):

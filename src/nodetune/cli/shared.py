@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nodetune.cli import values
-from nodetune.connectors import CONTEXT_VARIABLE, host_list
-from nodetune.errors import InputError, failing_as
+from nodetune.cli.terminal import console, plain
+from nodetune.fleet.connectors import host_list
+from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
 from nodetune.model import documents
-from nodetune.node import files
-from nodetune.report.text import console, plain
+from nodetune.model.errors import InputError, failing_as
+from nodetune.node.linux import files
 
 if TYPE_CHECKING:
-    from nodetune.deploy.remote import Remote
+    from nodetune.fleet.remote import Remote
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -110,10 +111,10 @@ def choice_option(flag: str, choices: list[str], summary: str) -> Decorator:
 def connect(inventory: str, limit: Sequence[str], timeout_s: int = _TIMEOUT_S) -> "list[Remote]":
     """Load the inventory, and return a Remote for each chosen host."""
     # This patches the process with gevent, so import modules that use SSH only after it.
-    from nodetune.deploy import fleet
+    from nodetune.fleet import pyinfra_inventory
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    remotes = fleet.load(inventory, limit, timeout_s)
+    remotes = pyinfra_inventory.load(inventory, limit, timeout_s)
     if host_list.unmatched:  # a pool that is scaled to zero, or a misspelt label
         progress(f"Note: {host_list.describe_unmatched()}")
     return remotes

@@ -5,19 +5,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nodetune.cli import change, shared
-from nodetune.connectors import PREFIX
-from nodetune.deploy.host_config import HostConfig
+from nodetune.cli import shared
+from nodetune.cli.change import command
+from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.host_config import HostConfig
+from nodetune.fleet.outcome import Outcome
 from nodetune.model import paths
 from nodetune.model.profile import Profile
-from nodetune.node.agent.status_file import AgentStatus
-from nodetune.platforms.platform import Platform
-from nodetune.report.outcome import Outcome
+from nodetune.node.platform import Platform
+from nodetune.node.tiers.agent.status_file import AgentStatus
 
 if TYPE_CHECKING:
-    from nodetune.deploy.remote import Remote
-    from nodetune.rollout.cluster import Cluster
-    from nodetune.rollout.tuner import Tuner
+    from nodetune.fleet.remote import Remote
+    from nodetune.fleet.rollout.cluster import Cluster
+    from nodetune.fleet.rollout.tuner import Tuner
 
 
 @click.command(hidden=True)
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 def tuner(name: str, folder: Path) -> None:
     """Tune the node that this pod is on. `cluster manifests --tuner` runs it."""
     [remote] = shared.connect(f"{PREFIX}{name}", ())
-    from nodetune.connectors.own_node import OwnNode
-    from nodetune.rollout.cluster import Cluster
+    from nodetune.fleet.connectors.own_node import OwnNode
+    from nodetune.fleet.rollout.cluster import Cluster
 
     remote.host.connector.route = OwnNode()  # type: ignore[attr-defined]
     tuner_of(remote, Cluster(None, None), name, folder).run()
@@ -36,17 +37,17 @@ def tuner(name: str, folder: Path) -> None:
 def tuner_of(remote: "Remote", cluster: "Cluster", name: str, folder: Path) -> "Tuner":
     """Return the tuner of the Node `name`, whose host `remote` reaches."""
     from nodetune.checking import runner
-    from nodetune.rollout import Rollout
-    from nodetune.rollout.host import Host
-    from nodetune.rollout.options import Options
-    from nodetune.rollout.tuner import Tuner
+    from nodetune.fleet.rollout.batches import Rollout
+    from nodetune.fleet.rollout.host import Host
+    from nodetune.fleet.rollout.options import Options
+    from nodetune.fleet.rollout.tuner import Tuner
 
     options = Options(drain=False)
 
     def converge(profile: Profile | None) -> Outcome:
         config = HostConfig(profile, allow_restarts=False, allow_local=True, defers_arguments=True)
         steps = HostConfig.tuning if profile else HostConfig.rollback
-        gate = change.QUICK_CHECKS if profile else change.KUBELET_CHECK
+        gate = command.QUICK_CHECKS if profile else command.KUBELET_CHECK
         host = Host(
             remote,
             config,

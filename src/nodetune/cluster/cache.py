@@ -7,10 +7,10 @@ from dataclasses import replace
 import httpx2
 
 from nodetune.cluster import claims
-from nodetune.cluster.idleness import Policy
 from nodetune.cluster.informer import Informer
 from nodetune.cluster.objects import Budget, Node, Pod
-from nodetune.cluster.record import LEASE, Record
+from nodetune.cluster.reclaim.idleness import Policy
+from nodetune.cluster.reclaim.record import LEASE, Record
 
 _UNENDED = "status.phase!=Succeeded,status.phase!=Failed"
 

@@ -15,10 +15,10 @@ import httpx2
 from pydantic import ValidationError
 
 from nodetune.cluster.objects import MALFORMED
-from nodetune.errors import InputError, NodetuneError
+from nodetune.files.text_files import read_text
 from nodetune.kube import tls, tokens
 from nodetune.kube.transport import proxy_of_environment, retry_after_s
-from nodetune.text_files import read_text
+from nodetune.model.errors import InputError, NodetuneError
 
 Key = TypeVar("Key")
 DEADLINE_S, LIMIT_MIB = 5, 8

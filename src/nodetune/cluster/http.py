@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from nodetune.cluster.fetching import read_token
-from nodetune.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError, NodetuneError
 
 # Takes the body of a POST or the query of a GET, and the path's variables by name. It returns
 # text or JSON data, or raises one of aiohttp's HTTP errors. Any other exception is a logged 500.

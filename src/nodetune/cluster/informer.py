@@ -12,17 +12,16 @@ from typing import Any, Generic, TypeVar
 import httpx2
 from lightkube import ApiError
 
-from nodetune import kube
 from nodetune.cluster.objects import MALFORMED, Raw
-from nodetune.errors import NodetuneError
-from nodetune.kube import retry
+from nodetune.kube import client, retry
+from nodetune.model.errors import NodetuneError
 
 Item = TypeVar("Item")
 # A dead watch looks like a quiet one, so the server is asked to end each after this long.
 WATCH_S, GRACE_S = 20, 5
 _FIRST_WATCH_S, _ABSENT_RETRY_S = 2, 60
 # An API server that is starting refuses for a moment what it will allow.
-_REFUSALS, _REFUSED_ATTEMPTS = (401, kube.FORBIDDEN, kube.GONE), 4
+_REFUSALS, _REFUSED_ATTEMPTS = (401, client.FORBIDDEN, client.GONE), 4
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ class Informer(Generic[Item]):
 
     def fetch(self, fields: str = "") -> list[Item]:
         """Return the objects as the API server has them now. An unreadable one is an error."""
-        with kube.asking(f"list {self.name}"):
+        with client.asking(f"list {self.name}"):
             try:
                 return [self._read(raw) for page in self._pages(fields) for raw in page["items"]]
             except MALFORMED as error:
@@ -104,7 +103,7 @@ class Informer(Generic[Item]):
                 self._version, self._absent = page["metadata"]["resourceVersion"], False
                 break
             except ApiError as error:
-                if not (self._optional and error.status.code in (kube.FORBIDDEN, kube.GONE)):
+                if not (self._optional and error.status.code in (client.FORBIDDEN, client.GONE)):
                     raise
                 refusal = error
         else:

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import yaml
 
-from nodetune import profiles, rendering
 from nodetune.cluster.fetching import read_authority
-from nodetune.cluster.record import LEASE
-from nodetune.errors import InputError
+from nodetune.cluster.reclaim.record import LEASE
+from nodetune.files import rendering
+from nodetune.files.text_files import read_text
 from nodetune.kube import tokens
+from nodetune.model.errors import InputError
 from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL
 from nodetune.monitoring.secrets import SERVER_NAME
-from nodetune.text_files import read_text
+from nodetune.profiles import loading
 
 NAMESPACE, PORT = "nodetune", 9479
 # Apart, since this one allows privileged pods.
@@ -82,7 +83,7 @@ def tuner(image: str, namespace: str, files: Sequence[Path]) -> str:
             )
         if file.name in texts:
             raise InputError(f"two profiles are called {file.name}")
-        if (profile := profiles.load(file)) and profile.metrics.secrets:
+        if (profile := loading.load(file)) and profile.metrics.secrets:
             raise InputError(
                 f"{file} has metrics.secrets, a folder that the tuner's pods would lack",
                 hint="keep that key for `apply`, in a profile that extends this one",
@@ -99,7 +100,7 @@ def _require_whole(texts: Mapping[str, str]) -> None:
             Path(folder, name).write_text(text, encoding="utf-8")
         for name in texts:
             try:
-                profiles.load(Path(folder, name))
+                loading.load(Path(folder, name))
             except InputError:
                 raise InputError(
                     f"{name} extends a file that the ConfigMap would lack",

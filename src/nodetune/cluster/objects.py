@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from nodetune import kube
+from nodetune.kube import client
 from nodetune.model.gpu_rule import NVIDIA_GPU, counts_gpus
 
 Raw = Mapping[str, Any]
@@ -27,7 +27,7 @@ def text(value: object) -> str:
 
 
 def milli(amounts: Raw | None) -> dict[str, int]:
-    return {name: math.ceil(1000 * kube.amount(value)) for name, value in (amounts or {}).items()}
+    return {name: math.ceil(1000 * client.amount(value)) for name, value in (amounts or {}).items()}
 
 
 class Requirement(NamedTuple):
@@ -142,7 +142,7 @@ class Pod:
             uid=metadata.get("uid", ""),
             labels=metadata.get("labels") or {},
             requests=milli(
-                {name: kube.pod_request(spec, name) for name in sorted(asked)} | {"pods": 1}
+                {name: client.pod_request(spec, name) for name in sorted(asked)} | {"pods": 1}
             ),
             terms=tuple(
                 Requirement.equal(spec.get("nodeSelector")) + term

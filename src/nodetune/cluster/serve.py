@@ -9,19 +9,19 @@ from typing import NoReturn
 
 from lightkube.resources.core_v1 import ConfigMap
 
-from nodetune import kube
 from nodetune.cluster import http
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.extender import Extender
+from nodetune.cluster.extender.handlers import Extender
 from nodetune.cluster.informer import patiently
-from nodetune.cluster.queues import Queues
-from nodetune.cluster.reclaimer import Reclaimer
-from nodetune.cluster.scaler import DISCOVERY, KINDS, METRIC, METRICS_API, Scaler
+from nodetune.cluster.reclaim.reclaimer import Reclaimer
+from nodetune.cluster.scale.queues import Queues
+from nodetune.cluster.scale.scaler import DISCOVERY, KINDS, METRIC, METRICS_API, Scaler
 from nodetune.cluster.sources import NodeSamplers, Prometheus
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.errors import NodetuneError
+from nodetune.kube import client as kube
 from nodetune.model.documents import VERSION
-from nodetune.node.exposition import family
+from nodetune.model.errors import NodetuneError
+from nodetune.node.metrics.exposition import family
 
 AGGREGATOR_SETTINGS = "extension-apiserver-authentication"
 _NAME = "[a-z0-9][a-z0-9.-]*"

@@ -14,7 +14,7 @@ from nodetune.cluster import report_schema
 from nodetune.cluster.fetching import BAD_ANSWER, DEADLINE_S, Fetcher, cause_of, url_of
 from nodetune.cluster.objects import Node, Pod
 from nodetune.cluster.report_schema import Amount
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 
 _VIDEO = {"encoder_busy": "DCGM_FI_DEV_ENC_UTIL", "decoder_busy": "DCGM_FI_DEV_DEC_UTIL"}

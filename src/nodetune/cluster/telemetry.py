@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable
 
-from nodetune.cluster import scaling
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.objects import Pod
+from nodetune.cluster.scale import scaling
 from nodetune.cluster.sources import NodeSamplers, Prometheus, Reading
 from nodetune.cluster.usage import Span, Usage
 

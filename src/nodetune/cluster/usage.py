@@ -6,9 +6,14 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nodetune.diagnosis import GPU_IS_NOT_THE_LIMIT, IDLE_PEAK, STARVED_WAIT, diagnose
-from nodetune.diagnosis.summary import FULL_DRAM
 from nodetune.model.gpu import Gpu, Sample
+from nodetune.node.gpu.diagnosis.diagnosing import (
+    GPU_IS_NOT_THE_LIMIT,
+    IDLE_PEAK,
+    STARVED_WAIT,
+    diagnose,
+)
+from nodetune.node.gpu.diagnosis.summary import FULL_DRAM
 
 SPAN_S = 15
 # A driver can be a sample or two late; more is a hole.

@@ -16,9 +16,9 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from nodetune.errors import InputError
-from nodetune.kube import yaml_documents
-from nodetune.text_files import read_text
+from nodetune.files import yaml_documents
+from nodetune.files.text_files import read_text
+from nodetune.model.errors import InputError
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

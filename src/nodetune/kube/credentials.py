@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
-from nodetune.errors import NodetuneError
 from nodetune.kube import oidc
 from nodetune.kube.config import Cluster, Exec, Target
+from nodetune.model.errors import NodetuneError
 
 # Tokens and certificates are rotated in place.
 _REREAD_S = 60

@@ -12,10 +12,10 @@ from typing import Any
 import httpx2
 import yaml
 
-from nodetune.errors import NodetuneError
+from nodetune.files.text_files import read_text
 from nodetune.kube import config, tls
 from nodetune.kube.tokens import may_travel_to
-from nodetune.text_files import read_text
+from nodetune.model.errors import NodetuneError
 
 _EARLY_S = 10
 

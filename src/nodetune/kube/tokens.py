@@ -3,7 +3,7 @@
 import ipaddress
 from urllib.parse import urlsplit
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 
 
 def may_travel_to(url: str) -> bool:

@@ -12,10 +12,10 @@ from urllib.parse import quote
 
 import httpx2
 
-from nodetune.errors import InputError, NodetuneError
 from nodetune.kube import credentials, retry, tls, tokens
 from nodetune.kube.config import Target, User
 from nodetune.kube.credentials import Credentials
+from nodetune.model.errors import InputError, NodetuneError
 
 _PATIENCE_S, _LONGEST_PAUSE_S = 30, 600
 

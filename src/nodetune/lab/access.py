@@ -6,8 +6,8 @@ import shutil
 import uuid
 from pathlib import Path
 
-from nodetune.errors import failing_as
 from nodetune.lab import qemu, tools
+from nodetune.model.errors import failing_as
 
 HOST = "lab-node"
 

@@ -11,12 +11,12 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from nodetune.errors import NodetuneError
+from nodetune.cli.terminal import plain
+from nodetune.cli.verify.report import show_checks, tally
 from nodetune.lab.access import HOST
 from nodetune.lab.tools import Progress
 from nodetune.lab.vm import Lab
-from nodetune.report.checks import show_checks, tally
-from nodetune.report.text import plain
+from nodetune.model.errors import NodetuneError
 
 
 def run_demo(out: Console, progress: Progress, *, may_install: bool) -> None:

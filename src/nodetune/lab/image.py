@@ -9,10 +9,10 @@ import tarfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from nodetune.errors import NodetuneError
 from nodetune.lab import qemu
 from nodetune.lab.tools import DEBIAN_KEYRING, Progress, install, run
-from nodetune.node.files import sync
+from nodetune.model.errors import NodetuneError
+from nodetune.node.linux.files import sync
 
 _GUEST_FILES = Path(__file__).parent / "guest"
 RELEASES = ("trixie", "bookworm")

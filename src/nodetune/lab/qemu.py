@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nodetune.errors import InputError, failing_as
+from nodetune.model.errors import InputError, failing_as
 
 _MEMORY_MIB = 2048
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from nodetune.errors import NodetuneError
 from nodetune.lab.qemu import Board
+from nodetune.model.errors import NodetuneError
 
 Progress = Callable[[str], None]
 

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from nodetune.errors import InputError, NodetuneError
 from nodetune.lab import qemu, tools
 from nodetune.lab.access import HOST, Access
 from nodetune.lab.image import RELEASES, base_image
 from nodetune.lab.tools import Progress
 from nodetune.lab.variant_image import variant_image
 from nodetune.lab.variants import KUBELET_ANSWERS, VARIANTS
+from nodetune.model.errors import InputError, NodetuneError
 
 _BOOT_DEADLINE_S = 600
 _PROGRESS_EVERY_S = 20

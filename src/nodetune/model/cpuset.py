@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache, reduce
 from operator import or_
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 
 MAX_CPUS = 8192
 _RANGE = re.compile(r"([0-9]+|N)(?:-([0-9]+|N)(?::([0-9]+)(?:/([0-9]+))?)?)?")

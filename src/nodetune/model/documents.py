@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from nodetune.errors import InputError, LaterFormat
+from nodetune.model.errors import InputError, LaterFormat
 
 VERSION = 1
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
-from nodetune.errors import InputError, LaterFormat
 from nodetune.model import documents, paths
+from nodetune.model.errors import InputError, LaterFormat
 from nodetune.model.snapshot import text_digest
 
 

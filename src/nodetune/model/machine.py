@@ -6,11 +6,11 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from nodetune.errors import InputError, failing_as
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError, failing_as
 from nodetune.model.gpu import is_gpu
-from nodetune.model.hardware import PCI_PATH
 from nodetune.model.snapshot import Snapshot, digest
+from nodetune.node.linux.hardware import PCI_PATH
 
 _CPU = "/sys/devices/system/cpu"
 _NODE = "/sys/devices/system/node"

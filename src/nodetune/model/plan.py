@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 
-from nodetune.errors import InputError
 from nodetune.model import documents, paths
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.profile import Profile
 
 HUGE_PAGE_KIB = {"2M": 2 << 10, "1G": 1 << 20}

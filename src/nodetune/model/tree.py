@@ -7,7 +7,7 @@ import os
 import posixpath
 from abc import ABC, abstractmethod
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
 _MAX_LINK_HOPS = 40

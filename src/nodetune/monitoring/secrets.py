@@ -9,10 +9,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from nodetune.errors import InputError, failing_as
+from nodetune.model.errors import InputError, failing_as
 from nodetune.model.profile import Metrics
 from nodetune.model.snapshot import to_text
-from nodetune.node import files
+from nodetune.node.linux import files
 
 # All nodes share one certificate, so that a new node needs no new one.
 SERVER_NAME = "nodetune-node"

@@ -7,29 +7,35 @@ import os
 import pkgutil
 import sys
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 
 # Each is imported when it is run, so that the long-lived agent does not hold the knobs' libraries.
 _COMMANDS = {
-    "status": ("status:print_status", "show the plan, the agent and each pod's tier"),
+    "status": ("apply.status:print_status", "show the plan, the agent and each pod's tier"),
     "why": ("recorder.command:why", "say when pods lost CPU time, and who took it"),
     "off": (
-        "local:switch_off",
+        "apply.local:switch_off",
         "restore pod cgroups, IRQs, workqueues, sysctls, power settings and slices, until `on`",
     ),
-    "on": ("local:switch_on", "tune again after `off`"),
-    "boot": ("local:boot", "what nodetune-apply.service runs"),
-    "first-boot": ("first_boot:reboot_once", "what nodetune-first-boot.service runs"),
-    "pre-start": ("pre_start:run", "what the units of the kubelet and the runtime run first"),
-    "confirm": ("confirm:confirm", "what nodetune-confirm.service runs"),
-    "watch-trial": ("confirm:watch_trial", "what nodetune-trial.service runs"),
-    "end-trial": ("confirm:end_trial", "end a trial boot that has proved useful, or say why not"),
-    "agent": ("agent.service:serve", "what nodetune-agent.service runs"),
+    "on": ("apply.local:switch_on", "tune again after `off`"),
+    "boot": ("apply.local:boot", "what nodetune-apply.service runs"),
+    "first-boot": ("apply.first_boot:reboot_once", "what nodetune-first-boot.service runs"),
+    "pre-start": ("apply.pre_start:run", "what the units of the kubelet and the runtime run first"),
+    "confirm": ("apply.confirm:confirm", "what nodetune-confirm.service runs"),
+    "watch-trial": ("apply.confirm:watch_trial", "what nodetune-trial.service runs"),
+    "end-trial": (
+        "apply.confirm:end_trial",
+        "end a trial boot that has proved useful, or say why not",
+    ),
+    "agent": ("tiers.agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
     "record": ("recorder.service:serve", "what nodetune-recorder.service runs"),
-    "state": ("state:save", "what nodetune-state.service runs"),
-    "follow-pool": ("agent.placer:follow_pool", "what nodetune-follow-pool.service runs"),
-    "release": ("agent.service:release", "restore the pod cgroups that a stopped agent had set"),
+    "state": ("apply.state:save", "what nodetune-state.service runs"),
+    "follow-pool": ("tiers.agent.placer:follow_pool", "what nodetune-follow-pool.service runs"),
+    "release": (
+        "tiers.agent.service:release",
+        "restore the pod cgroups that a stopped agent had set",
+    ),
 }
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from nodetune.errors import InputError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.machine import Core, Machine
 
 _DEFAULT_SHARE = 0.04

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nodetune.errors import InputError
-from nodetune.resources import shipped
-from nodetune.text_files import read_text
+from nodetune.files.resources import shipped
+from nodetune.files.text_files import read_text
+from nodetune.model.errors import InputError
 
 _MOST_EXTENDED, _MOST_MIB, _DEEPEST = 16, 1, 16
 # A closing quote is optional, so that text with none is passed over once and left to the parser.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from nodetune.platforms.kubelet.flags import NUMBERS, TABLES_OF_TEXT
+from nodetune.node.kubelet.flags import NUMBERS, TABLES_OF_TEXT
 
 # With 0 for every number. sysfs has a device under its bus and its NUMA node, too.
 _NODES = ("/sys/devices/system/node", "/sys/bus/node/devices", "/sys/devices/system/cpu/cpu0")

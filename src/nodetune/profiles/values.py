@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, GetPydanticSchema, StrictInt, StrictStr
 from pydantic_core.core_schema import custom_error_schema
 
-from nodetune.errors import InputError
-from nodetune.model import cmdline
 from nodetune.model.cpuset import MAX_CPUS, CpuSet
+from nodetune.model.errors import InputError
 from nodetune.model.profile import PolicyOption
+from nodetune.node.linux import cmdline
 from nodetune.profiles import site
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 
 MOST_STRAYS = 0.05  # as a share of the samples
 _FEW_PLACES, _FEW_ROWS, _MOST_SHOWN = 2, 10, 3

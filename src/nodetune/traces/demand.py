@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodetune.errors import InputError
-from nodetune.text_files import open_text
+from nodetune.files.text_files import open_text
+from nodetune.model.errors import InputError
 from nodetune.traces import formats, times
 from nodetune.traces.table import Array, Table, Text, column_name, headers
 

@@ -2,7 +2,7 @@
 
 import re
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
 from nodetune.traces.table import OTHER_COLUMNS, SHELL_LINE, Header, Text

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodetune.diagnosis.summary import FULL_GPU, Figures
 from nodetune.model.gpu import CLOCK_REASONS, MIB_S_OF_A_LANE, SLOW_CLOCK
+from nodetune.node.gpu.diagnosis.summary import FULL_GPU, Figures
 from nodetune.traces.table import Array, column_name
 
 # A trace's columns, in the order in which they are written.

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from nodetune.diagnosis import episodes
-from nodetune.errors import InputError
-from nodetune.text_files import open_text
+from nodetune.files.text_files import open_text
+from nodetune.model.errors import InputError
+from nodetune.node.gpu.diagnosis import episodes
 from nodetune.traces import dmon, fields, grafana, headerless, prometheus, rows
 from nodetune.traces.recording import Recording
 from nodetune.traces.table import Text

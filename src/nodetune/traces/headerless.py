@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from itertools import islice, pairwise
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.traces import rows
 from nodetune.traces.recording import Recording
 from nodetune.traces.table import DELIMITERS, Header, Text, split

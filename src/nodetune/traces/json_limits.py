@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 
 _DEEPEST, _LONGEST_TOKEN = 32, 64 << 10
 _QUOTE = ord('"')

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodetune.diagnosis.summary import FULL_GPU
 from nodetune.model.gpu import SLOW_CLOCK
+from nodetune.node.gpu.diagnosis.summary import FULL_GPU
 from nodetune.traces.recording import Gpu, Recording
 
 _AT_THE_CAP = 0.9  # of the power limit

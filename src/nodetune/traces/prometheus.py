@@ -10,8 +10,8 @@ import httpx2
 import ijson
 import numpy as np
 
-from nodetune.diagnosis import episodes
-from nodetune.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError, NodetuneError
+from nodetune.node.gpu.diagnosis import episodes
 from nodetune.traces import fields
 from nodetune.traces.damage import MOST_STRAYS
 from nodetune.traces.fields import Field

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nodetune.diagnosis import episodes
-from nodetune.diagnosis.summary import Figures
-from nodetune.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.gpu import Sample
+from nodetune.node.gpu.diagnosis import episodes
+from nodetune.node.gpu.diagnosis.summary import Figures
 from nodetune.traces import fields
 from nodetune.traces.damage import Damage
 from nodetune.traces.table import Array

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from nodetune.diagnosis import episodes
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.model.gpu import CLOCK_REASONS
-from nodetune.traces import cells, fields, name_in, times
+from nodetune.node.gpu.diagnosis import episodes
+from nodetune.traces import cells, fields, times
 from nodetune.traces.fields import Field
+from nodetune.traces.own_format import name_in
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
 from nodetune.traces.table import LOST_TEXT, Array, Batch, Header, Table, Text, column_name, headers
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nodetune.diagnosis.summary import (
+from nodetune.node.gpu.diagnosis.summary import (
     EPISODES,
     LONGEST_STEP,
     SHORTEST_EPISODE_S,

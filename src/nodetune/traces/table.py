@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from numpy.typing import NDArray
 
-from nodetune.errors import InputError
+from nodetune.model.errors import InputError
 from nodetune.traces import cells
 from nodetune.traces.damage import Damage
 

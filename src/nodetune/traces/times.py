@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from nodetune.diagnosis import episodes
+from nodetune.node.gpu.diagnosis import episodes
 from nodetune.traces import cells
 from nodetune.traces.table import Array, Batch, Table
 

@@ -1,7 +1,7 @@
 """Diagnoses each GPU of a recording."""
 
-from nodetune.diagnosis import CLOCK_LIMITED, Diagnosis, judge
-from nodetune.diagnosis.summary import CLOCKS
+from nodetune.node.gpu.diagnosis.diagnosing import CLOCK_LIMITED, Diagnosis, judge
+from nodetune.node.gpu.diagnosis.summary import CLOCKS
 from nodetune.traces.peers import slow_clocks
 from nodetune.traces.recording import Recording
 from nodetune.traces.summary import summarize

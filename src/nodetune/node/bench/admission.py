@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.reads import Reads
+from nodetune.model.errors import NodetuneError
 from nodetune.model.tree import Tree
-from nodetune.node.work import NodePrograms
-from nodetune.platforms.collect import collect
-from nodetune.platforms.platform import Platform
-from nodetune.platforms.work import POD, SLURM_JOB, Work
+from nodetune.node.linux.reads import Reads
+from nodetune.node.platform import Platform
+from nodetune.node.pods.live_work import NodePrograms
+from nodetune.node.pods.work import POD, SLURM_JOB, Work
+from nodetune.node.snapshots.collect import collect
 
 _BENCHMARK = "the benchmark"
 

@@ -12,17 +12,17 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe
 
-from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import NodetuneError
+from nodetune.model.tiers import BATCH, CRITICAL, NORMAL
 from nodetune.model.tree import Folder
-from nodetune.node import files
 from nodetune.node.bench import admission
 from nodetune.node.bench.hierarchy import Hierarchy
 from nodetune.node.bench.layout import Group
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.workloads import Window
-from nodetune.node.cgroups import ROOT
-from nodetune.tiers import BATCH, CRITICAL, NORMAL
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import ROOT
 
 _LEAST_CPUS = 2
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 
 # These only ever separate thousands.
 _THOUSANDS = "'_\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\u2009\u202f"

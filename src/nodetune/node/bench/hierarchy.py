@@ -8,10 +8,10 @@ import re
 import signal
 import time
 
-from nodetune.errors import NodetuneError
-from nodetune.node import files
+from nodetune.model.errors import NodetuneError
 from nodetune.node.bench.layout import Group
-from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import ROOT, Cgroups
 
 _PERIOD_US = 100_000
 _REMOVAL_DEADLINE_S = 30

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nodetune import tiers
+from nodetune.model import tiers
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
-from nodetune.tiers import Setting, TieredPod
-from nodetune.tiers.kubelet import weight_of_request
-from nodetune.tiers.protection import PodState, rate
-from nodetune.tiers.weights import settings
+from nodetune.model.tiers import Setting, TieredPod
+from nodetune.node.kubelet.cpu_weights import weight_of_request
+from nodetune.node.tiers.policy.protection import PodState, rate
+from nodetune.node.tiers.policy.weights import settings
 
 ALONE, CONTROL = "alone", "control"
 MOST_NEIGHBOURS = 16

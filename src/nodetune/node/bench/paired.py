@@ -11,9 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
-from nodetune.errors import NodetuneError
-from nodetune.node import files
-from nodetune.node.bench import MAIN_PAIRING
+from nodetune.model.errors import NodetuneError
 from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.intervals import paired_ratio
 from nodetune.node.bench.layout import (
@@ -27,7 +25,9 @@ from nodetune.node.bench.layout import (
 )
 from nodetune.node.bench.neighbours import SPIN
 from nodetune.node.bench.program import Program
-from nodetune.node.tier_mode import lowering_mode
+from nodetune.node.bench.tier_benchmark import MAIN_PAIRING
+from nodetune.node.linux import files
+from nodetune.node.tiers.tier_mode import lowering_mode
 
 COMPARE = "nodetune.node.bench.paired:compare"
 WINDOWS, RUNS = "windows", "runs"

@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 from nodetune.node.bench.figures import figure_in
 
 _ROWS_AND_COLUMNS = struct.pack("HHHH", 50, 200, 0, 0)

@@ -8,7 +8,7 @@ import ssl
 from typing import Any
 
 from nodetune.model.profile import Profile
-from nodetune.node import serving
+from nodetune.node.metrics import serving
 
 
 def served_samples(

@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 from nodetune.model.gpu import CLOCK_REASONS, MIB_S_OF_A_LANE, SLOW_CLOCK
 
 # The GPU Operator's driver is in no folder that the loader searches.

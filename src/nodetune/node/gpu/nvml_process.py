@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
 START_TIMEOUT_S, READ_TIMEOUT_S = 60.0, 15.0

@@ -7,10 +7,10 @@ from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.plan import Plan
-from nodetune.node import files
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.gpu.nvml_process import START_TIMEOUT_S
 from nodetune.node.gpu.sampler import WAITING, Sampler
+from nodetune.node.linux import files
 
 SAMPLES = "nodetune.node.gpu.on_demand:samples"
 

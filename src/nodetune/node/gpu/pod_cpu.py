@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from nodetune.node import files
-from nodetune.node.cgroups import Cgroups, is_runnable
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import Cgroups, is_runnable
 
 # Most of a trainer's hundreds of threads sleep, so those are read only now and then.
 _FULL_SCAN_EVERY, _ACTIVE_SHARE = 10, 0.005

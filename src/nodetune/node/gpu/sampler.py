@@ -12,13 +12,14 @@ from nodetune.model.gpu import Gpu, GpuPod, Sample
 from nodetune.model.gpu_rule import pci_address
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.model.profile import Tiers
+from nodetune.model.tiers import tier_of
 from nodetune.model.tree import Folder
-from nodetune.node import files, runtime
-from nodetune.node.cgroups import ROOT, Cgroups
 from nodetune.node.gpu.nvml_process import NvmlProcess
 from nodetune.node.gpu.pod_cpu import PodCpuSampler
-from nodetune.platforms.container import bundles, gpu_containers
-from nodetune.tiers import tier_of
+from nodetune.node.linux import files
+from nodetune.node.pods import listing
+from nodetune.node.pods.cgroups import ROOT, Cgroups
+from nodetune.node.pods.container import bundles, gpu_containers
 
 HISTORY = 900
 NO_GPU_PODS = "no pod holds a GPU, so NVML is left closed"
@@ -31,7 +32,7 @@ class Sampler:
         """Use `without_pods` only for short runs, since an open NVML blocks driver upgrades."""
         self._rules, self._root, self._without_pods = rules, root, without_pods
         self._tree = Folder(root or "/")
-        self._cgroups, self._finder = Cgroups(root + ROOT), runtime.PodFinder(root)
+        self._cgroups, self._finder = Cgroups(root + ROOT), listing.PodFinder(root)
         self._nvml: NvmlProcess | None = None
         self._ending: NvmlProcess | None = None
         self._retry_at = self._scan_at = 0.0

@@ -7,15 +7,16 @@ import logging
 import socket
 import sys
 
-from nodetune.diagnosis import VERDICTS, diagnose
-from nodetune.errors import InputError
 from nodetune.model import paths
+from nodetune.model.errors import InputError
 from nodetune.model.gpu import CLOCK_REASONS, Gpu
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.node import files, serving, state_file
-from nodetune.node.exposition import family
+from nodetune.node.gpu.diagnosis.diagnosing import VERDICTS, diagnose
 from nodetune.node.gpu.sampler import HISTORY, NO_GPU_PODS, Sampler
+from nodetune.node.linux import files
+from nodetune.node.metrics import serving, state_file
+from nodetune.node.metrics.exposition import family
 
 _VERDICT_WINDOW_S = 300
 # Without GPM, eight GPUs take turns to have their PCIe traffic read.

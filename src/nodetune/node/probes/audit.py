@@ -10,14 +10,15 @@ from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu_rule import pci_address
 from nodetune.model.tree import Folder
-from nodetune.node import files, health
-from nodetune.node.cgroups import Cgroups
-from nodetune.node.pods import Observer
+from nodetune.node.kubelet import health
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import Cgroups
+from nodetune.node.pods.container import Container, containers
+from nodetune.node.pods.gpu_allocations import GpuAllocations
+from nodetune.node.pods.gpu_locality import pci_addresses
 from nodetune.node.probes import placement
 from nodetune.node.probes.threads import Thread, affinity, all_threads
-from nodetune.platforms.container import Container, containers
-from nodetune.platforms.gpu_allocations import GpuAllocations
-from nodetune.platforms.gpu_locality import pci_addresses
+from nodetune.node.tiers.observation import Observer
 
 _WINDOW_S = 2.0
 # After a restart, a kubelet takes a while to listen.

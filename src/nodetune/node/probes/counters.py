@@ -7,8 +7,8 @@ import re
 import time
 from typing import Any
 
-from nodetune.errors import NodetuneError
-from nodetune.node import files
+from nodetune.model.errors import NodetuneError
+from nodetune.node.linux import files
 from nodetune.node.probes.threads import Thread
 
 _TICK_SOURCES = re.compile(r"^LOC$|^HVS$|arch_timer|riscv-timer")

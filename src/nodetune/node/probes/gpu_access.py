@@ -12,9 +12,9 @@ import signal
 import time
 from typing import Any
 
-from nodetune.node import files
-from nodetune.node.cgroups import Cgroups
-from nodetune.platforms.container import gpu_containers
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import Cgroups
+from nodetune.node.pods.container import gpu_containers
 
 _RECONCILE_S, _PATIENCE_S = 12, 20
 _ALLOWED, _DENIED, _UNKNOWN = 0, 1, 2

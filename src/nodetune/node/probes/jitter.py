@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import commands, files
-from nodetune.node.cgroups import Cgroups
+from nodetune.model.errors import NodetuneError
+from nodetune.node.linux import commands, files
+from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import loops
 from nodetune.node.probes.counters import Counters, sharing
 from nodetune.node.probes.histogram import Histogram

@@ -9,14 +9,14 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import NodetuneError
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.model.tree import Folder
-from nodetune.node import files
-from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import ROOT, Cgroups
+from nodetune.node.pods.container import Container, containers
 from nodetune.node.probes.threads import affinity
-from nodetune.platforms.container import Container, containers
 
 # The CPU manager takes newly exclusive CPUs from other containers at its next pass, every 10 s.
 _RECONCILE_PATIENCE_S = 15

@@ -8,13 +8,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from nodetune.errors import NodetuneError
 from nodetune.model import paths
-from nodetune.node import files, runtime
-from nodetune.node.agent.originals import Originals
-from nodetune.node.cgroups import Cgroups
-from nodetune.platforms.container import Container, containers
-from nodetune.tiers.kubelet import least_request
+from nodetune.model.errors import NodetuneError
+from nodetune.node.kubelet.cpu_weights import least_request
+from nodetune.node.linux import files
+from nodetune.node.pods import listing
+from nodetune.node.pods.cgroups import Cgroups
+from nodetune.node.pods.container import Container, containers
+from nodetune.node.tiers.agent.originals import Originals
 
 _ROUNDING_MILLICPUS = 4
 # For memory requests that leave no trace on the node, such as those of init containers.
@@ -54,7 +55,7 @@ def require(needed: dict[str, int], allocatable: dict[str, int], bound: dict[str
 def least_requests() -> list[dict[str, Any]]:
     """Each pod's name, and the least CPU that it can have requested."""
     cgroups, originals = Cgroups(), Originals(paths.AGENT_ORIGINALS)
-    settings = ((pod, cgroups.read(pod.cgroup)) for pod in runtime.PodFinder().find())
+    settings = ((pod, cgroups.read(pod.cgroup)) for pod in listing.PodFinder().find())
     weights = ((pod, originals.of(pod.cgroup, live).weight) for pod, live in settings if live)
     return [
         {"namespace": pod.namespace, "name": pod.name, "millicpus": int(1000 * least_request(w))}

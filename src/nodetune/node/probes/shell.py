@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from subprocess import DEVNULL, PIPE
 from typing import IO
 
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 
 _MOST_MIB = 8
 

@@ -9,14 +9,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nodetune.errors import NodetuneError
 from nodetune.model.cpuset import CpuSet
+from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_POD_PREFIX
-from nodetune.node import files, sandbox_image
-from nodetune.node.cgroups import Cgroups, is_runnable
+from nodetune.node.linux import files
+from nodetune.node.pods import sandbox_image
+from nodetune.node.pods.cgroups import Cgroups, is_runnable
+from nodetune.node.pods.container import containers
 from nodetune.node.probes import placement, room
 from nodetune.node.probes.threads import affinity
-from nodetune.platforms.container import containers
 
 # systemd makes this folder for the probe's unit, and removes it however the probe ends.
 FOLDER = "/run/nodetune-probe"

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import files
-from nodetune.platforms import slurm
+from nodetune.node.linux import files, slurm
 
 _PF_KTHREAD = 0x00200000
 _STUCK_S = 1.0

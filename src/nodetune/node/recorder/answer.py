@@ -8,13 +8,13 @@ from datetime import datetime, timezone
 from itertools import groupby
 from typing import Any
 
-from nodetune.attribution import ITSELF, REAL_TIME
-from nodetune.attribution.advice import advise
-from nodetune.attribution.episodes import Episode
-from nodetune.errors import InputError
 from nodetune.model import paths
+from nodetune.model.errors import InputError
 from nodetune.model.plan import Plan
-from nodetune.node import files
+from nodetune.node.linux import files
+from nodetune.node.recorder.attribution.advice import advise
+from nodetune.node.recorder.attribution.causes import ITSELF, REAL_TIME
+from nodetune.node.recorder.attribution.episodes import Episode
 from nodetune.node.recorder.history import Span
 
 MOST_EPISODES = 500

@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any
 
-from nodetune.attribution.episodes import Episode, GpuUse
 from nodetune.model.gpu import read_gpus
+from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
 from nodetune.node.recorder.history import NODE, Span
 from nodetune.node.recorder.recorder import Tick
 

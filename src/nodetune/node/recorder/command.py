@@ -5,9 +5,9 @@ from __future__ import annotations
 import socket
 import sys
 
-from nodetune.attribution import question, text
 from nodetune.model import documents
 from nodetune.node.recorder import watch as watching
+from nodetune.node.recorder.attribution import question, text
 from nodetune.node.recorder.recall import recall
 
 

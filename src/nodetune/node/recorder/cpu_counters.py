@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import files
+from nodetune.node.linux import files
 
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 # Below these a CPU is left alone: a share of its time, and one device's interrupts a second.

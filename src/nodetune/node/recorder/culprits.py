@@ -6,11 +6,11 @@ import heapq
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nodetune import attribution
-from nodetune.attribution import ITSELF, NOBODY, Culprit, scaled
-from nodetune.attribution.losses import NOTABLE_PART, Reading
-from nodetune.node.cgroups import ROOT, Cgroups, online_cpus
+from nodetune.node.pods.cgroups import ROOT, Cgroups, online_cpus
 from nodetune.node.recorder import pace
+from nodetune.node.recorder.attribution import causes
+from nodetune.node.recorder.attribution.causes import ITSELF, NOBODY, Culprit, scaled
+from nodetune.node.recorder.attribution.losses import NOTABLE_PART, Reading
 from nodetune.node.recorder.cpu_counters import CpuCounters, Disturbances
 from nodetune.node.recorder.owners import Owners
 from nodetune.node.recorder.pod_counters import PodCounters
@@ -78,11 +78,11 @@ class CulpritFinder:
                 self._of_memory(victim),
                 self._of_io(victim),
             )
-            limit = {victim.itself(attribution.OWN_LIMIT): victim.reading.limit_s}
-            steal = {Culprit(attribution.STEAL, "the hypervisor"): victim.reading.steal_s}
+            limit = {victim.itself(causes.OWN_LIMIT): victim.reading.limit_s}
+            steal = {Culprit(causes.STEAL, "the hypervisor"): victim.reading.steal_s}
             seconds = _sum(traced, by_use, limit, steal, self._of_interrupts(victim, disturbances))
             seconds = {weights.explain(c, victim.pod): taken_s for c, taken_s in seconds.items()}
-            is_sure = victim.itself(attribution.MEMORY)
+            is_sure = victim.itself(causes.MEMORY)
             found.append(Culprits(seconds, sum(by_use.values()) - by_use.get(is_sure, 0)))
         return found
 
@@ -121,20 +121,20 @@ class CulpritFinder:
         others = self._usage.cpu(cpus)
         others.pop(pod.cgroup, None)
         found = scaled(self._users(others, pod), reading.contended_s - own_s)
-        own = {victim.itself(attribution.OWN_THREADS): own_s}
+        own = {victim.itself(causes.OWN_THREADS): own_s}
         return _sum(found or {NOBODY: reading.contended_s - own_s}, own)
 
     def _of_memory(self, victim: Victim) -> Seconds:
         seconds = victim.reading.memory_s
         if victim.is_notable(seconds) and victim.counters.hit_memory_limit():
-            return {victim.itself(attribution.MEMORY): seconds}
+            return {victim.itself(causes.MEMORY): seconds}
         usage = self._usage.memory() if victim.is_notable(seconds) else {}
-        return self._of_stall(attribution.MEMORY, seconds, usage, victim.pod)
+        return self._of_stall(causes.MEMORY, seconds, usage, victim.pod)
 
     def _of_io(self, victim: Victim) -> Seconds:
         seconds = victim.reading.io_s
         usage = self._usage.io() if victim.is_notable(seconds) else {}
-        return self._of_stall(attribution.IO, seconds, usage, victim.pod)
+        return self._of_stall(causes.IO, seconds, usage, victim.pod)
 
     def _of_stall(
         self, cause: str, seconds: float, usage: Mapping[str, float], pod: ListedPod
@@ -151,7 +151,7 @@ class CulpritFinder:
             counts = disturbances.irqs.get(cpu, {}) if taken_s else {}
             names = {self._cpu_counters.name_of(irq): count for irq, count in counts.items()}
             by_name = scaled(names or {f"softirqs on CPU {cpu}": 1}, taken_s)
-            found.append({Culprit(attribution.INTERRUPTS, name): s for name, s in by_name.items()})
+            found.append({Culprit(causes.INTERRUPTS, name): s for name, s in by_name.items()})
         return _sum(*found)
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nodetune.attribution.losses import NOTABLE_PART, Reading
 from nodetune.model.cpuset import CpuSet
+from nodetune.node.recorder.attribution.losses import NOTABLE_PART, Reading
 from nodetune.node.recorder.cpu_counters import Disturbances
 from nodetune.node.recorder.interrupt_timer import InterruptTimer
 

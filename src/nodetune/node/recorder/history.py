@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
-from nodetune.attribution import Culprit
-from nodetune.attribution.episodes import SLICE_S, Episode, GpuUse, join
-from nodetune.errors import LaterFormat, NodetuneError
 from nodetune.model import paths
+from nodetune.model.errors import LaterFormat, NodetuneError
+from nodetune.node.recorder.attribution.causes import Culprit
+from nodetune.node.recorder.attribution.episodes import SLICE_S, Episode, GpuUse, join
 
 if TYPE_CHECKING:
     import sqlite3

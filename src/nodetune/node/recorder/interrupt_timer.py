@@ -10,7 +10,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from nodetune.node import files
+from nodetune.node.linux import files
 from nodetune.node.recorder import perf
 from nodetune.node.recorder.retry import Retry
 

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 
-from nodetune import attribution
-from nodetune.attribution import NOBODY, Culprit
-from nodetune.attribution.switches import IDLE, Task
 from nodetune.model import paths
 from nodetune.model.pod import uid_of_cgroup
-from nodetune.node import files
+from nodetune.node.linux import files
+from nodetune.node.recorder.attribution import causes as attribution
+from nodetune.node.recorder.attribution.causes import NOBODY, Culprit
+from nodetune.node.recorder.attribution.switches import IDLE, Task
 from nodetune.node.recorder.pod_list import ListedPod, PodList
 from nodetune.node.recorder.switch_log import Births, SwitchLog
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nodetune.attribution.losses import Reading
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import files
-from nodetune.node.cgroups import Cgroups, is_runnable
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import Cgroups, is_runnable
+from nodetune.node.recorder.attribution.losses import Reading
 
 # Threads are read once one of them may have waited for this share of the time.
 _NOTABLE_PRESSURE, _NOTABLE_WHEN_LOOSE = 0.01, 0.03

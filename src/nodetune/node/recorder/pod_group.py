@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from nodetune.attribution.episodes import Episode, Slicer, main_cause
-from nodetune.attribution.losses import Reading
-from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.node.pods.cgroups import ROOT, Cgroups
+from nodetune.node.recorder.attribution.episodes import Episode, Slicer, main_cause
+from nodetune.node.recorder.attribution.losses import Reading
 from nodetune.node.recorder.cpu_counters import CpuCounters, Disturbances
 from nodetune.node.recorder.culprits import CulpritFinder, Seconds, Victim
 from nodetune.node.recorder.exposure import Exposure

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from nodetune.model import paths
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
+from nodetune.model.tiers import tier_of
 from nodetune.model.tree import Folder
-from nodetune.node import files, runtime
-from nodetune.node.agent.status_file import AgentStatus
-from nodetune.platforms.container import bundles
-from nodetune.tiers import tier_of
+from nodetune.node.linux import files
+from nodetune.node.pods import listing
+from nodetune.node.pods.container import bundles
+from nodetune.node.tiers.agent.status_file import AgentStatus
 
 _SCAN_S = 5
 
@@ -35,7 +36,7 @@ class ListedPod(NamedTuple):
 class PodList:
     def __init__(self, rules: Tiers, root: str = "") -> None:
         self._rules, self._root = rules, root
-        self._finder = runtime.PodFinder(root)
+        self._finder = listing.PodFinder(root)
         self._status_stamp: tuple[int, int] | None = None
         self._bundles: list[list[str]] = []
         self._scan_at = 0.0

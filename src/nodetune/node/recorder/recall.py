@@ -6,8 +6,8 @@ import os
 import time
 from typing import Any
 
-from nodetune.errors import NodetuneError
 from nodetune.model import paths
+from nodetune.model.errors import NodetuneError
 from nodetune.node.recorder.answer import answer, read_plan
 from nodetune.node.recorder.history import History
 from nodetune.node.recorder.status_file import RecorderStatus

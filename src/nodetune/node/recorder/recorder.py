@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from nodetune.attribution import Culprit
-from nodetune.attribution.episodes import Episode
 from nodetune.model.profile import Tiers
+from nodetune.node.recorder.attribution.causes import Culprit
+from nodetune.node.recorder.attribution.episodes import Episode
 from nodetune.node.recorder.pace import Budget
 from nodetune.node.recorder.pod_group import CloseGroup, PodGroup
 from nodetune.node.recorder.pod_list import ListedPod, PodList

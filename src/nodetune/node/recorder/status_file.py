@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from nodetune.errors import InputError
 from nodetune.model import documents, paths
-from nodetune.node import files
+from nodetune.model.errors import InputError
+from nodetune.node.linux import files
 
 
 @dataclass

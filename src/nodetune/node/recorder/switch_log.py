@@ -5,9 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Collection, Iterable
 
-from nodetune.attribution.switches import Schedule, Switch
-from nodetune.node.cgroups import online_cpus
+from nodetune.node.pods.cgroups import online_cpus
 from nodetune.node.recorder import perf
+from nodetune.node.recorder.attribution.switches import Schedule, Switch
 from nodetune.node.recorder.retry import Retry
 
 _SWITCHES = perf.Event(

@@ -8,8 +8,8 @@ from collections.abc import Collection
 from itertools import islice
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.node import files
-from nodetune.node.cgroups import Cgroups
+from nodetune.node.linux import files
+from nodetune.node.pods.cgroups import Cgroups
 
 _FIGURES = {
     "cpu.stat": re.compile(r"usage_usec (\d+)"),

@@ -9,18 +9,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from nodetune.attribution.episodes import join
-from nodetune.errors import NodetuneError
+from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import Profile
+from nodetune.model.tiers import BATCH
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.gpu.on_demand import samples
 from nodetune.node.recorder.answer import answer, read_plan
+from nodetune.node.recorder.attribution.episodes import join
 from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import NODE
 from nodetune.node.recorder.pace import Budget
 from nodetune.node.recorder.pod_list import ListedPod
 from nodetune.node.recorder.recorder import Recorder
-from nodetune.tiers import BATCH
 
 WATCH = "nodetune.node.recorder.watch:watch"
 # It is brief, so it may take more than the recorder does.

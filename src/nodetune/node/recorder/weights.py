@@ -5,13 +5,13 @@ from __future__ import annotations
 import posixpath
 from functools import cached_property
 
-from nodetune import attribution
-from nodetune.attribution import Culprit
 from nodetune.model import paths
-from nodetune.node.agent.originals import Originals
-from nodetune.node.cgroups import ROOT, Cgroups
+from nodetune.model.tiers import BATCH, CRITICAL, NORMAL, SYSTEM
+from nodetune.node.pods.cgroups import ROOT, Cgroups
+from nodetune.node.recorder.attribution import causes
+from nodetune.node.recorder.attribution.causes import Culprit
 from nodetune.node.recorder.pod_list import ListedPod, PodList
-from nodetune.tiers import BATCH, CRITICAL, NORMAL, SYSTEM
+from nodetune.node.tiers.agent.originals import Originals
 
 _RANKS = {BATCH: 0, NORMAL: 1, SYSTEM: 2, CRITICAL: 2}
 
@@ -25,14 +25,14 @@ class Weights:
 
     def explain(self, culprit: Culprit, victim: ListedPod) -> Culprit:
         """Return the culprit, with tiers as its cause if the agent favours it over the victim."""
-        rank = _RANKS.get(culprit.detail, -1) if culprit.cause == attribution.NEIGHBOUR else -1
+        rank = _RANKS.get(culprit.detail, -1) if culprit.cause == causes.NEIGHBOUR else -1
         if rank <= _RANKS[victim.tier] or not (other := self._pods.by_name.get(culprit.name)):
             return culprit
         # The kernel compares siblings only.
         if posixpath.dirname(other.cgroup) != posixpath.dirname(victim.cgroup):
             return culprit
         if 0 < self._factor(victim.cgroup) < self._factor(other.cgroup):
-            return culprit._replace(cause=attribution.TIERS)
+            return culprit._replace(cause=causes.TIERS)
         return culprit
 
     @cached_property

@@ -1,0 +1,41 @@
+"""Gathers what the GPU health checks judge: NVML's readings, the slots and the kernel's log."""
+
+from __future__ import annotations
+
+import glob
+import os
+from typing import Any
+
+from nodetune.node.gpu.health import kernel_log
+from nodetune.node.gpu.nvml_process import START_TIMEOUT_S, NvmlProcess
+from nodetune.node.linux import files
+
+EXAMINE = "nodetune.node.gpu.health.examination:examine"
+
+
+def examine(root: str = "") -> dict[str, Any]:
+    """Return a report for `HealthReport.read`. NVML is opened afresh, and closed again."""
+    from nodetune.node.gpu.health import (
+        nvml_health,  # it loads pynvml, which the controller can spare
+    )
+
+    nvml = NvmlProcess(root, health_of=nvml_health.read)
+    try:
+        nvml.wait_for_devices(START_TIMEOUT_S)
+    finally:
+        nvml.end()
+    gpus = [
+        {**device["health"], "slot_width": _slot_width(root, device["health"]["pci"])}
+        for device in nvml.devices or []
+    ]
+    has_nvswitch = bool(glob.glob(f"{root}/sys/bus/pci/drivers/nvidia-nvswitch/*:*"))
+    found = {"problem": nvml.problem, "gpus": gpus, "has_nvswitch": has_nvswitch}
+    return found | kernel_log.xids(root)
+
+
+def _slot_width(root: str, address: str | None) -> int | None:
+    """Return the lanes of the port above a device. A VM's GPU often has no such port."""
+    port = os.path.dirname(os.path.realpath(f"{root}/sys/bus/pci/devices/{address}"))
+    lanes = files.read(f"{port}/max_link_width").strip()
+    # 0 and 255 are the kernel's words for reserved and unknown.
+    return int(lanes) if lanes.isdecimal() and 0 < int(lanes) <= 32 else None

@@ -1,1 +1,0 @@
-"""Judges a trial boot: `judge` decides, on what `evidence` finds."""

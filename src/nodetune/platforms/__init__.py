@@ -1,1 +1,0 @@
-"""The software that nodetune meets on a node: boot loaders, kubelets and the runtime."""
