@@ -7,10 +7,10 @@ from itertools import product
 
 from nodetune.model import paths, tiers
 from nodetune.model.example import example_snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.datapath.details import PCI, collect_details
 from nodetune.node.datapath.live_details import DETAILS
 from nodetune.node.linux.hardware import PCI_PATH, collect_hardware
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.work import POD, Work, Workload
 from nodetune.node.recorder.answer import MOST_EPISODES, answer
 from nodetune.node.recorder.attribution.causes import Culprit

@@ -7,6 +7,7 @@ from nodetune.model import paths
 from nodetune.node.gpu.health import faults
 from nodetune.node.gpu.health.examination import EXAMINE
 from nodetune.node.gpu.health.readings import HealthReport
+from nodetune.node.pods.gpu_hook import KEEP_ACCESS
 
 ACCESS_PROBE = Call(
     "nodetune.node.probes.gpu_access:probe", {}, takes_s=420, activity="probing GPU access"
@@ -149,7 +150,7 @@ def test_pods_still_reach_their_gpus(gpu_access, expect_none, say):
     Fix: Use CDI, or set PASS_DEVICE_SPECS=true on the device plugin; then recreate the pod.
     """
     expect_none(
-        f"{container['name']} may no longer open its GPU: {faults.KEEP_ACCESS}"
+        f"{container['name']} may no longer open its GPU: {KEEP_ACCESS}"
         if container["allowed"] is False
         else f"cannot join the cgroup of {container['name']} to ask the kernel"
         for container in gpu_access

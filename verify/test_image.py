@@ -13,12 +13,12 @@ from nodetune.model import paths
 from nodetune.model.changes import Forget
 from nodetune.model.errors import InputError, NodetuneError, failing_as
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import ImageRoot
 from nodetune.node.apply import image_changes as baked
 from nodetune.node.apply.image import snapshot
 from nodetune.node.apply.reads import snapshot_arguments
 from nodetune.node.knobs.boot.loaders import boot_loader
 from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.linux.tree import ImageRoot
 from nodetune.node.platform import Platform
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from nodetune.cluster.reclaim import record
 from nodetune.fleet.captures import load_machine
-from nodetune.model.machine import Machine
 from nodetune.model.tiers import Setting
 from nodetune.node.knobs import kubelet_backup
+from nodetune.node.linux.machine import read_machine
 from nodetune.node.tiers.agent.originals import Originals
 
 V1 = Path(__file__).parent / "v1"
@@ -41,7 +41,7 @@ def test_the_kubelets_backup_is_restored(node):
 
 
 def test_a_capture_still_reads():
-    machine = Machine.read(load_machine(V1 / "capture.tar.gz"))
+    machine = read_machine(load_machine(V1 / "capture.tar.gz"))
     assert (str(machine.online), [gpu.numa_node for gpu in machine.gpus]) == ("0-7", [0, 1])
 
 

@@ -16,11 +16,11 @@ import pytest
 from nodetune.lab.tools import DEBIAN_KEYRING, run
 from nodetune.model.errors import InputError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.boot import grub_files
 from nodetune.node.boot.firmware import collect_boot
 from nodetune.node.knobs.boot.loaders import boot_loader
 from nodetune.node.knobs.boot.syntax import IN_GRUBENV, KernelArguments
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 from tests.stand_ins import boot_layouts
 

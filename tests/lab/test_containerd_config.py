@@ -18,10 +18,11 @@ from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.apply.executor import Executor
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.kubelet import flavours
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 from nodetune.node.runtime import runtimes
 from nodetune.node.runtime.runtime import socket_path
@@ -97,7 +98,7 @@ class Node:
 
     def platform(self, release):
         snapshot, tree = Snapshot(), Folder(str(self.root))
-        snapshot.add(tree, paths.LEDGER)
+        add_files(snapshot, tree, paths.LEDGER)
         runtimes.collect(snapshot, tree, flavours.detect(snapshot))
         snapshot.facts["containerd_release"] = release
         return Platform(snapshot)

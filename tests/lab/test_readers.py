@@ -10,11 +10,11 @@ import shlex
 import pytest
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import ImageRoot
 from nodetune.node.knobs import kubelet_validation
 from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import ImageRoot
 from tests.stand_ins import kubelet_generator, unit_generator
 
 UNIT_SEEDS, KUBELET_SEEDS = range(30), range(6)

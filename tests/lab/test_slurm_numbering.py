@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nodetune.fleet import captures
-from nodetune.model.machine import Machine
+from nodetune.node.linux.machine import read_machine
 from nodetune.planning.slurm import abstract_cpus
 from tests.lab import debian
 
@@ -16,7 +16,7 @@ CAPTURES = sorted((Path(__file__).parents[3] / "shared/machines").glob("*.tar.gz
 @pytest.mark.parametrize("capture", CAPTURES, ids=lambda path: path.name)
 def test_each_core_has_the_logical_numbers_that_hwloc_gives_it(capture, tmp_path):
     hwloc = debian.unpacked("bookworm", "hwloc-nox", "libhwloc15")
-    machine = Machine.read(captures.load_machine(capture))
+    machine = read_machine(captures.load_machine(capture))
     subprocess.run(["tar", "-xzf", capture, "-C", tmp_path], check=True)
     # slurmd restricts the tree to the performance cores of a hybrid Intel processor.
     most = max(len(core.cpus) for core in machine.cores)

@@ -5,7 +5,7 @@ import pytest
 from nodetune.cluster.objects import Pod
 from nodetune.fleet.rollout.cluster import ClusterNode
 from nodetune.fleet.rollout.pods import PodInfo
-from nodetune.model.tree import Folder
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
 from nodetune.node.pods.gpu_locality import cpus_near
 from tests.stand_ins import checkpoints, gpu_operator

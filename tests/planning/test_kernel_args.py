@@ -15,9 +15,10 @@ from nodetune.fleet.rollout.pods import fit_problem
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
-from nodetune.model.machine import Irq, Machine
+from nodetune.model.machine import Irq
 from nodetune.node.apply.local import plan_for_this_hardware
 from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.linux.machine import read_machine
 from nodetune.node.platform import Platform
 from nodetune.planning import kernel_args
 from nodetune.planning.planner import make_plan
@@ -41,7 +42,7 @@ def machine(online=None):
     """192 CPUs, of which 96-191 are second threads."""
     snapshot = example_snapshot()
     snapshot.files[ONLINE] = online or snapshot.files[ONLINE]
-    return Machine.read(snapshot)
+    return read_machine(snapshot)
 
 
 @pytest.mark.parametrize("word", ["nosmt", "nosmt=force"])

@@ -10,6 +10,7 @@ from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Core, Device, Irq, Machine
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Cpus, Profile, Tiers
+from nodetune.node.linux.machine import read_machine
 from nodetune.planning import advice
 from nodetune.planning.planner import make_plan
 from tests.planning.invariants import assert_valid_default
@@ -83,20 +84,20 @@ def test_a_number_of_cores_is_met_exactly(machine, data):
 
 
 def test_cores_come_from_a_node_without_gpus_first():
-    machine = Machine.read(example_snapshot())
+    machine = read_machine(example_snapshot())
     machine = replace(machine, devices=tuple(gpu for gpu in machine.gpus if gpu.numa_node == 0))
     assert str(plan(machine).housekeeping) == "0,48-50,96,144-146"
 
 
 def test_a_node_with_a_fast_nic_gets_a_core_beyond_the_4_percent():
-    assert str(plan(Machine.read(example_snapshot(2, 10, 0))).housekeeping) == "0,10,20,30"
+    assert str(plan(read_machine(example_snapshot(2, 10, 0))).housekeeping) == "0,10,20,30"
 
 
 def test_cpus_are_never_a_range_of_their_count():
     snapshot = example_snapshot(1, 18, 0)
     snapshot.files = {k: v for k, v in snapshot.files.items() if "siblings" not in k}
     snapshot.files[f"{CPU}/online"] = "0-11,24-35"
-    assert str(plan(Machine.read(snapshot), housekeeping="28-35").isolated) == "0-11,24-27"
+    assert str(plan(read_machine(snapshot), housekeeping="28-35").isolated) == "0-11,24-27"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_cpus_are_never_a_range_of_their_count():
 )
 def test_what_cannot_be_planned_is_refused_with_the_fix(cpus, cause):
     with pytest.raises(InputError, match=cause):
-        plan(Machine.read(example_snapshot()), **cpus)
+        plan(read_machine(example_snapshot()), **cpus)
 
 
 def test_cores_of_unlike_sizes_are_whole_and_efficiency_cores_go_first():
@@ -120,36 +121,36 @@ def test_cores_of_unlike_sizes_are_whole_and_efficiency_cores_go_first():
         siblings = f"{cpu & ~1}-{cpu | 1}" if cpu < 8 else str(cpu)
         snapshot.files[f"{CPU}/cpu{cpu}/topology/thread_siblings_list"] = siblings
         snapshot.files[f"{CPU}/cpu{cpu}/cpufreq/cpuinfo_max_freq"] = "5000" if cpu < 8 else "3900"
-    assert str(plan(Machine.read(snapshot), housekeeping_cores=3).housekeeping) == "0-1,8-9"
+    assert str(plan(read_machine(snapshot), housekeeping_cores=3).housekeeping) == "0-1,8-9"
 
 
 def test_cpuless_numa_nodes_turn_the_topology_manager_off_with_a_warning():
     snapshot = example_snapshot()
-    assert advice.wants_topology_manager(Machine.read(snapshot))
+    assert advice.wants_topology_manager(read_machine(snapshot))
     snapshot.files |= {f"/sys/devices/system/node/node{n}/cpulist": "\n" for n in range(2, 34)}
-    machine = Machine.read(snapshot)
+    machine = read_machine(snapshot)
     assert str(plan(machine).housekeeping) == "0-1,48-49,96-97,144-145"
     assert not advice.wants_topology_manager(machine)
     assert "Topology Manager is left off" in advice.warnings(machine, plan(machine))[0]
 
 
 def test_the_default_has_vectors_for_every_irq_and_a_smaller_choice_is_warned():
-    machine = with_irqs(Machine.read(example_snapshot(2, 28, 0)), 1800)
+    machine = with_irqs(read_machine(example_snapshot(2, 28, 0)), 1800)
     assert len(plan(machine).housekeeping) == 10
     assert advice.warnings(machine, plan(machine)) == []
     assert "1800 IRQs need" in advice.warnings(machine, plan(machine, housekeeping="0,56"))[0]
 
 
 def test_a_plan_stands_through_new_irqs_but_not_new_hardware():
-    machine = Machine.read(example_snapshot())
+    machine = read_machine(example_snapshot())
     standing = plan(machine)
     assert make_plan(with_irqs(machine, 4000), Profile(), standing) == standing
-    smaller = Machine.read(example_snapshot(1, 8, 0))
+    smaller = read_machine(example_snapshot(1, 8, 0))
     assert make_plan(smaller, Profile(), standing) == plan(smaller)
 
 
 def test_placement_reserves_a_core_near_each_gpu_and_warns_where_there_is_none():
-    machine = Machine.read(example_snapshot(2, 8, 2))
+    machine = read_machine(example_snapshot(2, 8, 2))
     machine = replace(machine, devices=tuple(machine.gpus))
     profile = Profile(tiers=Tiers(placement="gpu-local"))
     assert str(plan(machine).housekeeping) == "0,16"

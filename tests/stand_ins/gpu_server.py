@@ -6,8 +6,8 @@ import posixpath
 import struct
 import tarfile
 
-from nodetune.model.tree import Tree
 from nodetune.node.datapath.details import collect_details
+from nodetune.node.linux.tree import Tree
 
 CPU, PCI, RDMA = "/sys/devices/system/cpu", "/sys/bus/pci/devices", "/sys/class/infiniband"
 H100, MI300X = (

@@ -13,7 +13,6 @@ from nodetune.files.resources import PACKAGE
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.example import example_snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.apply.confirm import confirm_or_undo_kubelet
 from nodetune.node.apply.executor import Executor
 from nodetune.node.apply.preflight import problems as preflight
@@ -24,6 +23,7 @@ from nodetune.node.knobs import features
 from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux import cmdline
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.snapshots.collect import collect

@@ -11,10 +11,10 @@ import shlex
 import yaml
 
 from nodetune.model import paths
-from nodetune.model.tree import Folder
 from nodetune.node.apply import local, pre_start
 from nodetune.node.apply import start_settings as decisions
 from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 from tests.stand_ins.node import CHECKPOINT
 

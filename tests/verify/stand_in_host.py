@@ -7,8 +7,8 @@ from nodetune.checking import runner
 from nodetune.fleet import bundle
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Folder
 from nodetune.node.datapath.details import collect_details
+from nodetune.node.linux.tree import Folder
 from nodetune.node.probes import placement
 from tests.stand_ins.node import CHECKPOINT
 

@@ -12,10 +12,10 @@ from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.knobs.boot.loaders import boot_loader
 from nodetune.node.linux import cmdline, slurm, unit_files
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import Tree
 from nodetune.node.platform import Platform
 from nodetune.node.pods import container_units
 

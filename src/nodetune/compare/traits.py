@@ -16,6 +16,7 @@ from nodetune.node.datapath.data_path import ACS_REDIRECTS
 from nodetune.node.datapath.details import DMI, PCI, RDMA
 from nodetune.node.datapath.ports import read_ports
 from nodetune.node.linux import cmdline
+from nodetune.node.linux.machine import read_machine
 
 # A count, a text or a table of texts, by key. What is not known has no key.
 Traits = dict[str, Any]
@@ -29,7 +30,7 @@ _AMAZONS_FIXED = ("0xefa", "0xcd")
 
 
 def traits_of(details: Snapshot) -> Traits:
-    machine = Machine.read(details)
+    machine = read_machine(details)
     found = {
         **_of_processor(details, machine),
         **_of_devices(details, machine),

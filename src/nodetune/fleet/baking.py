@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from nodetune.fleet import bundle, captures
 from nodetune.fleet.host_config import HostConfig, require_no_problems
 from nodetune.model.errors import InputError, NodetuneError, failing_as
-from nodetune.model.machine import Machine
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.node.apply import image_changes
 from nodetune.node.apply.image import identity_of_root
 from nodetune.node.apply.scheduling import Step
 from nodetune.node.knobs.knob import DesiredState
+from nodetune.node.linux.machine import read_machine
 from nodetune.node.platform import Platform
 from nodetune.planning import kernel_args
 from nodetune.planning.planner import make_plan
@@ -36,7 +36,7 @@ def plan_image(config: HostConfig, machine: Path | None, root: Platform | None =
         return Plan.for_any_shape(profile)
     snapshot = captures.load_machine(machine)
     with failing_as(machine):
-        hardware = Machine.read(snapshot)
+        hardware = read_machine(snapshot)
         kernel_args.require_no_conflicts(hardware, profile)
         return make_plan(hardware, profile)
 

@@ -20,8 +20,8 @@ from nodetune.model import documents
 from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.snapshot import Snapshot, to_bytes
-from nodetune.model.tree import Folder, Tree
 from nodetune.node.linux.hardware import collect_hardware
+from nodetune.node.linux.tree import Folder, Tree
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_DEPTH = 64

@@ -8,8 +8,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from nodetune.model.tree import Tree
-
 
 def to_text(content: bytes) -> str:
     """Decode without loss, so that a file in another encoding is written back byte for byte."""
@@ -41,25 +39,8 @@ class Snapshot:
     # What no file says, such as a program's version.
     facts: dict[str, Any] = field(default_factory=dict)
 
-    def add(self, tree: Tree, *patterns: str) -> None:
-        for pattern in patterns:
-            for path in tree.glob(pattern):
-                if (content := tree.read(path)) is not None:
-                    self.files[path] = to_text(content)
-
-    def add_links(self, tree: Tree, *patterns: str) -> None:
-        for pattern in patterns:
-            for path in tree.glob(pattern):
-                if (target := tree.link(path)) is not None:
-                    self.links[path] = target
-
-    def add_digests(self, tree: Tree, *paths: str) -> None:
-        for path in paths:
-            if (content := tree.read(path)) is not None:
-                self.facts.setdefault("digests", {})[path] = digest(content)
-
     def digest_of(self, path: str) -> str | None:
-        """Return what `add_digests` found; None where there is no such file."""
+        """Return the digest that was kept in place of a secret; None where there is no such file."""
         found: dict[str, str] = self.facts.get("digests", {})
         return found.get(path)
 

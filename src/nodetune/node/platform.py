@@ -18,6 +18,7 @@ from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.kubelet.flavour import Flavour
 from nodetune.node.linux import cmdline, slurm
+from nodetune.node.linux.machine import read_machine
 from nodetune.node.linux.service import Service
 from nodetune.node.pods.work import Work
 from nodetune.node.runtime import runtimes
@@ -38,7 +39,7 @@ class Platform:
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine.read(self.snapshot)
+        return read_machine(self.snapshot)
 
     @cached_property
     def flavour(self) -> Flavour:

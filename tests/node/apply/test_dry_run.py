@@ -8,11 +8,11 @@ import pytest
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.apply import image_changes
 from nodetune.node.apply.image import snapshot as snapshot_of_image
 from nodetune.node.apply.reads import reads_for, snapshot_arguments
 from nodetune.node.linux import commands
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 from nodetune.node.pods.gpu_hook import legacy_gpu_hook
 from nodetune.node.snapshots import preflight_facts

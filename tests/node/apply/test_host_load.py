@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from nodetune.model.tree import Folder
 from nodetune.node.linux import host_load
+from nodetune.node.linux.tree import Folder
 from nodetune.node.snapshots import preflight_facts
 
 CGROUPS = "/sys/fs/cgroup"

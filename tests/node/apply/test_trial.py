@@ -14,11 +14,11 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Folder
 from nodetune.node.apply import confirm
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.linux import cmdline, commands
+from nodetune.node.linux.tree import Folder
 from tests.stand_ins import boot_layouts as layouts
 from tests.stand_ins import network
 

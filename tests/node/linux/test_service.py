@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import ImageRoot
 from nodetune.node.linux import envfile
 from nodetune.node.linux.service import Service, parse_flags
+from nodetune.node.linux.tree import ImageRoot
 from tests.stand_ins import unit_generator
 
 ETC, USR = "/etc/systemd/system", "/usr/lib/systemd/system"

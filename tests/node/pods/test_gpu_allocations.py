@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from nodetune.model.tree import Folder
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
 from tests.stand_ins import checkpoints
 

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from nodetune.model import paths
-from nodetune.model.tree import Folder
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.container import containers
 from nodetune.node.pods.listing import PodFinder
 from tests.stand_ins.node import KUBELET_CONFIG

@@ -4,7 +4,7 @@ import pytest
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.pod import Pod
-from nodetune.model.tree import Folder
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.gpu_locality import cpus_near
 from nodetune.node.tiers.agent import placer, service
 from nodetune.node.tiers.locality import Locality

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from nodetune.model import paths
 from nodetune.model.changes import Change, Remove, Restart, Write
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Folder
 from nodetune.node.apply import lock
 from nodetune.node.apply.executor import Executor
 from nodetune.node.apply.local import read_this_node
@@ -22,6 +21,7 @@ from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.kubelet import health
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.linux import commands
+from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
 
 _TIMEOUT_S = 180

@@ -16,10 +16,10 @@ from nodetune.model.changes import Change, Disturbs
 from nodetune.model.errors import NodetuneError, failing_as
 from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import setting_in, text_digest, to_bytes, to_text
-from nodetune.model.tree import Folder
 from nodetune.node.apply import lock
 from nodetune.node.boot import grub_config, grub_files
 from nodetune.node.linux import commands, files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.pods.work import Programs, Work
 

@@ -14,13 +14,14 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import ImageRoot
 from nodetune.node.apply import image_secrets
 from nodetune.node.apply.executor import Execution, Executor
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import files
+from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import ImageRoot
 from nodetune.node.runtime.containerd import Containerd
 from nodetune.node.runtime.containerd_config import TRAITS
 from nodetune.node.snapshots.collect import collect
@@ -43,7 +44,7 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
     if not os.path.isdir(tree.real("/etc")):
         raise InputError(f"{root} has no etc", hint="name the root of the image's file system")
     taken = collect(tree, Reads(**reads))
-    taken.add(tree, *_CHECKPOINTS, *paths.KERNEL_CONFIGS)
+    add_files(taken, tree, *_CHECKPOINTS, *paths.KERNEL_CONFIGS)
     taken.facts.update(
         image=True,
         root=os.access(tree.real("/etc"), os.W_OK),

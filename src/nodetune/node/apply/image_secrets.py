@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nodetune.model.tree import ImageRoot
+from nodetune.node.linux.tree import ImageRoot
 
 _HOMES = ("/root", "/home/*")
 

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError, LaterFormat, NodetuneError
-from nodetune.model.tree import Folder
 from nodetune.node.linux import commands, files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.pods.work import Work
 

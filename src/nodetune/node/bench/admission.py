@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Tree
 from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.tree import Tree
 from nodetune.node.platform import Platform
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.pods.work import POD, SLURM_JOB, Work

@@ -15,13 +15,13 @@ from multiprocessing.connection import Connection, Pipe
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.tiers import BATCH, CRITICAL, NORMAL
-from nodetune.model.tree import Folder
 from nodetune.node.bench import admission
 from nodetune.node.bench.hierarchy import Hierarchy
 from nodetune.node.bench.layout import Group
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.workloads import Window
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
 
 _LEAST_CPUS = 2

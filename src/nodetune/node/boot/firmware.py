@@ -13,9 +13,9 @@ from dataclasses import asdict, dataclass, field
 
 from nodetune.model.errors import InputError
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import ImageRoot, Tree
 from nodetune.node.boot import bls, grub_menu
 from nodetune.node.boot.grub_menu import Start
+from nodetune.node.linux.tree import ImageRoot, Tree
 
 GRUB, SYSTEMD_BOOT = "GRUB", "systemd-boot"
 UKI = "a unified kernel image, whose command line is sealed inside it"

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from nodetune.model.changes import RebuildGrub
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import Tree
 from nodetune.node.boot import grub_arguments, grub_files, grub_menu
 from nodetune.node.boot.firmware import BootPath, collect_boot
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Tree
 
 
 def regenerate(

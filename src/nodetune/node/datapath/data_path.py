@@ -12,11 +12,12 @@ from itertools import permutations
 from typing import Any
 
 from nodetune.model.gpu import AMD, NVIDIA
-from nodetune.model.machine import Device, Machine
+from nodetune.model.machine import Device
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.datapath.details import DMI, NVSWITCH_CLASS, PCI, PEER_MEMORY_MODULES
 from nodetune.node.datapath.ports import read_ports
 from nodetune.node.datapath.rdma import NotJudged, ports_in_use
+from nodetune.node.linux.machine import read_machine
 
 ACS_REDIRECTS = 0x4 | 0x8  # of requests, and of completions
 _ACS_DIRECT_TRANSLATED = 0x40
@@ -40,7 +41,7 @@ def is_virtual(snapshot: Snapshot) -> bool | None:
 
 class DataPath:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._machine = snapshot, Machine.read(snapshot)
+        self._snapshot, self._machine = snapshot, read_machine(snapshot)
         self.ports = read_ports(snapshot)
         self.gpus = [gpu for gpu in self._machine.gpus if "vfio" not in self._driver(gpu.pci)]
         by_address = {device.pci: device for device in self._machine.devices}

@@ -8,8 +8,9 @@ from __future__ import annotations
 import re
 
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files, add_links
 from nodetune.node.linux.hardware import PCI_PATH, collect_hardware
+from nodetune.node.linux.tree import Tree
 
 PCI, RDMA = "/sys/bus/pci/devices", "/sys/class/infiniband"
 DMI = "/sys/class/dmi/id"
@@ -48,12 +49,12 @@ _EXTENDED_CAPABILITIES = 0x100
 
 def collect_details(tree: Tree) -> Snapshot:
     snapshot = collect_hardware(tree)
-    snapshot.add(tree, *_FILES)
+    add_files(snapshot, tree, *_FILES)
     if not snapshot.matching("/sys/devices/system/cpu/cpufreq/*"):
-        snapshot.add(tree, "/sys/devices/system/cpu/cpu*/cpufreq/scaling_governor")
-    snapshot.add_links(tree, f"{RDMA}/*/device", f"{RDMA}/*/device/net/*/master/device")
+        add_files(snapshot, tree, "/sys/devices/system/cpu/cpu*/cpufreq/scaling_governor")
+    add_links(snapshot, tree, f"{RDMA}/*/device", f"{RDMA}/*/device/net/*/master/device")
     for parent in snapshot.matching(f"{RDMA}/*/parent"):  # a software device's interface
-        snapshot.add(tree, f"/sys/class/net/{snapshot.value(parent)}/flags")
+        add_files(snapshot, tree, f"/sys/class/net/{snapshot.value(parent)}/flags")
     _add_devices(snapshot, tree)
     _add_processor(snapshot, tree)
     config = tree.read(f"/boot/config-{snapshot.value('/proc/sys/kernel/osrelease')}")
@@ -84,13 +85,13 @@ def _add_devices(snapshot: Snapshot, tree: Tree) -> None:
     for address in snapshot.children(PCI):
         folder = f"{PCI}/{address}"
         if snapshot.value(f"{folder}/class").startswith(NVSWITCH_CLASS):
-            snapshot.add(tree, f"{folder}/vendor")
+            add_files(snapshot, tree, f"{folder}/vendor")
         if f"{folder}/vendor" in snapshot.files:
-            snapshot.add(tree, *(f"{folder}/{name}" for name in _OF_A_DEVICE))
-            snapshot.add_links(tree, f"{folder}/driver", f"{folder}/physfn")
+            add_files(snapshot, tree, *(f"{folder}/{name}" for name in _OF_A_DEVICE))
+            add_links(snapshot, tree, f"{folder}/driver", f"{folder}/physfn")
             above = snapshot.value(f"{folder}/{PCI_PATH}").split("/")[:-1]
             bridges.update(name for name in above if re.fullmatch(r"[0-9a-f:]+\.\d", name))
-    snapshot.add(tree, *(f"{PCI}/{bridge}/{name}" for bridge in bridges for name in _LINK))
+    add_files(snapshot, tree, *(f"{PCI}/{bridge}/{name}" for bridge in bridges for name in _LINK))
     snapshot.facts["acs"] = {b: acs_control(tree.read(f"{PCI}/{b}/config") or b"") for b in bridges}
 
 

@@ -9,9 +9,9 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from nodetune.model.tree import Folder
 from nodetune.node.datapath.details import collect_details
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import gpu_containers
 

@@ -13,10 +13,10 @@ from nodetune.model.gpu_rule import pci_address
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import tier_of
-from nodetune.model.tree import Folder
 from nodetune.node.gpu.nvml_process import NvmlProcess
 from nodetune.node.gpu.pod_cpu import PodCpuSampler
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
 from nodetune.node.pods.cgroups import ROOT, Cgroups
 from nodetune.node.pods.container import bundles, gpu_containers

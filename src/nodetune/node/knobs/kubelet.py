@@ -9,7 +9,6 @@ from nodetune.files.rendering import render
 from nodetune.model import paths
 from nodetune.model.changes import Change, Disturbs, Remove, Restart, Write
 from nodetune.model.plan import Plan
-from nodetune.node.gpu.health.faults import KEEP_ACCESS
 from nodetune.node.knobs import kubelet_backup, kubelet_validation, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
@@ -18,6 +17,7 @@ from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.kubelet.flags import FLAG_OF_SETTING, TABLES, as_flags
 from nodetune.node.linux.reads import Reads
 from nodetune.node.platform import Platform
+from nodetune.node.pods.gpu_hook import KEEP_ACCESS
 
 _DROP_IN = "90-nodetune.conf"
 _FIRST_WITH_DROP_INS = (1, 30)

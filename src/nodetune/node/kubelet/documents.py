@@ -8,14 +8,15 @@ from typing import Any
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 
 
 def collect_drop_ins(snapshot: Snapshot, tree: Tree, folder: str) -> None:
     """Add each *.conf below the folder. The kubelet follows links to files, but not to folders."""
     for path in tree.glob(f"{folder}/*"):
         if path.endswith(".conf"):
-            snapshot.add(tree, path)
+            add_files(snapshot, tree, path)
         if "*" not in path and tree.link(path) is None:
             collect_drop_ins(snapshot, tree, path)
 

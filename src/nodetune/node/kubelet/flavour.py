@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nodetune.model import paths
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet.documents import collect_drop_ins
 from nodetune.node.kubelet.flags import Arguments
+from nodetune.node.linux.collecting import add_files, add_links
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service, flag_pairs
+from nodetune.node.linux.tree import Tree
 
 if TYPE_CHECKING:
     from nodetune.node.kubelet.config import Kubelet
@@ -67,8 +68,8 @@ class Flavour:
         """Add the kubelet's configuration and checkpoints to the snapshot."""
         flags = dict(self.arguments(snapshot, service))
         folder = service.absolute(flags.get("config-dir") or self.drop_ins)
-        snapshot.add(tree, service.absolute(flags.get("config", "/")))
-        snapshot.add_links(tree, folder)
+        add_files(snapshot, tree, service.absolute(flags.get("config", "/")))
+        add_links(snapshot, tree, folder)
         for path in {folder, self.drop_ins}:
             collect_drop_ins(snapshot, tree, path)
         collect_checkpoints(snapshot, tree, flags)
@@ -108,7 +109,7 @@ class Flavour:
 
 def collect_checkpoints(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
     root = kubelet_root(flags)
-    snapshot.add(tree, f"{root}/cpu_manager_state", f"{root}/memory_manager_state")
+    add_files(snapshot, tree, f"{root}/cpu_manager_state", f"{root}/memory_manager_state")
     # A socket has no text to read. During a rolling update, its name also has the pod's UID.
     if sockets := tree.glob(f"{root}/plugins_registry/dra.cpu-*reg.sock"):
         snapshot.facts["dra_cpu_driver"] = sockets[0]

@@ -2,11 +2,12 @@
 
 from nodetune.model import paths
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet import aks, gke, kubeadm, kubespray, nodeadm, rancher
 from nodetune.node.kubelet.flavour import Flavour
+from nodetune.node.linux.collecting import add_links
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import Tree
 
 FLAVOURS = (
     rancher.K3s("k3s-agent.service"),
@@ -39,7 +40,7 @@ def detect(snapshot: Snapshot) -> Flavour:
 def collect(snapshot: Snapshot, tree: Tree) -> Flavour:
     """Add the kubelet's unit, configuration and checkpoints, and return the node's flavour."""
     READS.add_to(snapshot, tree)
-    snapshot.add_links(tree, *map(paths.invocation_link, UNITS))
+    add_links(snapshot, tree, *map(paths.invocation_link, UNITS))
     flavour = detect(snapshot)
     if service := Service.read(snapshot, flavour.unit):
         flavour.collect(snapshot, tree, service)

@@ -15,10 +15,11 @@ from typing import Any
 from nodetune.model.documents import merge
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot, to_bytes
-from nodetune.model.tree import MAX_FILE_BYTES, Tree
 from nodetune.node.kubelet.nodeadm import Nodeadm
+from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import MAX_FILE_BYTES, Tree
 
 _FOLDER = "/etc/eks/nodeadm.d"
 _UNITS = ("nodeadm-config.service", "nodeadm-run.service")
@@ -36,7 +37,7 @@ _DEFAULTS = {"cgroupRoot": "/", "kubeReservedCgroup": "/runtime", "systemReserve
 def collect(snapshot: Snapshot, tree: Tree) -> None:
     Reads(files=[CACHE, USER_DROP_INS.replace("[04]", "*")], services=_UNITS).add_to(snapshot, tree)
     for source in dict.fromkeys([_FOLDER, *_sources(snapshot)]):
-        snapshot.add(tree, source, f"{source}/*")
+        add_files(snapshot, tree, source, f"{source}/*")
 
 
 def read(snapshot: Snapshot) -> list[tuple[str, dict[str, Any]]]:

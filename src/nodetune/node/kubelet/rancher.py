@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet.documents import collect_drop_ins, drop_ins_below, read_yaml
 from nodetune.node.kubelet.flags import Arguments, is_true
 from nodetune.node.kubelet.flavour import EmbeddedRuntime, Flavour, collect_checkpoints
+from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service, flag_pairs
+from nodetune.node.linux.tree import Tree
 
 if TYPE_CHECKING:
     from nodetune.node.kubelet.config import Kubelet
@@ -63,15 +64,15 @@ class _Rancher(Flavour):
 
     def collect(self, snapshot: Snapshot, tree: Tree, service: Service) -> None:
         config = self._config(service)
-        snapshot.add(tree, config, *filter(_is_yaml, tree.glob(f"{config}.d/*")))
+        add_files(snapshot, tree, config, *filter(_is_yaml, tree.glob(f"{config}.d/*")))
         here = self.located(snapshot)
-        snapshot.add(tree, here.embedded_runtime.config)
+        add_files(snapshot, tree, here.embedded_runtime.config)
         collect_drop_ins(snapshot, tree, here.drop_ins)
         collect_checkpoints(snapshot, tree, {})
         text = "\n".join([self._config_text(snapshot, service), ",".join(service.command)])
         for flag, path in _KUBELET_PATH.findall(text.replace(",--kubelet-arg", "")):
             if flag == "config":
-                snapshot.add(tree, service.absolute(path))
+                add_files(snapshot, tree, service.absolute(path))
             elif flag == "config-dir":
                 collect_drop_ins(snapshot, tree, service.absolute(path))
             else:

@@ -7,8 +7,8 @@ import contextlib
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.linux import unit_files
+from nodetune.node.linux.tree import Tree
 
 _KEY = "AllowedCPUs"
 # systemd keeps run-time properties here, ours among them. A running unit's cgroup shows those.

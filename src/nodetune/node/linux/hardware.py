@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 
 _CPU = "/sys/devices/system/cpu"
 # Nothing here identifies a host or can hold a secret, so a capture is safe to share.
@@ -38,11 +39,11 @@ _PCI_DETAILS = (
 
 def collect_hardware(tree: Tree) -> Snapshot:
     snapshot = Snapshot()
-    snapshot.add(tree, *_HARDWARE)
+    add_files(snapshot, tree, *_HARDWARE)
     for address in snapshot.children("/sys/bus/pci/devices"):
         device = f"/sys/bus/pci/devices/{address}"
         if snapshot.value(f"{device}/class").startswith(_PCI_CLASSES):
-            snapshot.add(tree, *(f"{device}/{name}" for name in _PCI_DETAILS))
+            add_files(snapshot, tree, *(f"{device}/{name}" for name in _PCI_DETAILS))
             if target := tree.link(device):
                 snapshot.files[f"{device}/{PCI_PATH}"] = target
     if "/proc/interrupts" in snapshot.files:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import to_text
-from nodetune.model.tree import Tree
 from nodetune.node.linux import commands
+from nodetune.node.linux.tree import Tree
 
 Load = dict[str, float]  # CPUs, by a unit's cgroup or by one of these two names
 INTERRUPTS, KERNEL_THREADS = "interrupts", "kernel threads"

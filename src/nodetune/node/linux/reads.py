@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_digests, add_files, add_links
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Reads:
         return cls(*(sorted(set().union(*part)) for part in parts))
 
     def add_to(self, snapshot: Snapshot, tree: Tree) -> None:
-        snapshot.add(tree, *self.files)
-        snapshot.add_links(tree, *self.links)
-        snapshot.add_digests(tree, *self.secrets)
+        add_files(snapshot, tree, *self.files)
+        add_links(snapshot, tree, *self.links)
+        add_digests(snapshot, tree, *self.secrets)
         for unit in self.services:
             Service.collect(snapshot, tree, unit)

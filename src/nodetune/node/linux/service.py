@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.linux import envfile, shell, unit_files
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 
 _SPECIFIERS = {
     **{"%": "%", "i": "", "I": "", "h": "/root", "u": "root", "U": "0", "g": "root", "G": "0"},
@@ -34,9 +35,9 @@ class Service:
         """Add the unit's files, its environment files and its wrapper script to the snapshot."""
         unit_files.collect(snapshot, tree, unit)
         if service := cls.read(snapshot, unit):
-            snapshot.add(tree, *service._environment_patterns)
+            add_files(snapshot, tree, *service._environment_patterns)
             if service.script and tree.is_script(service.script):
-                snapshot.add(tree, service.script)
+                add_files(snapshot, tree, service.script)
 
     @classmethod
     def read(cls, snapshot: Snapshot, unit: str) -> Service | None:

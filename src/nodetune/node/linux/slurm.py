@@ -7,9 +7,9 @@ import re
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import Tree
 from nodetune.node.linux import unit_files
 from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.tree import Tree
 
 SLURMD = "slurmd.service"
 SCOPE = "slurmstepd.scope"

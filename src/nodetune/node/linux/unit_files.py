@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files, add_links
+from nodetune.node.linux.tree import Tree
 
 # systemd's search path. The first folder that has a name wins.
 FOLDERS = (
@@ -38,8 +39,8 @@ def collect(snapshot: Snapshot, tree: Tree, unit: str) -> None:
     listed = {folder: set(names) for folder in FOLDERS if (names := tree.names(folder))}
 
     def add(*patterns: str) -> None:
-        snapshot.add(tree, *patterns)
-        snapshot.add_links(tree, *patterns)
+        add_files(snapshot, tree, *patterns)
+        add_links(snapshot, tree, *patterns)
 
     def places(name: str) -> list[str]:
         return [f"{folder}/{name}" for folder, names in listed.items() if name in names]

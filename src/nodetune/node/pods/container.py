@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nodetune.model.pod import cgroup_of_parent, uid_of_cgroup
-from nodetune.model.tree import Folder, Tree
 from nodetune.node.kubelet.flavours import EMBEDDED_RUNTIMES
+from nodetune.node.linux.tree import Folder, Tree
 from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
 
 _STATES = sorted({"/run/containerd", *(runtime.state for runtime in EMBEDDED_RUNTIMES)})

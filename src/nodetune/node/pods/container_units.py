@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from nodetune.model import documents
 from nodetune.model.errors import InputError, LaterFormat
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.linux import unit_files
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods.work import container_cgroups
 
 # Lists the units in which a container has been seen, since none runs yet as a node boots.
@@ -40,7 +41,7 @@ _UNIT = re.compile(r"[\w:.@\\-]+\.(slice|service)")
 
 
 def collect(snapshot: Snapshot, tree: Tree) -> None:
-    snapshot.add(tree, SEEN)
+    add_files(snapshot, tree, SEEN)
     snapshot.facts["container_cgroups"] = sorted(container_cgroups(tree))
     snapshot.facts["units_of_runtimes"] = sorted(set(_of_installed_runtimes(tree)))
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from nodetune.model import gpu_rule, paths
 from nodetune.model.gpu import is_gpu
 from nodetune.model.snapshot import Snapshot, to_text
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.flavour import DEFAULT_KUBELET_ROOT, KUBELET
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import Tree
 
 # This folder is a constant of the device plugin API, so --root-dir does not move it.
 DEVICE_CHECKPOINT = f"{DEFAULT_KUBELET_ROOT}/device-plugins/kubelet_internal_checkpoint"

@@ -9,10 +9,11 @@ from __future__ import annotations
 import json
 
 from nodetune.model.gpu import NVIDIA, is_gpu
-from nodetune.model.tree import Tree
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods.container import Container, gpu_containers
 from nodetune.node.pods.gpu_allocations import PCI_DEVICES, pci_kind
 
+KEEP_ACCESS = "use CDI, or set PASS_DEVICE_SPECS=true on the device plugin"
 # A privileged container has the kernel's log among its devices, and may open any device.
 _KEEPS_ACCESS = {"/dev/nvidiactl", "/dev/kmsg"}
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES="

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu_rule import pci_address
 from nodetune.model.snapshot import to_text
-from nodetune.model.tree import Tree
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods.gpu_allocations import PCI_DEVICES, GpuAllocations
 
 _NODES = "/sys/devices/system/node"

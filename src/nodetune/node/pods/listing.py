@@ -9,9 +9,9 @@ import shutil
 from nodetune.model.errors import NodetuneError
 from nodetune.model.pod import Pod, is_static
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.container import Container, containers
 from nodetune.node.pods.gpu_allocations import GpuAllocations
 

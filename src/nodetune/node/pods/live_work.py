@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Tree
 from nodetune.node.linux import commands
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods import listing
 from nodetune.node.pods.work import DAEMON_SET_LABELS
 

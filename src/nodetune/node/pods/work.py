@@ -16,8 +16,8 @@ from nodetune.model.errors import NodetuneError
 from nodetune.model.gpu import is_gpu
 from nodetune.model.pod import is_static, uid_of_cgroup
 from nodetune.model.snapshot import to_text
-from nodetune.model.tree import Tree
 from nodetune.node.linux import slurm
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods.container import Container, containers
 from nodetune.node.pods.gpu_allocations import PCI_DEVICES, GpuAllocations, pci_kind
 

@@ -9,9 +9,9 @@ from typing import Any
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu_rule import pci_address
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet import health
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import Container, containers
 from nodetune.node.pods.gpu_allocations import GpuAllocations

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.pod import uid_of_cgroup
-from nodetune.model.tree import Folder
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT, Cgroups
 from nodetune.node.pods.container import Container, containers
 from nodetune.node.probes.threads import affinity

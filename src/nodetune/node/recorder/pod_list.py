@@ -9,8 +9,8 @@ from nodetune.model import paths
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import tier_of
-from nodetune.model.tree import Folder
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
 from nodetune.node.pods.container import bundles
 from nodetune.node.tiers.agent.status_file import AgentStatus

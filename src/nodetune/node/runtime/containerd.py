@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 from nodetune.node.runtime import containerd_config
 from nodetune.node.runtime.containerd_config import CRI, NRI, V1_7, V2, ContainerdConfig
 from nodetune.node.runtime.runtime import NriConfig, Obstacle, Runtime
@@ -142,7 +143,7 @@ class EmbeddedContainerd(Containerd):
             self.collect_config(tree)
             for template in self._templates:
                 containerd_config.collect(self.snapshot, tree, template)
-                self.snapshot.add(tree, self._drop_ins(template))
+                add_files(self.snapshot, tree, self._drop_ins(template))
 
     def config(self, release: str) -> ContainerdConfig:
         """Read what the next start will write, less the parts that hold nothing of NRI."""

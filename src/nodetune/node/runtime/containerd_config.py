@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 from nodetune.node.runtime.runtime import read_toml
 
 V1_7, V2 = "1.7", "2"
@@ -150,7 +151,7 @@ class ContainerdConfig:
 
 def collect(snapshot: Snapshot, tree: Tree, main: str) -> None:
     """Add every file that the configuration can import, without parsing it."""
-    snapshot.add(tree, main)
+    add_files(snapshot, tree, main)
     queue = [main]
     for path in queue:
         for name in _possible_imports(snapshot.files.get(path, "")):
@@ -158,7 +159,7 @@ def collect(snapshot: Snapshot, tree: Tree, main: str) -> None:
             wider = re.sub(r"[^/]*[?\[\\][^/]*", "*", pattern) if "*" in pattern else pattern
             for found in tree.glob(wider):
                 if found not in queue and len(queue) <= _MOST_FILES:
-                    snapshot.add(tree, found)
+                    add_files(snapshot, tree, found)
                     queue.append(found)
 
 

@@ -6,7 +6,8 @@ import posixpath
 from typing import Any
 
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Tree
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 from nodetune.node.runtime.runtime import NriConfig, Obstacle, Runtime, read_toml, socket_path
 
 _ON_BY_DEFAULT, _OFF_BY_DEFAULT = "1.30", "1.26"
@@ -32,7 +33,9 @@ class Crio(Runtime):
 
     def collect_config(self, tree: Tree) -> None:
         depths = range(1, _DEEPEST_DROP_IN + 1) if self.drop_ins else ()
-        self.snapshot.add(tree, self.config_path, *(self.drop_ins + "/*" * n for n in depths))
+        add_files(
+            self.snapshot, tree, self.config_path, *(self.drop_ins + "/*" * n for n in depths)
+        )
 
     def configured_socket(self) -> str:
         return self.flags.get("listen") or str(self._setting("api", "listen", str)[0] or "")

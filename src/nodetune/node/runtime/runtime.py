@@ -14,9 +14,10 @@ from nodetune.model import paths
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder, Tree
 from nodetune.node.kubelet.flavour import Flavour
+from nodetune.node.linux.collecting import add_links
 from nodetune.node.linux.service import Service, parse_flags
+from nodetune.node.linux.tree import Folder, Tree
 
 _PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/opt/bin")
 _CHUNK_BYTES, _LONGEST_MARKER = 1 << 20, 64
@@ -83,7 +84,7 @@ class Runtime(ABC):
         """Add its unit, its configuration and its release to the snapshot."""
         Service.collect(self.snapshot, tree, self.unit)
         if self.is_installed:
-            self.snapshot.add_links(tree, paths.enabling_link(self.unit))
+            add_links(self.snapshot, tree, paths.enabling_link(self.unit))
             self.collect_config(tree)
             self.snapshot.facts[f"{self.name}_release"] = self._read_release(tree)
 

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from nodetune.model import paths
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet.flavour import Flavour
+from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.tree import Tree
 from nodetune.node.runtime.containerd import Containerd, EmbeddedContainerd
 from nodetune.node.runtime.crio import Crio
 from nodetune.node.runtime.runtime import Runtime
@@ -18,7 +19,7 @@ RUNTIMES: tuple[type[Runtime], ...] = (EmbeddedContainerd, Containerd, Crio)
 
 def collect(snapshot: Snapshot, tree: Tree, flavour: Flavour) -> None:
     """Add the unit and the configuration of every runtime to the snapshot."""
-    snapshot.add(tree, paths.NRI_SOCKET_FILE)
+    add_files(snapshot, tree, paths.NRI_SOCKET_FILE)
     for kind in RUNTIMES:
         kind(snapshot, flavour).collect(tree)
 

@@ -10,12 +10,13 @@ from nodetune.model.errors import InputError
 from nodetune.model.ledger import Ledger
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot, digest
-from nodetune.model.tree import Tree
 from nodetune.node.boot.firmware import collect_boot
 from nodetune.node.kubelet import flavours, node_configs
 from nodetune.node.linux import cpusets, slurm
+from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.hardware import collect_hardware
 from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.tree import Tree
 from nodetune.node.pods import container_units
 from nodetune.node.pods.gpu_allocations import kubelet_command
 from nodetune.node.pods.work import Programs, Work
@@ -62,10 +63,14 @@ def collect(tree: Tree, reads: Reads, programs: Programs | None = None) -> Snaps
     runtimes.collect(snapshot, tree, flavour)
     # Whoever needs the plan or the ledger reports what is wrong with it.
     with contextlib.suppress(InputError, ValueError, TypeError, AttributeError):
-        snapshot.add(tree, *Plan.load(snapshot.files.get(paths.PLAN, "")).profile.kernel_files)
+        add_files(
+            snapshot, tree, *Plan.load(snapshot.files.get(paths.PLAN, "")).profile.kernel_files
+        )
     with contextlib.suppress(InputError):
         ledger = Ledger.read(snapshot.files.get, "")
-        snapshot.add(tree, *(path for path in ledger.readable_paths if path not in snapshot.files))
+        add_files(
+            snapshot, tree, *(path for path in ledger.readable_paths if path not in snapshot.files)
+        )
     snapshot.facts["work"] = asdict(Work.read(tree, programs))
     program = tree.read(paths.PROGRAM)
     snapshot.facts["program_digest"] = None if program is None else digest(program)

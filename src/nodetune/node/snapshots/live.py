@@ -13,12 +13,12 @@ from typing import Any
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, files, host_load
 from nodetune.node.linux.hardware import collect_hardware
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.pods.work import Work
 from nodetune.node.runtime import runtimes

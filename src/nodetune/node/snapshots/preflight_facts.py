@@ -13,10 +13,10 @@ from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import sysctl_path
 from nodetune.model.snapshot import Snapshot
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, host_load
 from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.gpu_hook import legacy_gpu_hook
 from nodetune.node.runtime import runtimes
 

@@ -12,9 +12,9 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError
 from nodetune.model.pod import Pod
 from nodetune.model.tiers import BATCH, CRITICAL
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet.cpu_weights import least_request
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
 from nodetune.node.pods.gpu_allocations import kubelet_roots
 from nodetune.node.pods.gpu_locality import cpus_near

@@ -15,8 +15,8 @@ from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import BATCH, CRITICAL, RAISE, tier_of
-from nodetune.model.tree import Folder
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
 from nodetune.node.pods.cgroups import ROOT, Cgroups, online_cpus
 from nodetune.node.pods.pod_usage import PodUsage

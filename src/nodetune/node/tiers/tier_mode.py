@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.tiers import LOWER_NO_IDLE, RAISE
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet import cpu_weights
 from nodetune.node.kubelet.flavours import FLAVOURS, UNITS, collect
 from nodetune.node.linux import commands, files
 from nodetune.node.linux.service import parse_flags
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
 
 _PROGRAMS = {flavour.program for flavour in FLAVOURS}

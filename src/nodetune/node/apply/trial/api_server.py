@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from nodetune.model.tree import Tree
 from nodetune.node.kubelet.config import Kubelet
+from nodetune.node.linux.tree import Tree
 
 _TIMEOUT_S = 10
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tree import Tree
 from nodetune.node.apply.trial import api_server, container
 from nodetune.node.knobs.boot.trial_boot import Baseline
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.linux import commands
 from nodetune.node.linux.network import Network
+from nodetune.node.linux.tree import Tree
 from nodetune.node.platform import Platform
 from nodetune.node.pods.container import containers
 

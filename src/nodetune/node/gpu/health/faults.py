@@ -11,7 +11,6 @@ from nodetune.model.snapshot import Snapshot
 from nodetune.node.gpu.health import xids
 from nodetune.node.gpu.health.readings import GpuHealth, HealthReport
 
-KEEP_ACCESS = "use CDI, or set PASS_DEVICE_SPECS=true on the device plugin"
 _NARROWEST_BY_DESIGN = 8  # clouds give a T4, an A10G or an L4 half of its 16 lanes
 _TOO_MANY_RETIRED_PAGES = 60  # NVIDIA replaces a GPU that has this many
 

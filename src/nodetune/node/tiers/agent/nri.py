@@ -7,7 +7,7 @@ import socket
 from dataclasses import replace
 
 from nodetune.model.pod import Pod, cgroup_of_parent, uid_of_cgroup
-from nodetune.model.tree import Folder
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
 from nodetune.node.tiers.agent import wire
 from nodetune.node.tiers.agent.enforcer import Enforcer

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from nodetune.model import documents
 from nodetune.model.errors import InputError
 from nodetune.model.tiers import MAX_WEIGHT, MIN_WEIGHT, Setting
-from nodetune.model.tree import Folder
 from nodetune.node.kubelet.cpu_weights import weight_of_shares
 from nodetune.node.linux import files
+from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT, Cgroups
 from nodetune.node.pods.container import containers
 

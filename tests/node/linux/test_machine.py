@@ -6,12 +6,12 @@ import pytest
 from nodetune.fleet.captures import load_machine
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.example import example_snapshot
-from nodetune.model.machine import Machine
 from nodetune.model.profile import Profile
+from nodetune.node.linux.machine import read_machine
 from nodetune.planning.planner import make_plan
 from tests.planning.invariants import assert_valid_default
 
-MACHINES = Path(__file__).parents[3] / "shared/machines"
+MACHINES = Path(__file__).parents[4] / "shared/machines"
 TRUTH = json.loads((MACHINES / "truth.json").read_text()) if MACHINES.exists() else {}
 NODE = "/sys/devices/system/node"
 GPU = "/sys/bus/pci/devices/0000:10:00.0"
@@ -21,7 +21,7 @@ GPU = "/sys/bus/pci/devices/0000:10:00.0"
 @pytest.mark.parametrize("name", TRUTH or ["none"])
 def test_captured_machines_read_as_they_are_and_get_a_valid_plan(name):
     truth = TRUTH[name]
-    machine = Machine.read(load_machine(MACHINES / truth["archive"]))
+    machine = read_machine(load_machine(MACHINES / truth["archive"]))
     assert str(machine.online) == truth["online"]
     assert [list(core.cpus) for core in machine.cores] == sorted(truth["cores"])
     assert len({core.socket for core in machine.cores}) == truth["sockets"]
@@ -40,7 +40,7 @@ def test_odd_spellings_read_as_the_clean_ones():
     snapshot.files[f"{NODE}/node0/cpulist"] += "\n\0"
     del snapshot.files[f"{NODE}/node1/cpulist"]
     snapshot.files[f"{NODE}/node1/cpumap"] = "00000000,000000cc\n"
-    assert Machine.read(snapshot) == Machine.read(example_snapshot(2, 2, 0))
+    assert read_machine(snapshot) == read_machine(example_snapshot(2, 2, 0))
 
 
 @pytest.mark.parametrize(
@@ -57,5 +57,5 @@ def test_a_gpu_without_a_numa_node_is_never_put_on_node_0(sockets, local, numa_n
     snapshot.files[f"{GPU}/numa_node"] = "-1"
     if local:
         snapshot.files[f"{GPU}/local_cpulist"] = local
-    gpu = Machine.read(snapshot).gpus[0]
+    gpu = read_machine(snapshot).gpus[0]
     assert (gpu.numa_node, str(gpu.cpus)) == (numa_node, cpus)
