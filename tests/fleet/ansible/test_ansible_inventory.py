@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nodetune.fleet.ansible import programs
+from nodetune.fleet.ansible import programs, sources
 from nodetune.fleet.ansible.conversion import convert, read
 from nodetune.model.errors import InputError
 
@@ -365,9 +365,43 @@ def test_a_login_in_ssh_args_outranks_the_hosts_own_as_it_does_in_ssh():
 
 def test_an_inventory_past_the_limit_is_refused_before_ansible_starts(tmp_path):
     with (tmp_path / "hosts").open("wb") as file:
-        file.truncate((programs.LIMIT_MIB << 20) + 1)
+        file.truncate((sources.LIMIT_MIB << 20) + 1)
     with pytest.raises(InputError, match="limit of 16 MiB"):
         read(tmp_path / "hosts")
+
+
+def test_a_file_of_variables_past_the_limit_is_refused(tmp_path):
+    (tmp_path / "hosts").write_text("gpu-1\n")
+    (tmp_path / "group_vars").mkdir()
+    with (tmp_path / "group_vars/all.yml").open("w") as file:
+        file.truncate((sources.LIMIT_MIB << 20) + 1)
+    with pytest.raises(InputError, match=r"all\.yml is over the limit of 16 MiB"):
+        read(tmp_path / "hosts")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[gpus]\ngpu-[1:100000000] ansible_user=ops\n",
+        "r[01:99]-n[001:999]-[a:z].example.org\n",
+        "a-[1:60000]\nb-[1:60000]\n",
+        "all:\n  hosts:\n    'gpu-[:999999999]':\n",
+    ],
+)
+@pytest.mark.parametrize("named", ["hosts", "."])
+def test_ranges_of_too_many_hosts_are_refused_before_ansible_runs(tmp_path, text, named):
+    (tmp_path / "hosts").write_text(text)
+    with pytest.raises(InputError, match="over the limit of 100,000 hosts"):
+        sources.require_readable(tmp_path / named)
+
+
+def test_a_step_a_repeated_range_and_a_templates_slice_add_no_hosts(tmp_path):
+    hosts = "gpu-[0:999999:11] name='{{ text[0:9999999] }}'\n"
+    (tmp_path / "hosts").write_text(f"[a]\n{hosts}[b]\n{hosts}")
+    sources.require_readable(tmp_path / "hosts")
+    (tmp_path / "hosts").write_text(hosts.replace(":11]", ":9]"))
+    with pytest.raises(InputError, match=r"the largest is gpu-\[0:999999:9\]"):
+        sources.require_readable(tmp_path / "hosts")
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("hosts", "utf-8-sig"), ("hosts.yml", "utf-16")])

@@ -1,6 +1,5 @@
 """Asks Ansible's own programs. None of them connects to a host."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -11,11 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nodetune.model.errors import InputError, NodetuneError, failing_as
+from nodetune.fleet.ansible.sources import require_readable
+from nodetune.model.errors import InputError, NodetuneError
 
-LIMIT_MIB = 16
 _LIMIT_S = 300
-_YAML = (".yml", ".yaml", ".json")
 # Settings of ansible.cfg and the environment, and the variables that would replace them.
 _DEFAULTS = {
     "DEFAULT_TRANSPORT": "ansible_connection",
@@ -50,10 +48,7 @@ _ONLY_OUR_CALLBACK = {
 
 def inventory(source: Path) -> dict[str, Any]:
     """Return the groups, and each host's variables with their templates as they are written."""
-    if not source.exists():
-        raise InputError(f"there is no inventory {source}")
-    if source.is_file():
-        _require_readable(source)
+    require_readable(source)
     return dict(_ask(["ansible-inventory", _option(source), "--list"]))
 
 
@@ -78,21 +73,6 @@ def expand(
         json.dump({"defaults": defaults, "names": names}, request)
         request.flush()
         return dict(_ask(command, NODETUNE_ANSIBLE_REQUEST=request.name, **_ONLY_OUR_CALLBACK))
-
-
-def _require_readable(source: Path) -> None:
-    with failing_as(f"cannot read {source}"), source.open("rb") as file:
-        start = file.read(4)
-    is_program = os.access(source, os.X_OK)
-    if not is_program and source.stat().st_size > LIMIT_MIB << 20:
-        raise InputError(f"{source} is over the limit of {LIMIT_MIB} MiB for an Ansible inventory")
-    # In an INI file, Ansible takes the mark for the start of a host's name.
-    is_marked_ini = start.startswith(codecs.BOM_UTF8) and source.suffix not in _YAML
-    if is_marked_ini or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise InputError(
-            f"{source} starts with a byte order mark, which Ansible misreads",
-            hint="save it as UTF-8 without one",
-        )
 
 
 def _option(source: Path) -> str:
