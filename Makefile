@@ -39,4 +39,4 @@ $(READY) $(DEMO_READY): pyproject.toml
 	$(PYTHON) -m venv .venv || \
 		{ echo "On Debian and Ubuntu, install python3-venv first"; exit 1; }
 	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
-	touch $@ $(DEMO_READY)
+	touch $(sort $@ $(DEMO_READY))

@@ -16,9 +16,9 @@ from pathlib import Path
 from statistics import fmean
 
 from nodetune.cluster.scale.scaling import STEP_S
+from tests import outside_data
 from tests.stand_ins import vllm
 
-TRACE = Path(__file__).parents[2] / "shared/traces/azure_llm_2023_code_requests.csv"
 WAIT_S, NEARBY_S, FEW = 10, 300, 2
 # The card, and how many copies of the trace arrive together, each shifted in time.
 SETUPS = {
@@ -84,4 +84,4 @@ def measure(name: str, path: Path, card: vllm.Card, copies: int) -> None:
 
 if __name__ == "__main__":
     for title, setup in SETUPS.items():
-        measure(title, Path(sys.argv[1]) if sys.argv[1:] else TRACE, *setup)
+        measure(title, Path(sys.argv[1]) if sys.argv[1:] else outside_data.REQUESTS, *setup)

@@ -12,9 +12,9 @@ from nodetune.compare.traits import of_kubelet, traits_of
 from nodetune.fleet import bundle, captures
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux.hardware import collect_hardware
+from tests import outside_data
 from tests.stand_ins.gpu_server import CPU, MI300X, PCI, RDMA, StandInServer
 
-MACHINES = Path(__file__).parents[3] / "shared/machines"
 SHAPES = [{"cores": 8, "gpus": 8}, {"cores": 8, "gpus": 4}, {"cores": 4, "gpus": 2, "gpu": MI300X}]
 # By a node's number, whose remainder by three is its shape: the key, its value, and the fault.
 PLANTED = {
@@ -139,9 +139,9 @@ def test_old_captures_are_compared_with_new_ones_on_what_both_know(nodetune, tmp
     ]
 
 
-@pytest.mark.skipif(not MACHINES.is_dir(), reason="../shared/machines is absent")
+@outside_data.needs(outside_data.MACHINES)
 def test_captured_machines_of_different_designs_are_not_taken_for_one_shape(nodetune):
-    done = nodetune("compare", MACHINES, "--json")
+    done = nodetune("compare", outside_data.MACHINES, "--json")
     assert done.returncode == 0, done.stdout
     assert {len(shape["hosts"]) for shape in json.loads(done.stdout)["shapes"]} == {1}
 

@@ -1,16 +1,16 @@
 """Holds `CpuSpecList` against hwloc, whose logical order slurmd takes. It needs no VM."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from nodetune.fleet import captures
 from nodetune.node.linux.machine import read_machine
 from nodetune.planning.slurm import abstract_cpus
+from tests import outside_data
 from tests.lab import debian
 
-CAPTURES = sorted((Path(__file__).parents[3] / "shared/machines").glob("*.tar.gz"))
+CAPTURES = sorted(outside_data.MACHINES.glob("*.tar.gz"))
 
 
 @pytest.mark.parametrize("capture", CAPTURES, ids=lambda path: path.name)

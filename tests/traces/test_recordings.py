@@ -1,15 +1,18 @@
 """Other tools' recordings. Each here has two GPUs, which are 90% and 20% busy on average."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from nodetune.cluster.scale.replay import read_demand
 from nodetune.model.errors import InputError
+from tests import outside_data
 
-SHARED = Path(__file__).parents[3] / "shared/recordings"
-TRUTH = json.loads((SHARED / "truth.json").read_text()) if SHARED.exists() else {}
+TRUTH = (
+    json.loads((outside_data.RECORDINGS / "truth.json").read_text())
+    if outside_data.RECORDINGS.exists()
+    else {}
+)
 REFUSED = {
     "smi-csv-all-fields-h200-mig.csv": "nvidia-smi's CSV, with a single reading",
     "dcgm-exporter-t4.prom": "/metrics text, with a single reading",
@@ -167,14 +170,17 @@ FORMATS = {
 }
 
 
-@pytest.mark.skipif(not TRUTH, reason="../shared/recordings is not here")
+@outside_data.needs(outside_data.RECORDINGS)
 @pytest.mark.parametrize("name", TRUTH or ["none"])
 def test_a_real_recording_gives_its_gpus_and_their_means(diagnose, name):
     if name in REFUSED:
         with pytest.raises(InputError, match=f"{REFUSED[name]}.*record with `nvidia-smi"):
-            diagnose(SHARED / name)
+            diagnose(outside_data.RECORDINGS / name)
     else:
-        assert means(diagnose(SHARED / name)["gpus"]) == TRUTH[name]["mean_utilisation_percent"]
+        assert (
+            means(diagnose(outside_data.RECORDINGS / name)["gpus"])
+            == TRUTH[name]["mean_utilisation_percent"]
+        )
 
 
 @pytest.mark.parametrize("kind", FORMATS)

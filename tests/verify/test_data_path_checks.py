@@ -3,13 +3,13 @@
 import os
 import resource
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 
 from nodetune.fleet import captures
 from nodetune.node.datapath.details import acs_control, collect_details
 from nodetune.node.datapath.live_details import limits_of
+from tests import outside_data
 from tests.stand_ins.gpu_server import (
     CLOSED_DRIVER,
     MI300X,
@@ -23,7 +23,7 @@ from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
 from verify import test_data_path as checks
 
-MACHINES = sorted((Path(__file__).parents[3] / "shared/machines").glob("*.tar.gz"))
+MACHINES = sorted(outside_data.MACHINES.glob("*.tar.gz"))
 IDS = [name.removeprefix("test_") for name in vars(checks) if name.startswith("test_")]
 GPU, NIC, GPU_PORT, SWITCH = "0000:13:00.0", "0000:14:00.0", "0000:12:00.0", "0000:11:00.0"
 PORT = f"{RDMA}/mlx5_0/ports/1"
@@ -229,7 +229,7 @@ def test_what_a_capture_lacks_does_not_pass(judge):
     ]
 
 
-@pytest.mark.skipif(not MACHINES, reason="../shared/machines is absent")
+@outside_data.needs(outside_data.MACHINES)
 @pytest.mark.parametrize("machine", MACHINES, ids=captures.machine_name)
 def test_none_fails_on_a_captured_machine(judge, machine):
     assert with_status(judge(collect_details(captures.open_machine(machine))), "fail") == {}

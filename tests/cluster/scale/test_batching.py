@@ -1,6 +1,5 @@
 import random
 import time
-from pathlib import Path
 
 import pytest
 
@@ -9,6 +8,7 @@ from nodetune.cluster.scale.queueing import Queue, QueueHistory
 from nodetune.cluster.scale.queues import Queues, parse
 from nodetune.cluster.scale.scaler import Scaler
 from nodetune.cluster.scale.scaling import LastRise, Load
+from tests import outside_data
 from tests.stand_ins import vllm
 from tests.stand_ins.proxy import http_server
 
@@ -75,10 +75,10 @@ def test_the_signal_follows_a_queue_up_and_down():
     assert signal[-1] == 1
 
 
-@pytest.mark.skipif(not batching.TRACE.exists(), reason="../shared/traces is not here")
+@outside_data.needs(outside_data.REQUESTS)
 @pytest.mark.parametrize("start", [2, 3])
 def test_a_production_trace_gets_about_the_replicas_that_it_needs_from_the_start(start):
-    requests, length = batching.read(Path(batching.TRACE), 1)
+    requests, length = batching.read(outside_data.REQUESTS, 1)
     again = [request._replace(time_s=request.time_s + length) for request in requests]
     signal, needed = vllm.serve(requests + again, vllm.A100, start, "queue").signal, 3
     assert vllm.needed(requests, vllm.A100) == needed

@@ -1,6 +1,5 @@
 import json
 from itertools import pairwise
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -9,8 +8,7 @@ from nodetune.cluster.scale.replay import Ours, naive, read_demand, simulate
 from nodetune.cluster.scale.scaling import STEP_S, Load, signal
 from nodetune.cluster.usage import Span, other_bottleneck
 from nodetune.model.errors import InputError
-
-REQUESTS = Path(__file__).parents[4] / "shared/traces/azure_llm_2023_code_requests.csv"
+from tests import outside_data
 
 
 def loads(percent, seconds=600, replicas=4):
@@ -68,9 +66,9 @@ def test_a_spreadsheets_serial_dates_fall_in_the_same_steps(tmp_path):
     assert read_demand(tmp_path / "trace.csv", 4, 1) == [1, 0, 0, 0] * 49 + [1]
 
 
-@pytest.mark.skipif(not REQUESTS.exists(), reason="../shared/traces is not here")
+@outside_data.needs(outside_data.REQUESTS)
 def test_a_production_trace_of_requests_is_replayed():
-    demand = read_demand(REQUESTS, 4, None)
+    demand = read_demand(outside_data.REQUESTS, 4, None)
     theirs, mine = (simulate(demand, rule, 4, 64, 240) for rule in (naive, Ours()))
     assert sum(demand) / len(demand) == pytest.approx(2)
     assert 5 * mine.changes < theirs.changes

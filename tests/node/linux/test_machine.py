@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import pytest
 
@@ -9,10 +8,14 @@ from nodetune.model.example import example_snapshot
 from nodetune.model.profile import Profile
 from nodetune.node.linux.machine import read_machine
 from nodetune.planning.planner import make_plan
+from tests import outside_data
 from tests.planning.invariants import assert_valid_default
 
-MACHINES = Path(__file__).parents[4] / "shared/machines"
-TRUTH = json.loads((MACHINES / "truth.json").read_text()) if MACHINES.exists() else {}
+TRUTH = (
+    json.loads((outside_data.MACHINES / "truth.json").read_text())
+    if outside_data.MACHINES.exists()
+    else {}
+)
 NODE = "/sys/devices/system/node"
 GPU = "/sys/bus/pci/devices/0000:10:00.0"
 
@@ -21,7 +24,7 @@ GPU = "/sys/bus/pci/devices/0000:10:00.0"
 @pytest.mark.parametrize("name", TRUTH or ["none"])
 def test_captured_machines_read_as_they_are_and_get_a_valid_plan(name):
     truth = TRUTH[name]
-    machine = read_machine(load_machine(MACHINES / truth["archive"]))
+    machine = read_machine(load_machine(outside_data.MACHINES / truth["archive"]))
     assert str(machine.online) == truth["online"]
     assert [list(core.cpus) for core in machine.cores] == sorted(truth["cores"])
     assert len({core.socket for core in machine.cores}) == truth["sockets"]
