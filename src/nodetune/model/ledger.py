@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError, LaterFormat
@@ -76,9 +76,13 @@ class Ledger:
         return [path for path, entry in self.entries.items() if entry.kind != "secret"]
 
     def dump(self) -> str:
-        body = asdict(self)
-        if not self.replaced:
-            del body["replaced"]
+        # Not `asdict`, whose deep copy is slow: a run saves the ledger twice for each knob.
+        body: dict[str, object] = {
+            "entries": {path: vars(entry) for path, entry in self.entries.items()},
+            "folders": self.folders,
+        }
+        if self.replaced:
+            body["replaced"] = {path: [*map(vars, old)] for path, old in self.replaced.items()}
         return documents.dump(body)
 
     def record(self, path: str, entry: Entry) -> None:

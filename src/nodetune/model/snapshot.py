@@ -40,7 +40,7 @@ class Snapshot:
     facts: dict[str, Any] = field(default_factory=dict)
 
     def digest_of(self, path: str) -> str | None:
-        """Return the digest that was kept in place of a secret; None where there is no such file."""
+        """Return the digest that stands for a secret; None where there is no such file."""
         found: dict[str, str] = self.facts.get("digests", {})
         return found.get(path)
 

@@ -1,6 +1,5 @@
 """Rollback and boot tuning, with a damaged file or after an interrupted run."""
 
-import itertools
 import json
 import os
 
@@ -15,7 +14,7 @@ from nodetune.node.apply.scheduling import Consent, schedule
 from nodetune.node.knobs import toolkit
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux import files
-from tests.node.apply.test_executor import dies_at
+from tests.stand_ins.kills import killed_at_each_write
 from tests.stand_ins.node import StandInNode
 
 CONTAINERD_CONFIG = "/etc/containerd/config.toml"
@@ -176,29 +175,30 @@ def test_a_profile_change_whose_write_fails_loses_no_original(tmp_path, monkeypa
     assert node.persistent_files() == before
 
 
+def kubelet_changes(node, desired):
+    [step] = schedule(node.platform(), desired, only=lambda knob: knob.name == "kubelet")
+    assert (step.error, step.later) == (None, [])
+    return step.now
+
+
 @pytest.mark.parametrize("edit", ["", "# the operator was here\n"])
 @pytest.mark.parametrize(("first", "second"), [(NUMA, {}), ({}, NUMA)])
 def test_a_profile_change_killed_at_any_write_loses_no_original(tmp_path, first, second, edit):
-    for number in itertools.count():
-        node = with_flags_in_a_file(tmp_path / str(number))
-        original = node.read(FLAGS)
-        node.apply(**first)
-        [step] = schedule(
-            node.platform(), node.desired(**second), only=lambda k: k.name == "kubelet"
-        )
-        if not dies_at(number, lambda node=node, step=step: node.execute(step.now)):
-            break
+    whole = with_flags_in_a_file(tmp_path / "whole")
+    original = whole.read(FLAGS)
+    whole.apply(**first)
+    change = kubelet_changes(whole, whole.desired(**second))
+    killed = killed_at_each_write(whole, lambda: whole.execute(change), tmp_path)
+    assert len(killed) > 8
+    for node in killed:
         node.write(FLAGS, node.read(FLAGS) + edit)
-        node.rollback()
+        node.execute(kubelet_changes(node, DesiredState(None)))
         if edit:
-            assert sorted(node.platform().kubelet.flags.items()) == [
-                ("topology-manager-policy", "none"),
-                ("v", "7"),
-            ], number
+            flags = node.platform().kubelet.flags
+            assert flags == {"topology-manager-policy": "none", "v": "7"}, node.root
             assert node.read(FLAGS).endswith(edit)
         else:
-            assert node.read(FLAGS) == original, number
-    assert number > 8
+            assert node.read(FLAGS) == original, node.root
 
 
 def test_garbage_in_every_file_that_is_wholly_ours_does_not_block_rollback(node):

@@ -1,43 +1,40 @@
-import itertools
 import os
+from pathlib import Path
 
 import pytest
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.linux import files
+from tests.stand_ins.kills import killed_at_each_write
 from tests.stand_ins.node import StandInNode
 
-KILLED = 9
 
-
-def dies_at(sync_number, run):
-    """With no chance to clean up. Returns whether the run got that far."""
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == KILLED
-    try:
-        syncs = itertools.count()
-        files.sync = lambda path: next(syncs) == sync_number and os._exit(KILLED)
-        run()
-    finally:
-        os._exit(0)
+def all_files(node):
+    """Returns each file's content. Of a link to a unit's run, whose ID is random, just its name."""
+    found = {}
+    for folder, _, names in os.walk(node.root):
+        for path in (Path(folder, name) for name in names):
+            found[path.relative_to(node.root)] = path.read_bytes() if path.is_file() else None
+    return found
 
 
 def test_a_run_killed_at_any_write_is_finished_by_the_next_and_can_be_undone(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "sync", lambda path: None)
     whole = StandInNode(tmp_path / "whole")
-    before = whole.persistent_files()
-    whole.apply()
+    before, desired = whole.persistent_files(), whole.desired()
     # A file is synced before its rename and after, so an odd stride takes both sides in turn.
-    for number in itertools.count(0, 3):
-        node = StandInNode(tmp_path / str(number))
-        if not dies_at(number, node.apply):
-            break
+    killed = killed_at_each_write(whole, lambda: whole.converge(desired), tmp_path, stride=3)
+    assert len(killed) > 20
+    tuned, rolled_back = whole.persistent_files(), []
+    for node in killed:
         node.apply()
-        assert node.persistent_files() == whole.persistent_files(), number
-        node.rollback()
-        assert node.persistent_files() == before, number
-    assert number > 60
+        assert node.persistent_files() == tuned, node.root
+        # Most end up the same in every file, with their ledgers, and so would their rollbacks.
+        if (finished := all_files(node)) not in rolled_back:
+            rolled_back.append(finished)
+            node.rollback()
+            assert node.persistent_files() == before, node.root
 
 
 def test_a_file_that_is_masked_by_a_link_to_a_device_is_refused(node):

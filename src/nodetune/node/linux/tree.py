@@ -53,9 +53,17 @@ class Tree(ABC):
         return found
 
     def resolve(self, path: str) -> str:
-        resolved, remaining, hops = "/", path.split("/")[::-1], 0
+        """Return the path with every symbolic link followed, as if the tree were the root."""
+        resolved, hops = "", 0
+        remaining = path.split("/")[::-1]
         while remaining:
-            step = posixpath.normpath(posixpath.join(resolved, remaining.pop()))
+            name = remaining.pop()
+            if name in ("", "."):
+                continue
+            if name == "..":
+                resolved = resolved.rpartition("/")[0]
+                continue
+            step = f"{resolved}/{name}"
             target = self._link(step)
             if target is None:
                 resolved = step
@@ -65,8 +73,8 @@ class Tree(ABC):
                 raise InputError(f"{path} is a loop of symbolic links")
             remaining += target.split("/")[::-1]
             if target.startswith("/"):
-                resolved = "/"
-        return resolved
+                resolved = ""
+        return resolved or "/"
 
 
 class Folder(Tree):
