@@ -3,6 +3,7 @@
 import pytest
 
 from nodetune.model.cpuset import CpuSet
+from nodetune.node.linux.irq_affinity import affinity_path
 from nodetune.node.linux.service import Service
 
 IRQBALANCE = "irqbalance.service"
@@ -24,7 +25,7 @@ def test_irqs_are_on_housekeeping_cpus(
         # An IRQ without a controller, shown as "None", has no affinity.
         if irq.number in exempt or irq.name.startswith("None"):
             continue
-        path = f"/proc/irq/{irq.number}/smp_affinity_list"
+        path = affinity_path(irq.number)
         cpus = CpuSet.parse(node.snapshot.value(path))
         if not cpus:
             faults.append(f"cannot read {path}")

@@ -37,6 +37,12 @@ BOOT_TARGET = "multi-user.target"
 UNCONFINED_SLICE = "unconfined.slice"
 # No such files exist: a snapshot of a live node answers for them from nvidia-smi.
 GPU_PERSISTENCE = "/nvidia-smi/*/persistence_mode"
+# An earlier release's, which `knobs.migration` removes. Any NodeConfig in that folder makes nodeadm
+# write its files a second time, over the user's edits.
+RETIRED_FILES = (
+    "/etc/eks/nodeadm.d/90-nodetune-kubelet.yaml",
+    "/etc/eks/nodeadm.d/90-nodetune-containerd.yaml",
+)
 
 LOCK = "/run/nodetune/lock"
 # Names the process of the run that is changing this node.

@@ -18,6 +18,7 @@ from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.kubelet.flavour import Flavour
 from nodetune.node.linux import cmdline, slurm
+from nodetune.node.linux.irq_affinity import affinity_path
 from nodetune.node.linux.machine import read_machine
 from nodetune.node.linux.service import Service
 from nodetune.node.pods.work import Work
@@ -83,7 +84,7 @@ class Platform:
         """The IRQs that the kernel manages, or has refused to move in this boot."""
         numbers = set(self.snapshot.facts.get("managed_irqs", []))
         for irq in self.machine.irqs:
-            entry = self.ledger.entries.get(f"/proc/irq/{irq.number}/smp_affinity_list")
+            entry = self.ledger.entries.get(affinity_path(irq.number))
             if entry and entry.refused:
                 numbers.add(irq.number)
         return numbers

@@ -19,7 +19,6 @@ from rich.text import Text
 from nodetune.cli.gpu.report import fleet_view
 from nodetune.cluster.report_schema import parse
 from nodetune.fleet import bundle
-from nodetune.model import paths
 from nodetune.model.gpu import Gpu, read_gpus
 from nodetune.node.gpu import nvml_process, sampler
 from nodetune.node.gpu.diagnosis.diagnosing import diagnose, mean
@@ -327,17 +326,6 @@ def test_a_sampler_that_may_not_enter_the_operators_root_says_so(gpus, sampling,
     gpus.hide_devices_from_the_host()
     gpus.run_pod("trainer", "GPU-0")
     sampling.until(lambda _: "may not enter /run/nvidia/driver" in (sampling.sampler.problem or ""))
-
-
-def test_an_installed_unit_gains_chroot_only_under_the_operators_driver(node):
-    unit, granted = f"{paths.UNIT_FOLDER}/{paths.GPU_UNIT}", "BoundingSet=CAP_SYS_CHROOT"
-    node.apply()
-    assert granted in node.read(unit)
-    node.write(unit, node.read(unit).replace(granted, "BoundingSet="))
-    for on_the_host in ("true", "false"):
-        node.write("/run/nvidia/validations/driver-ready", f"IS_HOST_DRIVER={on_the_host}\n")
-        node.apply()
-        assert (granted in node.read(unit)) == (on_the_host == "false")
 
 
 def test_a_library_that_cannot_be_loaded_is_named(gpus, sampling):

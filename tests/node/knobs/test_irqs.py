@@ -5,8 +5,10 @@ import re
 import pytest
 
 from nodetune.model.errors import NodetuneError
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.knobs import irqs
-from nodetune.node.linux import envfile, files
+from nodetune.node.linux import envfile, files, irq_affinity
+from nodetune.node.linux.reads import Reads
 from nodetune.node.snapshots import live
 from tests.verify.stand_in_host import StandInHost
 
@@ -73,8 +75,16 @@ def kernel_answers(monkeypatch):
 def test_the_kernel_is_asked_which_irqs_it_manages_and_none_is_moved(node, kernel_answers, code):
     node.path("/proc/irq/26/smp_affinity_list").chmod(0o444)
     masks_set = kernel_answers(25, code)
-    assert live.managed_irqs(str(node.root)) == [25, 26]
+    assert irq_affinity.managed_irqs(str(node.root)) == [25, 26]
     assert (masks_set, affinities(node)) == ([], ["0-7"] * 3)
+
+
+def test_only_a_snapshot_for_the_knobs_asks_the_kernel(node, monkeypatch):
+    monkeypatch.setattr(live, "collect", lambda *_: node.platform().snapshot)
+    monkeypatch.setattr(live, "managed_irqs", lambda: [25])
+    monkeypatch.setattr(files, "mount_of", lambda folder: ["proc", "proc"])
+    assert live.read_snapshot(reads_for()).facts["managed_irqs"] == [25]
+    assert "managed_irqs" not in live.read_snapshot(Reads()).facts
 
 
 @pytest.mark.parametrize(

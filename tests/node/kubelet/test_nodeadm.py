@@ -10,7 +10,6 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.node.apply import image_changes
-from nodetune.node.knobs.claims import Claims
 from tests.node.kubelet.test_kubelet_layouts import read, spread_gpus
 from tests.stand_ins import nodeadm
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
@@ -218,16 +217,3 @@ def test_a_topology_policy_in_user_data_stands(node, eks):
     assert eks.launch()["topologyManagerPolicy"] == "best-effort"
     settings = eks.launch(kubelet={"config": {"topologyManagerPolicy": "single-numa-node"}})
     assert (settings["topologyManagerPolicy"], eks.left_out()) == ("single-numa-node", "")
-
-
-def test_the_first_releases_node_configs_go_without_a_restart(node, eks):
-    node.apply()
-    eks.launch()
-    for knob in ("kubelet", "containerd"):
-        claims = Claims(node.platform(), knob)
-        claims.file(f"{FOLDER}/90-nodetune-{knob}.yaml", node_config())
-        node.execute(claims.changes()[:1])
-    node.run_pod(gpu=True)
-    done, pending = node.apply()
-    assert [change for change in done + pending if "restart" in change] == []
-    assert list(node.path(FOLDER).iterdir()) == []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nodetune.files.rendering import render
 from nodetune.model import paths
 from nodetune.model.changes import Change
-from nodetune.node.knobs import units
+from nodetune.node.knobs import migration, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
 from nodetune.node.linux.reads import Reads
@@ -34,8 +34,7 @@ def _capabilities(node: Platform) -> str:
     """
     files = node.snapshot.files
     needed = _OPERATOR_STATUS in files and "IS_HOST_DRIVER=true" not in files[_OPERATOR_STATUS]
-    installed_without = "CapabilityBoundingSet=" in files.get(_UNIT_FILE, "").splitlines()
-    return "" if installed_without and not needed else "CAP_SYS_CHROOT"
+    return "" if migration.sampler_unit_lacks_chroot(node) and not needed else "CAP_SYS_CHROOT"
 
 
 KNOB = Knob(

@@ -11,14 +11,11 @@ from nodetune.model.machine import Irq
 from nodetune.model.plan import Plan
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
-from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.irq_affinity import affinity_path
+from nodetune.node.linux.reads import MANAGED_IRQS, Reads
 from nodetune.node.platform import Platform
 
 DEFAULT_AFFINITY = "/proc/irq/default_smp_affinity"
-
-
-def affinity_path(irq: Irq) -> str:
-    return f"/proc/irq/{irq.number}/smp_affinity_list"
 
 
 def unmovable(node: Platform) -> list[Irq]:
@@ -47,7 +44,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
         target_on[numa_node] = local if len(local) >= machine.cpus_for_irqs(count) else housekeeping
     fixed, excluded = set(unmovable(node)), set(left_alone(node, desired.live_partition))
     for irq in machine.irqs:
-        path = affinity_path(irq)
+        path = affinity_path(irq.number)
         if path in snapshot.files and irq not in excluded:
             # Any part of housekeeping will do: irqbalance narrows each IRQ to one CPU.
             holds = irq in fixed or CpuSet.parse(snapshot.value(path)) <= housekeeping
@@ -55,7 +52,7 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     return claims.changes()
 
 
-_READS = Reads(files=[DEFAULT_AFFINITY])
+_READS = Reads(files=[DEFAULT_AFFINITY], questions=[MANAGED_IRQS])
 KNOB = Knob(
     "irqs",
     "IRQ affinity",

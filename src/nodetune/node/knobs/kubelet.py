@@ -9,7 +9,7 @@ from nodetune.files.rendering import render
 from nodetune.model import paths
 from nodetune.model.changes import Change, Disturbs, Remove, Restart, Write
 from nodetune.model.plan import Plan
-from nodetune.node.knobs import kubelet_backup, kubelet_validation, units
+from nodetune.node.knobs import kubelet_backup, kubelet_validation, migration, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
 from nodetune.node.knobs.syntax import FlagsInVariable
@@ -94,7 +94,7 @@ def _file_changes(node: Platform, plan: Plan | None) -> list[Change]:
     claims.file(f"{folder}/{_DROP_IN}", render("kubelet.conf", settings=settings))
     if args_file and (args_file in claims.held or not kubelet.flags.get("config-dir")):
         claims.keys(args_file, {"--config-dir": folder})
-    claims.leave(flavour.obsolete_files)
+    migration.leave_retired_files(claims)
     return claims.changes()
 
 

@@ -8,7 +8,7 @@ from nodetune.files.rendering import render
 from nodetune.model import paths
 from nodetune.model.changes import Change, Remove, Write
 from nodetune.model.snapshot import to_text
-from nodetune.node.knobs import start_hook, units
+from nodetune.node.knobs import migration, start_hook, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
 from nodetune.node.platform import Platform
@@ -30,8 +30,8 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
             render(unit, flavour=node.flavour, runtime=node.runtime_daemon),
         )
     claims.files(start_hook.files(node, desired.plan))
-    obsolete = [Remove(p) for p in node.flavour.obsolete_files if p in node.ledger.entries]
-    return [*install(node, desired), *claims.changes(), *links, *obsolete]
+    retired = migration.remove_retired_files(node)
+    return [*install(node, desired), *claims.changes(), *links, *retired]
 
 
 def install(node: Platform, desired: DesiredState) -> list[Change]:

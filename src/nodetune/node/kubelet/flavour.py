@@ -47,7 +47,6 @@ class Flavour:
     agent_wanted_by = paths.BOOT_TARGET
     apply_unit_ordering: tuple[str, ...] = ()  # lines for nodetune-apply.service
     rewrites_runtime_config = False  # at boot, so that an image's says nothing
-    obsolete_files: tuple[str, ...] = ()  # an earlier release's, which go without a restart
     refusal: str | None = None  # why such a node cannot be tuned at all
     reads = Reads()  # beside its unit and the kubelet's own configuration
 

@@ -12,10 +12,10 @@ import zlib
 from dataclasses import replace
 from typing import Any
 
+from nodetune.model import paths
 from nodetune.model.documents import merge
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot, to_bytes
-from nodetune.node.kubelet.nodeadm import Nodeadm
 from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
@@ -46,7 +46,7 @@ def read(snapshot: Snapshot) -> list[tuple[str, dict[str, Any]]]:
     for source in _sources(snapshot):
         names = [n for n in snapshot.children(source) if re.search(r"(?i)\.(ya?ml|json)$", n)]
         for path in [source, *(f"{source}/{name}" for name in names)]:
-            if path in snapshot.files and path not in Nodeadm.obsolete_files:
+            if path in snapshot.files and path not in paths.RETIRED_FILES:
                 found += [(path, spec) for spec in specs_in(snapshot, path)]
     return found
 

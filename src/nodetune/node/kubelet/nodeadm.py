@@ -12,8 +12,3 @@ class Nodeadm(Flavour):
     agent_wanted_by = KUBELET
     apply_unit_ordering = ("After=nodeadm-config.service", "Before=nodeadm-run.service")
     rewrites_runtime_config = True
-    # Any NodeConfig there makes nodeadm write its files a second time, over the user's edits.
-    obsolete_files = (
-        "/etc/eks/nodeadm.d/90-nodetune-kubelet.yaml",
-        "/etc/eks/nodeadm.d/90-nodetune-containerd.yaml",
-    )

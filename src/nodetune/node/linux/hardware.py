@@ -6,6 +6,7 @@ import re
 
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.irq_affinity import affinity_path
 from nodetune.node.linux.tree import Tree
 
 _CPU = "/sys/devices/system/cpu"
@@ -24,7 +25,7 @@ _HARDWARE = (
     "/sys/devices/system/node/node*/cpumap",
     "/sys/bus/pci/devices/*/class",
     "/proc/irq/*/node",
-    "/proc/irq/*/smp_affinity_list",
+    affinity_path("*"),
     "/proc/interrupts",
 )
 # Display, network, NVMe and accelerator classes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from nodetune.node.linux.collecting import add_digests, add_files, add_links
 from nodetune.node.linux.service import Service
 from nodetune.node.linux.tree import Tree
 
+MANAGED_IRQS = "managed_irqs"  # it costs a write to each IRQ's file
+
 
 @dataclass(frozen=True)
 class Reads:
@@ -17,11 +20,15 @@ class Reads:
     links: Sequence[str] = ()  # the same, for symbolic links whose target matters
     services: Sequence[str] = ()  # units, read with their drop-ins and environment files
     secrets: Sequence[str] = ()  # paths of which only a digest is kept
+    questions: Sequence[str] = ()  # facts that a live node finds only when asked: MANAGED_IRQS
 
     @classmethod
     def union(cls, many: Iterable[Reads]) -> Reads:
-        parts = zip(*((r.files, r.links, r.services, r.secrets) for r in many))
-        return cls(*(sorted(set().union(*part)) for part in parts))
+        wanted: dict[str, set[str]] = defaultdict(set)
+        for reads in many:
+            for kind, items in vars(reads).items():
+                wanted[kind].update(items)
+        return cls(**{kind: sorted(items) for kind, items in wanted.items()})
 
     def add_to(self, snapshot: Snapshot, tree: Tree) -> None:
         add_files(snapshot, tree, *self.files)

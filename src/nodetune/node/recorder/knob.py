@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nodetune.files.rendering import render
 from nodetune.model import paths
-from nodetune.model.changes import Change, Disturbs, Remove
-from nodetune.node.knobs import units
+from nodetune.model.changes import Change, Remove
+from nodetune.node.knobs import migration, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
 from nodetune.node.linux.reads import Reads
@@ -31,21 +31,10 @@ def changes(node: Platform, desired: DesiredState) -> list[Change]:
     if not wanted or desired.switched_off:
         return [*units.stop(node, _UNIT), *found]
     # systemd does not read the README.
-    unread = [_README, _UNIT_FILE] if _leaves_the_reload_to_others(node) else [_README]
+    unread = [_README, _UNIT_FILE] if migration.recorder_unit_skips_reload(node) else [_README]
     without_reload = [change for change in found if getattr(change, "path", "") in unread]
     of_the_unit = [change for change in found if change not in without_reload]
     return [*without_reload, *units.then_start_own_unit(node, desired, _UNIT, of_the_unit)]
-
-
-def _leaves_the_reload_to_others(node: Platform) -> bool:
-    """Return whether the unit is an earlier release's, and a reload would have to wait.
-
-    The recorder runs under that unit too. So an upgrade leaves nothing pending, and the new one
-    takes effect at the next boot, if not before.
-    """
-    installed = node.snapshot.files.get(_UNIT_FILE)
-    is_earlier = installed is not None and "LimitMEMLOCK=" not in installed
-    return is_earlier and bool(node.work.disturbed_by(Disturbs.SERVICE))
 
 
 KNOB = Knob(

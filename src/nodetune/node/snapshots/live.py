@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import fnmatch
 import os
 import re
@@ -16,7 +15,8 @@ from nodetune.model.snapshot import Snapshot
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, files, host_load
 from nodetune.node.linux.hardware import collect_hardware
-from nodetune.node.linux.reads import Reads
+from nodetune.node.linux.irq_affinity import managed_irqs
+from nodetune.node.linux.reads import MANAGED_IRQS, Reads
 from nodetune.node.linux.service import Service
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
@@ -75,36 +75,10 @@ def read_snapshot(reads: Reads) -> Snapshot:
     taken.facts["processor"] = os.uname().machine
     grub_folder = "/boot/grub2" if os.path.isdir("/boot/grub2") else "/boot/grub"
     taken.facts["boot_mount"] = files.mount_of(grub_folder)
-    if files.mount_of("/proc/irq")[1] == "proc":  # a plain file would keep what is written to ask
+    # A plain file would keep what is written to ask.
+    if MANAGED_IRQS in reads.questions and files.mount_of("/proc/irq")[1] == "proc":
         taken.facts["managed_irqs"] = managed_irqs()
     return taken
-
-
-def managed_irqs(root: str = "") -> list[int]:
-    """Return the IRQs whose affinity the kernel lets nobody set."""
-    numbers = sorted(int(name) for name in Folder(root or "/").names("/proc/irq") if name.isdigit())
-    return [n for n in numbers if _refuses_any_mask(f"{root}/proc/irq/{n}/smp_affinity_list")]
-
-
-def _refuses_any_mask(path: str) -> bool:
-    """Ask by writing what is no mask. The kernel refuses a managed IRQ before it parses that.
-
-    The present mask could undo a move that irqbalance made meanwhile, and before Linux 5.7 an
-    empty one resets the IRQ's affinity.
-    """
-    try:
-        if not os.stat(path).st_mode & 0o200:
-            return True
-        descriptor = os.open(path, os.O_WRONLY)
-    except OSError:
-        return False
-    try:
-        os.write(descriptor, b"?")
-    except OSError as error:
-        return error.errno in (errno.EPERM, errno.EIO)
-    finally:
-        os.close(descriptor)
-    return False
 
 
 def ask_programs(taken: Snapshot) -> dict[str, str]:

@@ -10,7 +10,7 @@ from tomlkit.exceptions import TOMLKitError
 from nodetune.model import paths
 from nodetune.model.changes import Change, Disturbs, Remove, Write
 from nodetune.model.errors import NodetuneError
-from nodetune.node.knobs import units
+from nodetune.node.knobs import migration, units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
 from nodetune.node.knobs.syntax import Toml
@@ -54,7 +54,7 @@ def _claim(node: Platform, runtime: Runtime, claims: Claims) -> None:
                 wanted.setdefault(obstacle.path, {}).update(obstacle.keys)
     for path, keys in wanted.items():
         claims.keys(path, keys, runtime.check_command(path))
-    claims.leave(node.flavour.obsolete_files)
+    migration.leave_retired_files(claims)
     if runtime.nri_socket != paths.NRI_SOCKET:
         claims.file(paths.NRI_SOCKET_FILE, f"{runtime.nri_socket}\n")
 
