@@ -14,7 +14,7 @@ from nodetune.cluster.extender.placement import (
     SCHEMES,
     UNUSED_NODE,
     GpuMemoryDemand,
-    Profile,
+    MemoryProfile,
     Slot,
     forecast,
     score,
@@ -53,7 +53,7 @@ def simulate(scheme: str, seed: int) -> tuple[float, float, float]:
     for minute in range(60 * HOURS):
         jobs = [[job for job in node if job[1] > minute] for node in jobs]
         demands = {
-            w: GpuMemoryDemand(w.declared_mib, Profile.of(seen, minute) if seen else None)
+            w: GpuMemoryDemand(w.declared_mib, MemoryProfile.of(seen, minute) if seen else None)
             for w, seen in peaks.items()
         }
         for _ in range(ARRIVALS_A_MINUTE):

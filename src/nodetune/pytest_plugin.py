@@ -95,7 +95,7 @@ def _accept_kubernetes_hosts(config: Any) -> None:
 
 
 def _as_url(host: str) -> str:
-    from nodetune.fleet.connectors.names import PREFIX
+    from nodetune.fleet.connectors.addressing import PREFIX
 
     if not host.startswith(PREFIX):
         return host

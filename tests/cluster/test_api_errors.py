@@ -7,13 +7,13 @@ from lightkube import ApiError
 from lightkube.resources.coordination_v1 import Lease
 from lightkube.resources.core_v1 import PersistentVolume, PersistentVolumeClaim
 
-from nodetune.cluster.objects import Pod, Requirement
+from nodetune.cluster.objects import ApiPod, Requirement
 from nodetune.cluster.reclaim.reclaimer import Reclaimer
 from nodetune.cluster.reclaim.record import Record
 from nodetune.cluster.scale.scaler import Scaler
 from nodetune.model.errors import NodetuneError
 
-POD = Pod("jobs", "a", volume_claims=("data",))
+POD = ApiPod("jobs", "a", volume_claims=("data",))
 
 
 def refusing(code):

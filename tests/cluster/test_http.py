@@ -9,7 +9,7 @@ import pytest
 
 from nodetune.cluster import http as server
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.extender.handlers import Extender
+from nodetune.cluster.extender.extender import Extender
 from nodetune.cluster.scale.scaler import Scaler
 from nodetune.model.errors import InputError, NodetuneError
 

@@ -10,7 +10,7 @@ import yaml
 
 from nodetune.cluster import manifests
 from nodetune.cluster.fetching import Fetcher
-from nodetune.cluster.objects import Node
+from nodetune.cluster.objects import ApiNode
 from nodetune.cluster.sources import NodeSamplers, Prometheus
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.gpu import Sample
@@ -183,7 +183,7 @@ def test_the_token_goes_only_to_a_verified_node(small, certificates, serves, tru
     with http_server(answer, context) as server:
         files = certificates / "token", certificates / f"{trusted}.crt"
         source = NodeSamplers(server.server_port, *files, name)
-        readings = list(source.read({"a": (Node("a", {}, (), {}, "127.0.0.1"), [])}, 0))
+        readings = list(source.read({"a": (ApiNode("a", {}, (), {}, "127.0.0.1"), [])}, 0))
     assert (len(readings), tokens) == ((1, ["Bearer secret"]) if read else (0, []))
 
 

@@ -11,7 +11,7 @@ import pytest
 from nodetune.cluster import serve
 from nodetune.cluster.fetching import Fetcher, read_token
 from nodetune.cluster.http import ServerConfig
-from nodetune.cluster.objects import Node
+from nodetune.cluster.objects import ApiNode
 from nodetune.cluster.sources import NodeSamplers
 from nodetune.kube import client
 from nodetune.model.errors import InputError
@@ -72,7 +72,7 @@ def test_a_node_that_joins_later_is_sent_no_token_in_clear(token, listener, monk
     resolve = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("127.0.0.1", *a, **k))
     source = NodeSamplers(listener.server_port, token)
-    assert list(source.read({"a": (Node("a", {}, (), {}, "node.invalid"), [])}, 0)) == []
+    assert list(source.read({"a": (ApiNode("a", {}, (), {}, "node.invalid"), [])}, 0)) == []
     assert (listener.heard, "in clear text" in caplog.text) == ([], True)
 
 

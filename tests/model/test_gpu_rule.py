@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodetune.cluster.objects import Pod
+from nodetune.cluster.objects import ApiPod
 from nodetune.fleet.rollout.cluster import ClusterNode
 from nodetune.fleet.rollout.pods import PodInfo
 from nodetune.node.linux.tree import Folder
@@ -61,7 +61,7 @@ def test_a_nic_holds_no_gpu_and_a_share_of_one_is_not_counted(files, resource):
     files.write(checkpoints.DEVICES, checkpoints.devices({"u": ["7", "8"]}, resource))
     assert bool(allocations(files).gpus_of("u")) == holds
     assert PodInfo.read(pod_with({resource: "2"})).has_gpu == holds
-    assert Pod.read(pod_with({resource: "2"})).gpus == count
+    assert ApiPod.read(pod_with({resource: "2"})).gpus == count
     assert sum(ClusterNode({"status": {"allocatable": {resource: "2"}}}).gpus.values()) == count
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from nodetune.checking import probe_calls
 from nodetune.checking.calls import Call, Connection, snapshot_call
-from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
+from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.rollout.cluster import PROBE_ANNOTATION, Cluster, ClusterNode, NodePatch, match
 from nodetune.fleet.rollout.drain import wait
 from nodetune.model.errors import NodetuneError, Unreachable

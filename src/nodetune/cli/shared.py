@@ -17,7 +17,7 @@ import click
 from nodetune.cli import values
 from nodetune.cli.terminal import console, plain
 from nodetune.fleet.connectors import host_list
-from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
+from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.model import documents
 from nodetune.model.errors import InputError, failing_as
 from nodetune.node.linux import files

@@ -7,7 +7,7 @@ import click
 
 from nodetune.cli import shared
 from nodetune.cli.change import command
-from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.connectors.addressing import PREFIX
 from nodetune.fleet.host_config import HostConfig
 from nodetune.fleet.outcome import Outcome
 from nodetune.model import paths

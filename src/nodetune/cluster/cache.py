@@ -8,7 +8,7 @@ import httpx2
 
 from nodetune.cluster import claims
 from nodetune.cluster.informer import Informer
-from nodetune.cluster.objects import Budget, Node, Pod
+from nodetune.cluster.objects import ApiNode, ApiPod, DisruptionBudget
 from nodetune.cluster.reclaim.idleness import Policy
 from nodetune.cluster.reclaim.record import LEASE, Record
 
@@ -17,12 +17,14 @@ _UNENDED = "status.phase!=Succeeded,status.phase!=Failed"
 
 class Cache:
     def __init__(self, http: httpx2.Client, namespace: str) -> None:
-        self.nodes = Informer(http, ["/api/v1/nodes"], Node.read)
+        self.nodes = Informer(http, ["/api/v1/nodes"], ApiNode.read)
         self.pods = Informer(
-            http, ["/api/v1/pods"], Pod.read, fields=_UNENDED, unreadable=Pod.unknown
+            http, ["/api/v1/pods"], ApiPod.read, fields=_UNENDED, unreadable=ApiPod.unknown
         )
         self.policies = Informer(http, ["/apis/scheduling.k8s.io/v1/priorityclasses"], Policy.read)
-        self.budgets = Informer(http, ["/apis/policy/v1/poddisruptionbudgets"], Budget.read)
+        self.budgets = Informer(
+            http, ["/apis/policy/v1/poddisruptionbudgets"], DisruptionBudget.read
+        )
         self._claims = Informer(http, claims.PATHS, claims.Claim.read, optional=True)
         leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._leases = Informer(http, [leases], Record.read, fields=f"metadata.name={LEASE}")
@@ -30,7 +32,7 @@ class Cache:
             *(self.nodes, self.policies, self.budgets),
             *(self._claims, self._leases, self.pods),
         )
-        self._by_node: dict[str, dict[str, Pod]] = {}
+        self._by_node: dict[str, dict[str, ApiPod]] = {}
         self.pods.on_change = self._index
         self.on_gpu_pods_changed: Callable[[str], None] = lambda node: None
 
@@ -47,21 +49,21 @@ class Cache:
     def record(self) -> Record:
         return next(iter(self._leases.all()), Record())
 
-    def pods_on(self, node: str) -> list[Pod]:
+    def pods_on(self, node: str) -> list[ApiPod]:
         return list(self._by_node.get(node, {}).values())
 
-    def expected(self, record: Record) -> dict[str, list[Pod]]:
+    def expected(self, record: Record) -> dict[str, list[ApiPod]]:
         """Return, by node, the unbound pods for which GPUs are being freed there."""
-        coming: dict[str, list[Pod]] = {}
+        coming: dict[str, list[ApiPod]] = {}
         for hold in record.holding(time.time()):
             if (pod := self.pods.items.get(hold.uid)) and not pod.node:
                 coming.setdefault(hold.node, []).append(pod)
         return coming
 
-    def gpu_pods(self) -> list[Pod]:
+    def gpu_pods(self) -> list[ApiPod]:
         return [pod for pod in self.with_claims(self.pods.all()) if pod.gpus]
 
-    def with_claims(self, pods: Iterable[Pod]) -> list[Pod]:
+    def with_claims(self, pods: Iterable[ApiPod]) -> list[ApiPod]:
         """Count the GPUs that the pods have through ResourceClaims."""
         gpus = {(claim.namespace, claim.name): claim.gpus for claim in self._claims.all()}
         return [
@@ -71,10 +73,10 @@ class Cache:
             for pod in pods
         ]
 
-    def policy_of(self, pod: Pod) -> Policy | None:
+    def policy_of(self, pod: ApiPod) -> Policy | None:
         return self.policies.items.get(pod.priority_class)
 
-    def _index(self, old: Pod | None, new: Pod | None) -> None:
+    def _index(self, old: ApiPod | None, new: ApiPod | None) -> None:
         if new and new.node:
             self._by_node.setdefault(new.node, {})[new.uid] = new
         elif old and old.node:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodetune.cluster.objects import GPU, Node, Pod, Raw, Requirement, Taint, Term, text
+from nodetune.cluster.objects import GPU, ApiNode, ApiPod, Raw, Requirement, Taint, Term, text
 from nodetune.model.gpu_rule import counts_gpus
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 
@@ -17,7 +17,7 @@ _ABOUT_GPUS = re.compile("gpu|accelerator", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Shape:
+class NodeShape:
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
     free: Mapping[str, int]
@@ -35,7 +35,7 @@ class Shape:
     doubt: str = ""  # why there may be no such node
 
     @classmethod
-    def of(cls, node: Node, residents: Iterable[Pod] = ()) -> "Shape":
+    def of(cls, node: ApiNode, residents: Iterable[ApiPod] = ()) -> "NodeShape":
         free, ports = Counter(node.allocatable), frozenset[str]()
         for pod in residents:
             free.subtract(pod.requests)
@@ -49,7 +49,7 @@ class Mismatch(NamedTuple):
     lacks: str = ""  # the resource, where that is the reason
 
 
-def mismatches(pod: Pod, shape: Shape) -> list[Mismatch]:
+def mismatches(pod: ApiPod, shape: NodeShape) -> list[Mismatch]:
     by_term = [list(_label_mismatches(term, shape)) for term in pod.terms]
     nearest = min(by_term, key=distance, default=[Mismatch("its node affinity has no term")])
     doubts = [Mismatch(shape.doubt, certain=False)] if shape.doubt else []
@@ -76,7 +76,7 @@ def by_label(term: Term) -> dict[str, Term]:
     return {key: tuple(rules) for key, rules in found.items()}
 
 
-def _label_mismatches(term: Term, shape: Shape) -> Iterator[Mismatch]:
+def _label_mismatches(term: Term, shape: NodeShape) -> Iterator[Mismatch]:
     for key, rules in by_label(term).items():
         selects = f"it selects {' and '.join(map(str, rules))}"
         allowed = shape.choices.get(key) or shape.bounds.get(key, ())
@@ -107,7 +107,7 @@ def _implied(rules: Term, bounds: Term) -> bool:
     return any(all(rule.allows(v) for rule in rules for v in values) for values in listed)
 
 
-def _suggestion(rules: Term, shape: Shape) -> str:
+def _suggestion(rules: Term, shape: NodeShape) -> str:
     """Suggest the labels that the pod's author probably meant."""
     wanted = [value.lower() for rule in rules for value in rule.values if value not in ("", "true")]
     offered = [f"{key}={value}" for key, value in shape.labels.items()]
@@ -118,7 +118,7 @@ def _suggestion(rules: Term, shape: Shape) -> str:
     return f" (there is {', '.join(alike[:3])})" if alike else ""
 
 
-def _taint_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
+def _taint_mismatches(pod: ApiPod, shape: NodeShape) -> Iterator[Mismatch]:
     for taint in shape.taints:
         if taint.effect == "PreferNoSchedule" or any(_tolerates(t, taint) for t in pod.tolerations):
             continue
@@ -130,7 +130,7 @@ def _taint_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
             yield _untolerated(taint, reason, shape)
 
 
-def _untolerated(taint: Taint, reason: str, shape: Shape) -> Mismatch:
+def _untolerated(taint: Taint, reason: str, shape: NodeShape) -> Mismatch:
     if not (taint.key in STARTUP_TAINTS or _PASSING_TAINT.fullmatch(taint.key)):
         return Mismatch(reason)
     if shape.lists_startup_taints:
@@ -150,7 +150,7 @@ def _tolerates(toleration: Raw, taint: Taint) -> bool:
     return (toleration.get("key"), text(toleration.get("value"))) == (taint.key, taint.value)
 
 
-def _resource_mismatches(pod: Pod, shape: Shape) -> Iterator[Mismatch]:
+def _resource_mismatches(pod: ApiPod, shape: NodeShape) -> Iterator[Mismatch]:
     for name, asked in pod.requests.items():
         free = shape.free.get(name, 0)
         sure = max(0, min(free, shape.surely_free.get(name, free)))

@@ -96,7 +96,7 @@ _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 
 
 @dataclass(frozen=True, slots=True)
-class Pod:
+class ApiPod:
     namespace: str
     name: str
     uid: str = ""
@@ -126,7 +126,7 @@ class Pod:
     unreadable: bool = False
 
     @classmethod
-    def read(cls, raw: Raw) -> "Pod":
+    def read(cls, raw: Raw) -> "ApiPod":
         metadata, spec, status = raw.get("metadata") or {}, raw["spec"], raw.get("status") or {}
         containers = [*(spec.get("initContainers") or []), *spec["containers"]]
         amounts = [(c.get("resources") or {}) for c in (spec, *containers)]
@@ -186,7 +186,7 @@ class Pod:
         )
 
     @classmethod
-    def unknown(cls, raw: Raw) -> "Pod":
+    def unknown(cls, raw: Raw) -> "ApiPod":
         """Stand in for a pod that `read` refuses, and that may take any part of its node."""
         namespace, name, uid = (raw["metadata"][key] for key in ("namespace", "name", "uid"))
         node = (raw.get("spec") or {}).get("nodeName") or ""
@@ -216,7 +216,7 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class ApiNode:
     name: str
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
@@ -224,7 +224,7 @@ class Node:
     address: str | None = None
 
     @classmethod
-    def read(cls, raw: Raw) -> "Node":
+    def read(cls, raw: Raw) -> "ApiNode":
         name, spec, status = raw["metadata"]["name"], raw.get("spec") or {}, raw.get("status") or {}
         cordon = [_CORDON] if spec.get("unschedulable") else []
         internal = (
@@ -239,14 +239,14 @@ class Node:
         )
 
 
-class Budget(NamedTuple):
+class DisruptionBudget(NamedTuple):
     name: str
     namespace: str
     selector: Term | None
     allowed: int
 
     @classmethod
-    def read(cls, raw: Raw) -> "Budget":
+    def read(cls, raw: Raw) -> "DisruptionBudget":
         selector, metadata = raw["spec"].get("selector"), raw["metadata"]
         term = None
         if selector is not None:
@@ -255,12 +255,12 @@ class Budget(NamedTuple):
         allowed = (raw.get("status") or {}).get("disruptionsAllowed", 0)
         return cls(metadata["name"], metadata["namespace"], term, allowed)
 
-    def covers(self, pod: Pod) -> bool:
+    def covers(self, pod: ApiPod) -> bool:
         if self.selector is None or pod.namespace != self.namespace:
             return False
         return all(rule.allows(pod.labels.get(rule.key)) for rule in self.selector)
 
-    def permits(self, evicted: Iterable[Pod]) -> bool:
+    def permits(self, evicted: Iterable[ApiPod]) -> bool:
         return sum(map(self.covers, evicted)) <= self.allowed
 
 

@@ -11,7 +11,7 @@ from lightkube.resources.core_v1 import ConfigMap
 
 from nodetune.cluster import http
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.extender.handlers import Extender
+from nodetune.cluster.extender.extender import Extender
 from nodetune.cluster.informer import patiently
 from nodetune.cluster.reclaim.reclaimer import Reclaimer
 from nodetune.cluster.scale.queues import Queues

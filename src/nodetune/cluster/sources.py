@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from nodetune.cluster import report_schema
 from nodetune.cluster.fetching import BAD_ANSWER, DEADLINE_S, Fetcher, cause_of, url_of
-from nodetune.cluster.objects import Node, Pod
+from nodetune.cluster.objects import ApiNode, ApiPod
 from nodetune.cluster.report_schema import Amount
 from nodetune.model.errors import InputError
 from nodetune.model.gpu import Gpu, GpuPod, Sample
@@ -33,7 +33,7 @@ Points = list[tuple[float, float]]
 log = logging.getLogger(__name__)
 
 
-class Reading(NamedTuple):
+class NodeReading(NamedTuple):
     node: str
     gpus: list[Gpu]
     offset_s: float  # our clock less the source's
@@ -81,7 +81,7 @@ class NodeSamplers(_Source):
         super().__init__(Fetcher(token_file, ca_file=ca_file, server_name=server_name))
         self._scheme, self._port = "https" if ca_file else "http", port
 
-    def require_private(self, nodes: Iterable[Node]) -> None:
+    def require_private(self, nodes: Iterable[ApiNode]) -> None:
         """Refuse a cluster to whose nodes the token could not be sent."""
         for node in nodes:
             if node.address and self._fetcher.would_expose_token(self._url(node.address)):
@@ -94,8 +94,8 @@ class NodeSamplers(_Source):
         return url_of(self._scheme, address, self._port, "/samples")
 
     def read(
-        self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]], window_s: float
-    ) -> Iterator[Reading]:
+        self, nodes: Mapping[str, tuple[ApiNode, Sequence[ApiPod]]], window_s: float
+    ) -> Iterator[NodeReading]:
         for name, pending in self._fetcher.get_all(self._requests(nodes)):
             try:
                 answer = pending.result()
@@ -105,14 +105,14 @@ class NodeSamplers(_Source):
                 continue
             self.silent.discard(name)
             self._read_at[name] = answer.time_s
-            yield Reading(name, gpus, answer.time_s - now_s)
+            yield NodeReading(name, gpus, answer.time_s - now_s)
 
     def forget_all_but(self, nodes: set[str]) -> None:
         super().forget_all_but(nodes)
         self.silent &= nodes
 
     def _requests(
-        self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]]
+        self, nodes: Mapping[str, tuple[ApiNode, Sequence[ApiPod]]]
     ) -> Iterator[tuple[str, str, dict[str, float]]]:
         for name, (node, _) in nodes.items():
             if node.address:
@@ -129,8 +129,8 @@ class Prometheus(_Source):
         self._url, self.period_s = url.rstrip("/"), scrape_s
 
     def read(
-        self, nodes: Mapping[str, tuple[Node, Sequence[Pod]]], window_s: float
-    ) -> Iterator[Reading]:
+        self, nodes: Mapping[str, tuple[ApiNode, Sequence[ApiPod]]], window_s: float
+    ) -> Iterator[NodeReading]:
         now = time.time()
         earliest = min((self._read_at.get(name, 0) for name in nodes), default=now)
         seconds = round(min(window_s, now - earliest) + 3 * self.period_s)
@@ -152,12 +152,12 @@ class Prometheus(_Source):
             return
         self.silent.discard("Prometheus")
         self._read_at |= dict.fromkeys(nodes, now)
-        yield from (Reading(node, _merged(found), 0) for node, found in gpus.items())
+        yield from (NodeReading(node, _merged(found), 0) for node, found in gpus.items())
 
     def _gpu(
         self,
         found: _Series,
-        pod: Pod,
+        pod: ApiPod,
         rates: dict[str, Points],
         engines: dict[str, dict[float, float]],
     ) -> Gpu:

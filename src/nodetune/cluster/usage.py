@@ -22,7 +22,7 @@ _DIAGNOSED_STEPS = 120
 _MEANS = ("gpu_busy", "dram_busy", "pcie_busy", "cpu_busy", "cpu_wait", "cpu_cores")
 
 
-class Span(NamedTuple):
+class UsageSpan(NamedTuple):
     """A stretch in which every one of the pod's GPUs was seen. NaN is unknown."""
 
     start_s: float
@@ -39,14 +39,16 @@ class Span(NamedTuple):
     activity: float = math.nan  # SM activity, or else power against its limit, in percent
 
 
-class Usage:
+class PodGpuUsage:
     def __init__(self) -> None:
         # Flat, since a large cluster has millions of spans.
         self._numbers = array("d")
         self._seen_s = self._known_s = -math.inf  # by the source's clock
         self.quiet_since_s: float | None = None
 
-    def take(self, uid: str, gpus: Sequence[Gpu], offset_s: float, period_s: float) -> list[Span]:
+    def take(
+        self, uid: str, gpus: Sequence[Gpu], offset_s: float, period_s: float
+    ) -> list[UsageSpan]:
         """Add new samples and return their spans. The offset converts the source's clock."""
         since = max(pod.since_s for gpu in gpus for pod in gpu.pods if pod.uid == uid)
         at: dict[float, list[Sample]] = {}
@@ -69,18 +71,18 @@ class Usage:
 
     @property
     def last_s(self) -> float:
-        return self._numbers[1 - len(Span._fields)] if self._numbers else -math.inf
+        return self._numbers[1 - len(UsageSpan._fields)] if self._numbers else -math.inf
 
-    def since(self, time_s: float) -> list[Span]:
+    def since(self, time_s: float) -> list[UsageSpan]:
         """Return the spans that end after this time, oldest first."""
-        width, numbers = len(Span._fields), self._numbers
+        width, numbers = len(UsageSpan._fields), self._numbers
         first = end = len(numbers)
         while first and numbers[first - width + 1] > time_s:
             first -= width
-        return [Span._make(numbers[at : at + width]) for at in range(first, end, width)]
+        return [UsageSpan._make(numbers[at : at + width]) for at in range(first, end, width)]
 
     def forget_before(self, time_s: float) -> None:
-        width, numbers, first = len(Span._fields), self._numbers, 0
+        width, numbers, first = len(UsageSpan._fields), self._numbers, 0
         while first < len(numbers) and numbers[first + 1] < time_s:
             first += width
         self._numbers = numbers[first:] if first else numbers
@@ -105,7 +107,7 @@ class Usage:
         if held:
             yield start, self._known_s, held
 
-    def _add(self, span: Span) -> None:
+    def _add(self, span: UsageSpan) -> None:
         if span.peak > IDLE_PEAK or not span.cpu_wait < STARVED_WAIT:
             self.quiet_since_s = None
         elif self.quiet_since_s is None or not adjoins(self.last_s, span):
@@ -113,23 +115,23 @@ class Usage:
         self._numbers.extend(span)
 
 
-def adjoins(end_s: float, span: Span) -> bool:
+def adjoins(end_s: float, span: UsageSpan) -> bool:
     """Return whether the span starts at `end_s`, allowing for jitter in the clock offset."""
     return span.start_s - end_s < 2
 
 
-def average(spans: Sequence[Span], column: str) -> float:
+def average(spans: Sequence[UsageSpan], column: str) -> float:
     total = sum(span.end_s - span.start_s for span in spans)
     return float(sum(getattr(s, column) * (s.end_s - s.start_s) for s in spans) / total)
 
 
-def other_bottleneck(spans: Sequence[Span]) -> str | None:
+def other_bottleneck(spans: Sequence[UsageSpan]) -> str | None:
     """Return the diagnosis if it names a bottleneck other than the GPU, or else None."""
     verdict = verdict_of(spans) if spans else None
     return verdict if verdict in GPU_IS_NOT_THE_LIMIT else None
 
 
-def verdict_of(spans: Sequence[Span]) -> str:
+def verdict_of(spans: Sequence[UsageSpan]) -> str:
     # At even steps: spans differ in length, and the diagnosis would take a long one for a hole.
     step_s, samples = (spans[-1].end_s - spans[0].start_s) / _DIAGNOSED_STEPS, []
     for step in range(_DIAGNOSED_STEPS):
@@ -147,7 +149,9 @@ def _with_video_engines(sample: Sample) -> Sample:
     return sample._replace(gpu_busy=video) if video > (sample.gpu_busy or 0) else sample
 
 
-def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: str | None) -> Span:
+def _span(
+    start: float, end: float, gpus: int, samples: list[Sample], sharer: str | None
+) -> UsageSpan:
     columns = dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
     means = [_mean(columns[name]) for name in _MEANS]
     memory = columns["memory_used_mib"]
@@ -155,7 +159,9 @@ def _span(start: float, end: float, gpus: int, samples: list[Sample], sharer: st
         memory = tuple((of_pods or {}).get(sharer) for of_pods in columns["memory_mib_of_pods"])
     most_memory = max((mib for mib in memory if mib is not None), default=math.nan)
     peak = max(percent or 0 for percent in columns["gpu_busy"] + columns["gpu_peak"])
-    return Span(start, end, gpus, peak, most_memory, *means)._replace(activity=_activity(samples))
+    return UsageSpan(start, end, gpus, peak, most_memory, *means)._replace(
+        activity=_activity(samples)
+    )
 
 
 def _activity(samples: list[Sample]) -> float:

@@ -19,7 +19,7 @@ from pyinfra.context import ctx_config, ctx_inventory, ctx_state
 from pyinfra_cli.util import exec_file
 
 from nodetune.fleet.connectors import host_list
-from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.connectors.addressing import PREFIX
 from nodetune.fleet.remote import TIMEOUT_S, Remote
 from nodetune.fleet.ssh import host_keys
 from nodetune.model.errors import InputError, Unreachable

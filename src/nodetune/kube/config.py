@@ -89,7 +89,7 @@ class User(_Section):
     as_user_extra: dict[str, list[str]] = {}
 
 
-class Cluster(_Section):
+class ClusterEntry(_Section):
     server: str
     certificate_authority: File | None = None
     certificate_authority_data: Base64Bytes = b""
@@ -104,13 +104,13 @@ class Cluster(_Section):
         return self.certificate_authority_data or (file.read_bytes() if file else b"")
 
 
-class _Context(_Section):
+class _ContextEntry(_Section):
     cluster: str
     user: str = ""
 
 
 class Target(NamedTuple):
-    cluster: Cluster
+    cluster: ClusterEntry
     user: User
     user_file: Path | None = None  # the kubeconfig that defines the user
     user_name: str = ""
@@ -129,8 +129,8 @@ def load(kubeconfig: Path | None, context: str | None) -> Target:
     context = context or next(filter(None, (f.get("current-context") for f in files.values())), "")
     if not context:
         raise InputError("the kubeconfig has no current context", hint="give --context")
-    chosen, _ = _entry(files, "context", context, _Context)
-    cluster, _ = _entry(files, "cluster", chosen.cluster, Cluster)
+    chosen, _ = _entry(files, "context", context, _ContextEntry)
+    cluster, _ = _entry(files, "cluster", chosen.cluster, ClusterEntry)
     if not chosen.user:
         return Target(cluster, User.model_validate({}))
     user, user_file = _entry(files, "user", chosen.user, User)
@@ -176,4 +176,4 @@ def _service_account() -> Target:
         "certificate-authority": _SERVICE_ACCOUNT / "ca.crt",
     }
     user = {"tokenFile": _SERVICE_ACCOUNT / "token"}
-    return Target(Cluster.model_validate(cluster), User.model_validate(user))
+    return Target(ClusterEntry.model_validate(cluster), User.model_validate(user))

@@ -13,7 +13,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from nodetune.kube import oidc
-from nodetune.kube.config import Cluster, Exec, Target
+from nodetune.kube.config import ClusterEntry, Exec, Target
 from nodetune.model.errors import NodetuneError
 
 # Tokens and certificates are rotated in place.
@@ -75,7 +75,7 @@ def _bearer(token: str) -> str:
     return f"Bearer {token}"
 
 
-def _run(plugin: Exec, cluster: Cluster) -> Credentials:
+def _run(plugin: Exec, cluster: ClusterEntry) -> Credentials:
     name = f"the kubeconfig's plugin {plugin.command}"
     interactive = plugin.interactive_mode != "Never" and bool(sys.stdin and sys.stdin.isatty())
     if plugin.interactive_mode == "Always" and not interactive:
@@ -114,7 +114,7 @@ def _run(plugin: Exec, cluster: Cluster) -> Credentials:
     return Credentials(_bearer(status.token) if status.token else "", pair.encode(), expires_s)
 
 
-def _cluster_info(cluster: Cluster) -> dict[str, Any]:
+def _cluster_info(cluster: ClusterEntry) -> dict[str, Any]:
     extensions = {found.name: found.extension for found in cluster.extensions}
     info = {
         "server": cluster.server,

@@ -36,7 +36,7 @@ _SILENT_S = 4 * POLL_S
 _START_S = 60
 
 
-class Job(threading.Thread):
+class ShellJob(threading.Thread):
     """One command. Its output goes to files, since a daemon that it starts would hold a pipe."""
 
     def __init__(self, request: dict[str, Any], folder: str) -> None:
@@ -88,7 +88,7 @@ class Server:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._instance = os.urandom(8).hex()  # tells a controller that its jobs are still here
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, ShellJob] = {}
         self._pod_uids: set[str] = set()
         self._streams = 0
         self._heard_at = self._busy_at = time.monotonic()
@@ -148,7 +148,7 @@ class Server:
                 self._record_pod(uid)
             if "command" in request and number not in self._jobs:
                 self._jobs = {n: job for n, job in self._jobs.items() if job.is_alive()}
-                self._jobs[number] = Job(request, self._folder)
+                self._jobs[number] = ShellJob(request, self._folder)
                 self._jobs[number].start()
             job = self._jobs.get(number)
         if job is None:

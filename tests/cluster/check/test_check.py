@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nodetune.cluster.check import judging, node_groups, workloads
-from nodetune.cluster.objects import Pod
+from nodetune.cluster.check import node_groups, schedulability, workloads
+from nodetune.cluster.objects import ApiPod
 from nodetune.model.errors import InputError
 
 GROUPS = Path(__file__).parents[2] / "formats/v1/node-groups.yaml"
@@ -37,7 +37,7 @@ def groups(tmp_path):
 
 
 def verdict(groups, *arguments, **more):
-    return judging.check(Pod.read({"spec": spec(*arguments, **more)}), groups).verdict
+    return schedulability.check(ApiPod.read({"spec": spec(*arguments, **more)}), groups).verdict
 
 
 def test_a_label_that_no_group_has_is_named_in_any_kind_of_workload(nodetune, tmp_path):
@@ -81,7 +81,7 @@ def test_a_label_that_no_group_has_is_named_in_any_kind_of_workload(nodetune, tm
     ],
 )
 def test_each_kind_of_mismatch_gets_its_verdict_and_reason(pod, expected, named):
-    finding = judging.check(Pod.read({"spec": pod}), node_groups.read(GROUPS))
+    finding = schedulability.check(ApiPod.read({"spec": pod}), node_groups.read(GROUPS))
     assert (finding.verdict, named in finding.reason) == (expected, True), finding
 
 
@@ -113,7 +113,7 @@ def test_cloud_listings_are_read_and_untainted_gpu_groups_get_a_warning(groups):
     gke = groups([{"name": "pool", "config": config}])
     assert verdict(gke, {"cloud.google.com/gke-accelerator": "nvidia-tesla-v100"}) == "fits"
     assert verdict(gke, {"gpu-type": "v100"}) == "never"
-    warnings = judging.warnings([*aws, *gke, *node_groups.read(GROUPS)])
+    warnings = schedulability.warnings([*aws, *gke, *node_groups.read(GROUPS)])
     assert [warning.split()[0] for warning in warnings] == ["bare"]
 
 
@@ -396,4 +396,4 @@ def apart(key):
 def test_nothing_that_could_keep_a_pod_off_a_new_node_is_passed_over(tmp_path, more, expected):
     (tmp_path / "pod.yaml").write_text(json.dumps({"kind": "Pod", "spec": spec(**more)}))
     [pod] = workloads.read_pods(tmp_path / "pod.yaml").values()
-    assert judging.check(pod, node_groups.read(GROUPS)).verdict == expected
+    assert schedulability.check(pod, node_groups.read(GROUPS)).verdict == expected

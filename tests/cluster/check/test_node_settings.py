@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from nodetune.cluster.check import judging, node_groups, workloads
+from nodetune.cluster.check import node_groups, schedulability, workloads
 from tests.cluster.check.test_check import (
     AUTO,
     ONLY_WHILE,
@@ -32,7 +32,7 @@ def judge(tmp_path):
         (tmp_path / "groups.json").write_text(json.dumps(groups))
         (tmp_path / "pod.json").write_text(json.dumps({"kind": "Pod", "spec": pod}))
         [read] = workloads.read_pods(tmp_path / "pod.json").values()
-        found = judging.check(read, node_groups.read(tmp_path / "groups.json"))
+        found = schedulability.check(read, node_groups.read(tmp_path / "groups.json"))
         assert (found.verdict, named in found.reason) == (expected, True), found
 
     return finding
@@ -164,7 +164,7 @@ def test_the_instance_type_and_its_interfaces_give_the_efas(judge, groups, asked
 def test_a_group_that_the_autoscaler_may_not_raise_from_zero_gets_a_warning(tmp_path):
     def warnings(**more):
         (tmp_path / "groups").write_text(json.dumps(eksctl(instanceType="p5.48xlarge", **more)))
-        return " ".join(judging.warnings(node_groups.read(tmp_path / "groups")))
+        return " ".join(schedulability.warnings(node_groups.read(tmp_path / "groups")))
 
     assert "maxSize" in warnings()
     assert f"{TAG}resources/{EFA}" in warnings(maxSize=2, efaEnabled=True)

@@ -7,7 +7,7 @@ from nodetune.cluster.extender.placement import (
     SCHEMES,
     UNSAFE,
     GpuMemoryDemand,
-    Profile,
+    MemoryProfile,
     Slot,
     forecast,
     score,
@@ -16,7 +16,7 @@ from nodetune.cluster.extender.placement import (
 
 def demand(low, high, phase=0.0, declared=None):
     wave = {m: low + (high - low) * (1 + math.sin(m / 3 + phase)) / 2 for m in range(60)}
-    return GpuMemoryDemand(declared, Profile.of(wave, 59))
+    return GpuMemoryDemand(declared, MemoryProfile.of(wave, 59))
 
 
 def scores(newcomer, *residents, ahead=math.inf):

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodetune.cluster.fit import Shape, mismatches
-from nodetune.cluster.objects import GPU, Budget, Node, Pod, Requirement
+from nodetune.cluster.fit import NodeShape, mismatches
+from nodetune.cluster.objects import GPU, ApiNode, ApiPod, DisruptionBudget, Requirement
 from nodetune.cluster.reclaim import victims
 from nodetune.cluster.reclaim.idleness import PREFIX, Policy, may_evict, why_not_idle
-from nodetune.cluster.usage import Usage
+from nodetune.cluster.usage import PodGpuUsage
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 
 NOW = 10_000
@@ -18,16 +18,16 @@ POLICY = Policy(idle_s=600, mean=2)
 
 def pod(name, gpus=1, cpus=0, **more):
     requests = {GPU: 1000 * gpus, "cpu": 1000 * cpus}
-    return Pod("jobs", name, name, requests=requests, **{"scheduled_s": 0, **more})
+    return ApiPod("jobs", name, name, requests=requests, **{"scheduled_s": 0, **more})
 
 
 def node(name, gpus, cpus=64):
-    return Node(name, {"name": name}, (), {GPU: 1000 * gpus, "cpu": 1000 * cpus})
+    return ApiNode(name, {"name": name}, (), {GPU: 1000 * gpus, "cpu": 1000 * cpus})
 
 
 def reason(*figures, subject=None, policy=POLICY, end=NOW, step=1):
     """Each of `figures` is a GPU, as a function of a sample's age. Polls overlap."""
-    usage, holder = Usage(), GpuPod("a", "jobs", "a", "", None, 0)
+    usage, holder = PodGpuUsage(), GpuPod("a", "jobs", "a", "", None, 0)
     for polled in range(end - 900, end + 1, 30):
         gpus = [
             Gpu("", pods=[holder], samples=[
@@ -152,8 +152,11 @@ def test_nothing_is_evicted_where_it_would_not_help():
 
 def test_a_budget_that_spares_one_pod_does_not_lose_one_in_vain():
     nodes = [(node("a", 2), [pod("idle-1"), pod("idle-2")])]
-    assert chosen(pod("x", 2), nodes, [Budget("b", "jobs", (), 1)]) is None
-    assert chosen(pod("x", 2), nodes, [Budget("b", "jobs", (), 2)]) == ["idle-1", "idle-2"]
+    assert chosen(pod("x", 2), nodes, [DisruptionBudget("b", "jobs", (), 1)]) is None
+    assert chosen(pod("x", 2), nodes, [DisruptionBudget("b", "jobs", (), 2)]) == [
+        "idle-1",
+        "idle-2",
+    ]
 
 
 @given(
@@ -174,7 +177,7 @@ def test_the_fewest_possible_pods_are_evicted(residents, gpus, cpus):
         list(gone)
         for size in range(len(idle) + 1)
         for gone in combinations(idle, size)
-        if not mismatches(preemptor, Shape.of(host, [p for p in pods if p.name not in gone]))
+        if not mismatches(preemptor, NodeShape.of(host, [p for p in pods if p.name not in gone]))
     ]
     smallest = [gone for gone in enough if len(gone) == len(enough[0])]
     assert chosen(preemptor, [(host, pods)]) in (smallest or [None])

@@ -6,7 +6,7 @@ import pytest
 
 from nodetune.cluster.scale.replay import Ours, naive, read_demand, simulate
 from nodetune.cluster.scale.scaling import STEP_S, Load, signal
-from nodetune.cluster.usage import Span, other_bottleneck
+from nodetune.cluster.usage import UsageSpan, other_bottleneck
 from nodetune.model.errors import InputError
 from tests import outside_data
 
@@ -96,7 +96,9 @@ def test_a_trace_that_cannot_be_replayed_is_refused(tmp_path, text, cause):
 )
 def test_the_diagnosis_holds_where_fetched_history_meets_short_polls(short, figures, verdict):
     edges = [*range(-180, -short, 15), *range(-short, 1)]
-    spans = [Span(start, end, 1, 72, 0, 72, 0, 0, *figures, 1) for start, end in pairwise(edges)]
+    spans = [
+        UsageSpan(start, end, 1, 72, 0, 72, 0, 0, *figures, 1) for start, end in pairwise(edges)
+    ]
     assert other_bottleneck(spans) == verdict
 
 

@@ -16,7 +16,7 @@ from nodetune.cli.change.report import checks_line, show_outcomes, show_warnings
 from nodetune.cli.shared import choice_option, number_option
 from nodetune.cli.terminal import console, plain
 from nodetune.fleet import interrupt
-from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
+from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.groups import count
 from nodetune.fleet.host_config import HostConfig
 from nodetune.fleet.outcome import Outcome, worst

@@ -18,8 +18,8 @@ from nodetune.cli.terminal import console, plain
 from nodetune.cluster import fetching, sources
 from nodetune.cluster import manifests as objects
 from nodetune.cluster import serve as serving
-from nodetune.cluster.check import judging as checking
 from nodetune.cluster.check import node_groups, workloads
+from nodetune.cluster.check import schedulability as checking
 from nodetune.cluster.extender import placement
 from nodetune.cluster.http import ServerConfig
 from nodetune.cluster.scale import queueing, scaling

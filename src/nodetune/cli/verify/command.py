@@ -14,7 +14,7 @@ from nodetune.cli import shared
 from nodetune.cli.terminal import console
 from nodetune.cli.verify import report as checks
 from nodetune.cli.verify.html import report_page
-from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
+from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.host_config import HostConfig
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import image

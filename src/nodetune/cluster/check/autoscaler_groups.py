@@ -15,13 +15,13 @@ from nodetune.cluster.check.group import (
     OF_RUNNING_NODES,
     OS,
     ZONE,
-    Group,
+    NodeGroup,
     read_taints,
     without_taints,
 )
 from nodetune.cluster.check.instances import EFA, TYPE_LABEL
 from nodetune.cluster.check.node_settings import STORAGE, NodeSettings, Room
-from nodetune.cluster.fit import ANYTHING, Shape
+from nodetune.cluster.fit import ANYTHING, NodeShape
 from nodetune.cluster.objects import GPU, Raw, Taint, milli, text
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 
@@ -83,7 +83,7 @@ class _GroupSpec(BaseModel, alias_generator=to_camel):
         return f"to scale from zero, the autoscaler needs the tag {tag}"
 
 
-def own(given: Raw) -> Group:
+def own(given: Raw) -> NodeGroup:
     keys = [to_camel(name) for name in _GroupSpec.model_fields]
     for key in given.keys() - keys:
         [nearest] = difflib.get_close_matches(key, keys, n=1, cutoff=0)
@@ -91,7 +91,7 @@ def own(given: Raw) -> Group:
     return _group(_GroupSpec.model_validate(given), NodeSettings())
 
 
-def from_eksctl(given: Raw, cluster: Raw, *, managed: bool) -> Group:
+def from_eksctl(given: Raw, cluster: Raw, *, managed: bool) -> NodeGroup:
     """Read one group of a ClusterConfig. `cluster` is the file's metadata."""
     size = given.get("desiredCapacity")
     default = {"minSize": _EKSCTL_DEFAULT_SIZE if size is None else size}
@@ -123,7 +123,7 @@ def from_eksctl(given: Raw, cluster: Raw, *, managed: bool) -> Group:
     return group
 
 
-def from_aws(given: Raw) -> Group:
+def from_aws(given: Raw) -> NodeGroup:
     template = (given.get("MixedInstancesPolicy") or {}).get("LaunchTemplate") or {}
     sources = template.get("Overrides") or given.get("Instances") or []
     spec = _GroupSpec.model_validate(
@@ -150,7 +150,7 @@ def from_aws(given: Raw) -> Group:
     return group
 
 
-def from_gke(pool: Raw) -> Group:
+def from_gke(pool: Raw) -> NodeGroup:
     config, scaling = pool["config"], pool.get("autoscaling") or {}
     labels = {"cloud.google.com/gke-nodepool": pool["name"], **(config.get("labels") or {})}
     settings, gpus, shares = cloud_settings.of_gke(pool), 0, 1
@@ -187,11 +187,11 @@ def from_gke(pool: Raw) -> Group:
 
 def _group(
     spec: _GroupSpec, settings: NodeSettings, tolerates_requests: bool | None = None
-) -> Group:
+) -> NodeGroup:
     if not spec.max_size:
-        return Group(spec.name, [], [])
+        return NodeGroup(spec.name, [], [])
     taints = tuple(dict.fromkeys([*spec.taints, *read_taints(spec.template_tags("taint"))]))
-    new: list[Shape] = []
+    new: list[NodeShape] = []
     for kind in spec.instance_types or [spec.instance_type]:
         room = spec.room(kind, settings)
         if STORAGE in room.surely_free and spec.lacks_tag(STORAGE):
@@ -200,7 +200,7 @@ def _group(
         for zone in spec.availability_zones or [""]:
             own = {TYPE_LABEL: kind, ZONE: zone, ARCH: "amd64" if kind in instances.TYPES else ""}
             labels = {OS: "linux"} | {key: value for key, value in own.items() if value}
-            shape = Shape(
+            shape = NodeShape(
                 labels=labels | spec.labels | spec.template_tags("label"),
                 taints=taints,
                 complete=False,
@@ -220,4 +220,4 @@ def _group(
         # The tuner lifts both. The autoscaler ignores the second without being told to.
         running = [without_taints(shape, STARTUP_TAINTS) for shape in running]
         new = [without_taints(shape, set(STARTUP_TAINTS) - {STARTUP_TAINT}) for shape in new]
-    return Group(spec.name, new, running, spec.min_size > 0)
+    return NodeGroup(spec.name, new, running, spec.min_size > 0)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nodetune.cluster.fit import Shape
+from nodetune.cluster.fit import NodeShape
 from nodetune.cluster.objects import Taint, text
 from nodetune.model.gpu_rule import counts_gpus
 
@@ -22,16 +22,16 @@ _EFFECTS = {e.lower(): e for e in ("NoSchedule", "NoExecute", "PreferNoSchedule"
 
 
 @dataclass(frozen=True)
-class Group:
+class NodeGroup:
     name: str
-    new: list[Shape]  # what its autoscaler believes that a new node would be
-    running: list[Shape]  # what a node is, once it runs
+    new: list[NodeShape]  # what its autoscaler believes that a new node would be
+    running: list[NodeShape]  # what a node is, once it runs
     always_has_a_node: bool = False
     is_unread: bool = False
     warnings: tuple[str, ...] = ()
 
     @property
-    def templates(self) -> list[Shape]:
+    def templates(self) -> list[NodeShape]:
         # The autoscaler takes a running node as the template, and a minimum keeps one running.
         return self.running if self.always_has_a_node else self.new
 
@@ -48,7 +48,7 @@ class Group:
         )
 
 
-def without_taints(shape: Shape, keys: Container[str]) -> Shape:
+def without_taints(shape: NodeShape, keys: Container[str]) -> NodeShape:
     return replace(shape, taints=tuple(taint for taint in shape.taints if taint.key not in keys))
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from nodetune.cluster.check import autoscaler_groups, documents, node_classes, node_pools
-from nodetune.cluster.check.group import Group
-from nodetune.cluster.fit import ANYTHING, Shape
-from nodetune.cluster.objects import GPU, Node, Raw, text
+from nodetune.cluster.check.group import NodeGroup
+from nodetune.cluster.fit import ANYTHING, NodeShape
+from nodetune.cluster.objects import GPU, ApiNode, Raw, text
 from nodetune.model.documents import VERSION
 from nodetune.model.errors import InputError
 
@@ -18,7 +18,7 @@ _UNREAD_KINDS = (
 _UNREAD_KEYS = ("nodegroup", "vmSize")  # of `aws eks describe-nodegroup` and `az aks nodepool list`
 
 
-def read(*paths: Path) -> list[Group]:
+def read(*paths: Path) -> list[NodeGroup]:
     loaded = {path: documents.load(path) for path in paths}
     classes: node_pools.Classes = {}
     for path, found in loaded.items():
@@ -50,14 +50,14 @@ def _is_node_class(document: Raw) -> bool:
     return document.get("kind") in (node_classes.EC2, node_classes.AUTO_MODE)
 
 
-def _groups_in(document: Raw, classes: node_pools.Classes) -> list[Group]:
+def _groups_in(document: Raw, classes: node_pools.Classes) -> list[NodeGroup]:
     kind = document.get("kind")
     if kind == "NodePool":
         return [node_pools.read(document, classes)]
     if kind == "Node":
-        node = Node.read(document)
-        shape = replace(Shape.of(node), tolerates_requests=None)
-        return [Group(f"the Node {node.name}", [], [shape])]
+        node = ApiNode.read(document)
+        shape = replace(NodeShape.of(node), tolerates_requests=None)
+        return [NodeGroup(f"the Node {node.name}", [], [shape])]
     if kind == "ClusterConfig" or "managedNodeGroups" in document:
         return _from_eksctl(document)
     if kind in _UNREAD_KINDS or document.keys() & _UNREAD_KEYS:
@@ -72,7 +72,7 @@ def _groups_in(document: Raw, classes: node_pools.Classes) -> list[Group]:
     ]
 
 
-def _from_eksctl(config: Raw) -> list[Group]:
+def _from_eksctl(config: Raw) -> list[NodeGroup]:
     cluster = config.get("metadata") or {}
     groups = [
         autoscaler_groups.from_eksctl(group, cluster, managed=key == "managedNodeGroups")
@@ -89,10 +89,10 @@ def _from_eksctl(config: Raw) -> list[Group]:
     return groups
 
 
-def _unread(name: str, free: dict[str, int] | None = None) -> Group:
+def _unread(name: str, free: dict[str, int] | None = None) -> NodeGroup:
     doubt = "nodetune does not read its kind"
-    shape = Shape({}, (), free or {}, complete=False, unspecified=ANYTHING, doubt=doubt)
-    return Group(name, [shape], [shape], is_unread=True)
+    shape = NodeShape({}, (), free or {}, complete=False, unspecified=ANYTHING, doubt=doubt)
+    return NodeGroup(name, [shape], [shape], is_unread=True)
 
 
 def _no_group(path: Path) -> InputError:

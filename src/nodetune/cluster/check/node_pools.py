@@ -12,13 +12,13 @@ from nodetune.cluster.check.group import (
     OS,
     ZONE,
     ZONE_ID,
-    Group,
+    NodeGroup,
     read_taints,
     without_taints,
 )
 from nodetune.cluster.check.instances import TYPE_LABEL
 from nodetune.cluster.check.node_classes import CAPACITY_TYPE, NodeClass
-from nodetune.cluster.fit import Shape, by_label, satisfiable
+from nodetune.cluster.fit import NodeShape, by_label, satisfiable
 from nodetune.cluster.objects import GPU, Raw, Requirement, Term, milli, text
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINTS
 
@@ -41,7 +41,7 @@ _ALIASES = {
 _CRITICAL_ONLY = {"key": "CriticalAddonsOnly", "effect": "NoSchedule"}
 
 
-def read(pool: Raw, classes: Classes) -> Group:
+def read(pool: Raw, classes: Classes) -> NodeGroup:
     name, template = text((pool["metadata"] or {}).get("name")), pool["spec"]["template"]
     if not name:
         raise KeyError("name")
@@ -63,7 +63,7 @@ def read(pool: Raw, classes: Classes) -> Group:
     replicas = pool["spec"].get("replicas")
     is_possible = all(map(satisfiable, [*any_type.choices.values(), *any_type.bounds.values()]))
     if replicas == 0 or barred.keys() & {"cpu", "memory", "nodes"} or not is_possible:
-        return Group(name, [], [])
+        return NodeGroup(name, [], [])
     doubt = node_class.settings.doubt or _doubt(pool, len(shapes))
     shapes = [replace(s, free={**s.free, **barred}, doubt=s.doubt or doubt) for s in shapes]
     shapes = [offering for shape in shapes for offering in _by_capacity_type(shape)]
@@ -71,7 +71,7 @@ def read(pool: Raw, classes: Classes) -> Group:
     lifted = STARTUP_TAINTS if PROFILE_LABEL in labels else ()
     new = [replace(shape, lists_startup_taints=True) for shape in shapes]
     running = [without_taints(replace(shape, unspecified=late), lifted) for shape in shapes]
-    return Group(name, new, running, bool(replicas))
+    return NodeGroup(name, new, running, bool(replicas))
 
 
 def _node_class(spec: Raw, rules: Term, classes: Classes) -> tuple[str | None, NodeClass]:
@@ -101,7 +101,7 @@ def _doubt(pool: Raw, types: int) -> str:
     return ""
 
 
-def _by_capacity_type(shape: Shape) -> Iterator[Shape]:
+def _by_capacity_type(shape: NodeShape) -> Iterator[NodeShape]:
     """Set reserved capacity apart, since a reservation is for one instance type and zone."""
     allowed = shape.choices.get(CAPACITY_TYPE, ())
     if not (allowed and all(rule.allows("reserved") for rule in allowed)):
@@ -114,7 +114,7 @@ def _by_capacity_type(shape: Shape) -> Iterator[Shape]:
     yield replace(shape, labels={**shape.labels, CAPACITY_TYPE: "reserved"}, doubt=doubt)
 
 
-def built_in(name: str) -> Group:
+def built_in(name: str) -> NodeGroup:
     """Return one of the two pools that EKS Auto Mode can bring."""
     system = name == "system"
     allowed = {
@@ -130,7 +130,7 @@ def built_in(name: str) -> Group:
     return read({"metadata": {"name": name}, "spec": {"template": {"spec": spec}}}, {})
 
 
-def _any_type(labels: dict[str, str], rules: Term, domain: str | None) -> Shape:
+def _any_type(labels: dict[str, str], rules: Term, domain: str | None) -> NodeShape:
     """Return what all of a pool's nodes have in common."""
     of_provider = (
         rf"{re.escape(domain)}/.*" if domain in _AWS_DOMAINS else r".*(karpenter|azure|google).*"
@@ -142,7 +142,7 @@ def _any_type(labels: dict[str, str], rules: Term, domain: str | None) -> Shape:
         labels[f"{_AUTO_MODE}/compute-type"] = "auto"
     listed = {rule.key for rule in rules if rule.operator == "In" and rule.key in _OF_AN_OFFERING}
     chosen = {key for key in by_key if key in listed or not unspecified.fullmatch(key)}
-    return Shape(
+    return NodeShape(
         labels=labels,
         taints=(),
         free={},
@@ -155,8 +155,8 @@ def _any_type(labels: dict[str, str], rules: Term, domain: str | None) -> Shape:
 
 
 def _known_types(
-    any_type: Shape, rules: Term, domain: str, limits: Mapping[str, int], node_class: NodeClass
-) -> Iterator[Shape]:
+    any_type: NodeShape, rules: Term, domain: str, limits: Mapping[str, int], node_class: NodeClass
+) -> Iterator[NodeShape]:
     for name, kind in instances.TYPES.items():
         labels = {f"{domain}/{key}": value for key, value in kind.properties.items()}
         labels |= {TYPE_LABEL: name, ARCH: "amd64"}
@@ -176,7 +176,9 @@ def _known_types(
         )
 
 
-def _other_types(any_type: Shape, rules: Term, domain: str, node_class: NodeClass) -> list[Shape]:
+def _other_types(
+    any_type: NodeShape, rules: Term, domain: str, node_class: NodeClass
+) -> list[NodeShape]:
     """Return a template for the types that the pool allows and our table lacks, if it has any."""
     known = {
         TYPE_LABEL: set(instances.TYPES),

@@ -9,7 +9,7 @@ from typing import Any
 
 from nodetune.cluster.check import documents
 from nodetune.cluster.check.group import OS
-from nodetune.cluster.objects import ANTI_AFFINITY, Pod, Raw, Requirement, text
+from nodetune.cluster.objects import ANTI_AFFINITY, ApiPod, Raw, Requirement, text
 from nodetune.model.errors import InputError
 
 _POD_KINDS = ("Pod", "Deployment", "ReplicaSet", "Job", "CronJob", "StatefulSet", "DaemonSet")
@@ -20,12 +20,12 @@ _SAFE_SYSCTL = re.compile(
 )
 
 
-def read_pods(path: Path) -> dict[str, Pod | str]:
+def read_pods(path: Path) -> dict[str, ApiPod | str]:
     """Return a file's pods, by name, or by kind/namespace/name if names clash.
 
     A custom object in which no pod is found has the reason in the place of one.
     """
-    found: list[tuple[str, str, Pod | str]] = []
+    found: list[tuple[str, str, ApiPod | str]] = []
     for number, document in enumerate(documents.load(path), 1):
         with documents.reading(path, f"document {number}"):
             kind, metadata = text(document.get("kind")), document.get("metadata") or {}
@@ -51,8 +51,8 @@ def read_pods(path: Path) -> dict[str, Pod | str]:
     return pods
 
 
-def _pod(template: Raw, *, partial: bool) -> Pod:
-    pod, spec = Pod.read(template), template["spec"]
+def _pod(template: Raw, *, partial: bool) -> ApiPod:
+    pod, spec = ApiPod.read(template), template["spec"]
     sysctls = (spec.get("securityContext") or {}).get("sysctls") or []
     present = {
         "its unsafe sysctls": not all(_SAFE_SYSCTL.fullmatch(sysctl["name"]) for sysctl in sysctls),

@@ -14,7 +14,7 @@ _FEWEST_POINTS, _STEPS_AHEAD = 5, 10
 _FLAT = 0.01
 
 
-class Profile(NamedTuple):
+class MemoryProfile(NamedTuple):
     """A workload's GPU memory for each pod, in MiB."""
 
     p90: float
@@ -22,7 +22,7 @@ class Profile(NamedTuple):
     pattern: tuple[float, ...] | None  # centred and of length 1; None where it is flat or unknown
 
     @classmethod
-    def of(cls, by_minute: Mapping[int, float], minute: int) -> "Profile":
+    def of(cls, by_minute: Mapping[int, float], minute: int) -> "MemoryProfile":
         ordered = sorted(by_minute.values())
         p90 = ordered[math.ceil(0.9 * len(ordered)) - 1]
         hour = [by_minute.get(m) for m in range(minute - MINUTES + 1, minute + 1)]
@@ -37,7 +37,7 @@ class Profile(NamedTuple):
 
 class GpuMemoryDemand(NamedTuple):
     declared_mib: float | None
-    profile: Profile | None
+    profile: MemoryProfile | None
 
     def size(self, scheme: str, share_mib: float) -> float:
         if self.profile and scheme != PACKING:

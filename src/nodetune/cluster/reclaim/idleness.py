@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nodetune.cluster.objects import Pod, Raw
-from nodetune.cluster.usage import Span, adjoins, average, other_bottleneck, verdict_of
+from nodetune.cluster.objects import ApiPod, Raw
+from nodetune.cluster.usage import UsageSpan, adjoins, average, other_bottleneck, verdict_of
 from nodetune.node.gpu.diagnosis.diagnosing import CPU_BOUND, IDLE, IDLE_PEAK, STARVED_WAIT
 
 PREFIX = "reclaim-idle-resource.scheduling.x-k8s.io/"
@@ -70,7 +70,7 @@ _FIELDS = {
 
 
 def why_not_idle(
-    pod: Pod, policy: Policy | None, spans: Sequence[Span], now_s: float, fresh_s: float
+    pod: ApiPod, policy: Policy | None, spans: Sequence[UsageSpan], now_s: float, fresh_s: float
 ) -> str | None:
     """Return a reason, or None if it is idle. `spans` must cover its window plus `fresh_s`."""
     if policy is None:
@@ -98,7 +98,7 @@ def why_not_idle(
     return None if cpu <= policy.cpu_mean else f"busy: it uses {cpu:.0f}% of a CPU"
 
 
-def may_evict(preemptor: Pod, pod: Pod, policy: Policy, now_s: float) -> bool:
+def may_evict(preemptor: ApiPod, pod: ApiPod, policy: Policy, now_s: float) -> bool:
     """Return whether the idle `pod` may be evicted. A workload never evicts its own pods."""
     if preemptor.priority < pod.priority or preemptor.workload == pod.workload:
         return False
@@ -106,17 +106,17 @@ def may_evict(preemptor: Pod, pod: Pod, policy: Policy, now_s: float) -> bool:
     return served or preemptor.priority >= policy.waiving_priority
 
 
-def _only_spins(spans: Sequence[Span], policy: Policy) -> bool:
+def _only_spins(spans: Sequence[UsageSpan], policy: Policy) -> bool:
     longer = _last(spans, max(policy.idle_s, DIAGNOSED_S))
     # A thread that began its work lately would be averaged away.
     return min(span.cpu_busy for span in longer) >= _BUSY_THREAD and verdict_of(longer) == IDLE
 
 
-def _last(spans: Sequence[Span], seconds: float) -> list[Span]:
+def _last(spans: Sequence[UsageSpan], seconds: float) -> list[UsageSpan]:
     return [span for span in spans if span.end_s > spans[-1].end_s - seconds]
 
 
-def _covered(window: list[Span], seconds: float, gpus: int) -> bool:
+def _covered(window: list[UsageSpan], seconds: float, gpus: int) -> bool:
     return (
         adjoins(window[-1].end_s - seconds, window[0])
         and all(adjoins(earlier.end_s, later) for earlier, later in pairwise(window))

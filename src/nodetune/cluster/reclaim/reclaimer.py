@@ -14,7 +14,7 @@ from lightkube.resources import coordination_v1, core_v1
 from lightkube.resources.core_v1 import PersistentVolume, PersistentVolumeClaim
 
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.objects import Node, Pod, terms_of
+from nodetune.cluster.objects import ApiNode, ApiPod, terms_of
 from nodetune.cluster.reclaim import idleness, victims
 from nodetune.cluster.reclaim.record import ANNOTATION, LEASE, Record
 from nodetune.cluster.reclaim.victims import Choice
@@ -70,7 +70,7 @@ class Reclaimer:
                 log.info("%s: %s", name, reason)
         self.report = self._report([pod for pod in pods if pod.uid in kept], kept, reasons)
 
-    def _why_not_idle(self, pod: Pod) -> str | None:
+    def _why_not_idle(self, pod: ApiPod) -> str | None:
         policy = self._cache.policy_of(pod)
         spans = (
             self._telemetry.spans(pod, max(policy.window_s, idleness.DIAGNOSED_S)) if policy else []
@@ -80,7 +80,7 @@ class Reclaimer:
             return reason
         return "unmeasured: its latest sample is missing, or is not a number"
 
-    def _why_blocked(self, preemptor: Pod, record: Record) -> str | None:
+    def _why_blocked(self, preemptor: ApiPod, record: Record) -> str | None:
         now, unmodelled = time.time(), " and ".join(preemptor.unmodelled)
         stale = ", ".join(self._cache.stale)
         obstacles = {
@@ -95,7 +95,7 @@ class Reclaimer:
         return next((reason for reason, holds in obstacles.items() if holds), None)
 
     def _reclaim_for(
-        self, preemptor: Pod, idle: set[str], record: Record
+        self, preemptor: ApiPod, idle: set[str], record: Record
     ) -> tuple[str | None, Record]:
         placed = self._with_volumes(preemptor)
         if placed is None:
@@ -121,12 +121,12 @@ class Reclaimer:
 
     def _choose(
         self,
-        preemptor: Pod,
-        nodes: Iterable[tuple[Node, Sequence[Pod]]],
+        preemptor: ApiPod,
+        nodes: Iterable[tuple[ApiNode, Sequence[ApiPod]]],
         idle: set[str],
         record: Record,
     ) -> Choice | None:
-        def evictable(pod: Pod) -> bool:
+        def evictable(pod: ApiPod) -> bool:
             policy = self._cache.policy_of(pod) if pod.uid in idle else None
             return bool(policy and idleness.may_evict(preemptor, pod, policy, time.time()))
 
@@ -160,7 +160,7 @@ class Reclaimer:
         )
         return again is not None and {pod.uid for pod in again.victims} == chosen
 
-    def _with_volumes(self, pod: Pod) -> Pod | None:
+    def _with_volumes(self, pod: ApiPod) -> ApiPod | None:
         """Add the node affinity of the pod's volumes. Return None if a claim is unbound."""
         with kube.asking(f"read the volumes of {pod}", ignoring=[kube.GONE]):
             for name in pod.volume_claims:
@@ -204,7 +204,7 @@ class Reclaimer:
         self._event(choice.preemptor, "IdleGpuFreed", f"Idle GPUs are being freed on {choice.node}")
         return f"evicted {choice}"
 
-    def _event(self, pod: Pod, reason: str, message: str) -> None:
+    def _event(self, pod: ApiPod, reason: str, message: str) -> None:
         now = datetime.now(UTC).replace(microsecond=0)
         event = core_v1.Event(
             metadata=ObjectMeta(generateName=f"{pod.name[:200]}-", namespace=pod.namespace),
@@ -225,7 +225,7 @@ class Reclaimer:
             log.warning("%s", error)
 
     def _report(
-        self, pods: list[Pod], kept: dict[str, str | None], waiting: dict[str, str]
+        self, pods: list[ApiPod], kept: dict[str, str | None], waiting: dict[str, str]
     ) -> dict[str, Any]:
         rows: dict[str, Any] = {}
         for pod in pods:
@@ -235,7 +235,7 @@ class Reclaimer:
         summary = {"dry_run": not self._evicts, "idle_gpu_hours": hours}
         return {**summary, "pods": rows, "waiting": waiting}
 
-    def _hours(self, pod: Pod, kept: str | None) -> float:
+    def _hours(self, pod: ApiPod, kept: str | None) -> float:
         """Return the GPU-hours of the pod's present quiet period, whatever its class."""
         usage, spans = self._telemetry.usage.get(pod.uid), self._telemetry.spans(pod, 0)
         if not (usage and usage.quiet_since_s and spans):

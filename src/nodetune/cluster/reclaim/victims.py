@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from nodetune.cluster.fit import Shape, mismatches
-from nodetune.cluster.objects import Budget, Node, Pod
+from nodetune.cluster.fit import NodeShape, mismatches
+from nodetune.cluster.objects import ApiNode, ApiPod, DisruptionBudget
 from nodetune.model.gpu_rule import holds_gpu
 
 # Every set of these is tried, which a node of shared GPUs could make endless.
@@ -13,25 +13,25 @@ _MOST_CANDIDATES = 10
 
 
 class Choice(NamedTuple):
-    preemptor: Pod
+    preemptor: ApiPod
     node: str
-    victims: tuple[Pod, ...]
+    victims: tuple[ApiPod, ...]
 
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.victims))} on {self.node}, for {self.preemptor}"
 
 
 def choose(
-    preemptor: Pod,
-    nodes: Iterable[tuple[Node, Sequence[Pod]]],
-    evictable: Callable[[Pod], bool],
-    budgets: Sequence[Budget],
+    preemptor: ApiPod,
+    nodes: Iterable[tuple[ApiNode, Sequence[ApiPod]]],
+    evictable: Callable[[ApiPod], bool],
+    budgets: Sequence[DisruptionBudget],
 ) -> Choice | None:
     """Return the cheapest eviction, or None if none helps or terminating pods will make room."""
     choices = []
     for node, pods in nodes:
         staying = [pod for pod in pods if not pod.terminating]
-        found = mismatches(preemptor, Shape.of(node, staying))
+        found = mismatches(preemptor, NodeShape.of(node, staying))
         if not found:
             return None
         if any(pod.unreadable for pod in staying):
@@ -44,12 +44,16 @@ def choose(
 
 
 def _smallest_set(
-    preemptor: Pod, node: Node, pods: list[Pod], idle: list[Pod], budgets: Sequence[Budget]
-) -> tuple[Pod, ...]:
-    def fits_without(victims: Iterable[Pod]) -> bool:
+    preemptor: ApiPod,
+    node: ApiNode,
+    pods: list[ApiPod],
+    idle: list[ApiPod],
+    budgets: Sequence[DisruptionBudget],
+) -> tuple[ApiPod, ...]:
+    def fits_without(victims: Iterable[ApiPod]) -> bool:
         gone = {victim.uid for victim in victims}
         return not mismatches(
-            preemptor, Shape.of(node, (pod for pod in pods if pod.uid not in gone))
+            preemptor, NodeShape.of(node, (pod for pod in pods if pod.uid not in gone))
         )
 
     candidates = sorted(idle, key=lambda pod: (-pod.gpus, pod.priority, str(pod)))
@@ -63,5 +67,5 @@ def _smallest_set(
     return ()
 
 
-def _cost(victims: Sequence[Pod]) -> tuple[int, int, int]:
+def _cost(victims: Sequence[ApiPod]) -> tuple[int, int, int]:
     return len(victims), max(pod.priority for pod in victims), sum(pod.gpus for pod in victims)

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.fetching import BAD_ANSWER, Fetcher, cause_of, url_of
-from nodetune.cluster.objects import Pod
+from nodetune.cluster.objects import ApiPod
 from nodetune.cluster.report_schema import Amount
 from nodetune.cluster.scale.queueing import PERIOD_S, Queue, QueueHistory
 
@@ -86,7 +86,7 @@ class Queues:
 
     def poll(self, workloads: Iterable[Workload]) -> None:
         with self._lock:
-            ready: dict[Workload, list[Pod]] = {workload: [] for workload in workloads}
+            ready: dict[Workload, list[ApiPod]] = {workload: [] for workload in workloads}
             for pod in self._cache.pods.all():
                 if pod.serving and (pod.namespace, pod.owner) in ready:
                     ready[pod.namespace, pod.owner].append(pod)
@@ -117,7 +117,7 @@ class Queues:
                 self._ports.pop(uid, None)
                 self._failing.discard(uid)
 
-    def _read(self, pods: list[Pod]) -> dict[str, Queue]:
+    def _read(self, pods: list[ApiPod]) -> dict[str, Queue]:
         requests = [
             ((pod, port), url_of("http", pod.address, port, "/metrics"), dict[str, str | float]())
             for pod in pods
@@ -136,7 +136,7 @@ class Queues:
                     log.warning("no queue from %s: %s", pod, cause_of(error))
         return queues
 
-    def _ports_to_try(self, pod: Pod) -> tuple[int, ...]:
+    def _ports_to_try(self, pod: ApiPod) -> tuple[int, ...]:
         if pod.uid in self._ports:
             return (self._ports[pod.uid],)
         now = time.monotonic()

@@ -12,7 +12,7 @@ Rule = Callable[[list[Load], int, int], int]  # from the loads, and the replicas
 
 
 @dataclass
-class Run:
+class Simulation:
     asked: list[int] = field(default_factory=list)
     ready: list[int] = field(default_factory=list)
     changes: int = 0
@@ -47,9 +47,11 @@ class Ours:
         return scaling.signal(loads, asked, ready, None, self._rise.unlowered_percent).replicas
 
 
-def simulate(demand: list[float], rule: Rule, replicas: int, most: int, cold_start_s: int) -> Run:
+def simulate(
+    demand: list[float], rule: Rule, replicas: int, most: int, cold_start_s: int
+) -> Simulation:
     """Run a rule over each step's demand, in GPUs. Demand beyond the ready replicas is lost."""
-    run, loads, ready_at = Run(), list[Load](), [0] * replicas
+    run, loads, ready_at = Simulation(), list[Load](), [0] * replicas
     for step, wanted in enumerate(demand):
         now, asked = step * STEP_S, len(ready_at)
         ready = sum(at <= now for at in ready_at)

@@ -13,12 +13,12 @@ from lightkube import Client
 from lightkube.resources import apps_v1
 
 from nodetune.cluster.cache import Cache
-from nodetune.cluster.objects import Pod
+from nodetune.cluster.objects import ApiPod
 from nodetune.cluster.scale import scaling
 from nodetune.cluster.scale.queues import Queues, Workload
 from nodetune.cluster.scale.scaling import STEP_S, STEPS, LastRise, Load, Signal
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.cluster.usage import Span, Usage, average, other_bottleneck
+from nodetune.cluster.usage import PodGpuUsage, UsageSpan, average, other_bottleneck
 from nodetune.kube import client as kube
 from nodetune.model.documents import VERSION
 from nodetune.node.gpu.diagnosis.diagnosing import CPU_STARVED
@@ -44,7 +44,7 @@ DISCOVERY = {
 }
 _DIAGNOSED_S, _KEPT_S = 180, (STEPS + 4) * STEP_S
 
-Replica = tuple[Pod, list[Span]]
+Replica = tuple[ApiPod, list[UsageSpan]]
 
 
 class Scaler:
@@ -88,7 +88,7 @@ class Scaler:
         with self._lock:
             self._rises = {key: kept for key, kept in self._rises.items() if key in workloads}
 
-    def _follow(self, workload: Workload, replicas: list[tuple[Pod, Usage]]) -> LastRise:
+    def _follow(self, workload: Workload, replicas: list[tuple[ApiPod, PodGpuUsage]]) -> LastRise:
         with self._lock:
             rise, at = self._rises.get(workload) or (LastRise(), 0)
             at = max(at, time.time() - _KEPT_S)
@@ -101,18 +101,18 @@ class Scaler:
             self._rises[workload] = rise, at
             return rise
 
-    def _replicas(self) -> dict[Workload, list[tuple[Pod, Usage]]]:
+    def _replicas(self) -> dict[Workload, list[tuple[ApiPod, PodGpuUsage]]]:
         found = defaultdict(list)
         for pod, usage in self._telemetry.replicas.values():
             if pod.owner.partition("/")[0] in KINDS:
                 found[pod.namespace, pod.owner].append((pod, usage))
         return found
 
-    def _former(self, replicas: list[tuple[Pod, Usage]], seconds: float) -> list[Replica]:
+    def _former(self, replicas: list[tuple[ApiPod, PodGpuUsage]], seconds: float) -> list[Replica]:
         since = time.time() - seconds
         return [(pod, usage.since(since)) for pod, usage in replicas if not self._is_serving(pod)]
 
-    def _is_serving(self, pod: Pod) -> bool:
+    def _is_serving(self, pod: ApiPod) -> bool:
         present = self._cache.pods.items.get(pod.uid)
         return bool(present and present.serving)
 
@@ -161,7 +161,7 @@ def _load(ready: Sequence[Replica], former: Sequence[Replica], end_s: float) -> 
     return Load(total, len(measured), fmean(average(spans, "activity") for spans in measured))
 
 
-def _within(spans: list[Span], start_s: float, end_s: float) -> list[Span]:
+def _within(spans: list[UsageSpan], start_s: float, end_s: float) -> list[UsageSpan]:
     return [
         span._replace(start_s=max(span.start_s, start_s), end_s=min(span.end_s, end_s))
         for span in spans

@@ -15,7 +15,7 @@ from typing import Any
 import httpx2
 
 from nodetune.files import rendering
-from nodetune.fleet.connectors.names import CONTEXT_VARIABLE
+from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.kube import client, retry
 from nodetune.model.errors import NodetuneError
 

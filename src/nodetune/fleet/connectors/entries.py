@@ -12,7 +12,7 @@ from nodetune.model.errors import InputError
 GROUP = "@kubernetes"
 
 
-class Entry(str):
+class InventoryEntry(str):
     """The name of the connector's group, with the entry that put a node in it."""
 
     text: str  # as the inventory has it
@@ -20,7 +20,7 @@ class Entry(str):
     data: dict[str, Any]  # pyinfra adds the inventory's to it
 
     @classmethod
-    def of(cls, text: str, data: dict[str, Any], *, by_name: bool) -> "Entry":
+    def of(cls, text: str, data: dict[str, Any], *, by_name: bool) -> "InventoryEntry":
         entry = cls(GROUP)
         entry.text, entry.data, entry.by_name = text, data, by_name
         return entry
@@ -28,13 +28,13 @@ class Entry(str):
 
 def merged_data(host: str, groups: Iterable[str]) -> dict[str, Any]:
     """Return a host's data. A named node outranks a selector, and equals must agree."""
-    entries = [group for group in groups if isinstance(group, Entry)]
+    entries = [group for group in groups if isinstance(group, InventoryEntry)]
     return dict(_merge(host, "", [(entry, entry.data) for entry in entries]))
 
 
-def _merge(host: str, path: str, values: list[tuple[Entry, Any]]) -> Any:
+def _merge(host: str, path: str, values: list[tuple[InventoryEntry, Any]]) -> Any:
     if all(isinstance(value, Mapping) for _, value in values):
-        by_key: dict[str, list[tuple[Entry, Any]]] = {}
+        by_key: dict[str, list[tuple[InventoryEntry, Any]]] = {}
         for entry, mapping in values:
             for key, value in mapping.items():
                 by_key.setdefault(key, []).append((entry, value))

@@ -2,7 +2,7 @@
 
 import re
 
-from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.connectors.addressing import PREFIX
 from nodetune.model.errors import InputError
 
 # Those within the brackets of `pool in (a,b)` separate nothing.

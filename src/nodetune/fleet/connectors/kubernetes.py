@@ -13,7 +13,7 @@ from pyinfra.connectors import util
 from pyinfra.connectors.base import BaseConnector, DataMeta
 
 from nodetune.fleet.connectors import entries, host_list
-from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.connectors.addressing import PREFIX
 from nodetune.model.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Connector(BaseConnector):
             raise InventoryError(str(error)) from error
         for node in names:
             data = {"kubernetes_node": node}
-            yield f"{PREFIX}{node}", data, [entries.Entry.of(text, data, by_name=by_name)]
+            yield f"{PREFIX}{node}", data, [entries.InventoryEntry.of(text, data, by_name=by_name)]
 
     def connect(self) -> None:
         from nodetune.fleet.connectors.node_pod import NodePod

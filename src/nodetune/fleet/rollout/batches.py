@@ -8,7 +8,7 @@ from typing import TypeVar
 from more_itertools import map_reduce
 
 from nodetune.fleet import interrupt
-from nodetune.fleet.connectors.names import PREFIX
+from nodetune.fleet.connectors.addressing import PREFIX
 from nodetune.fleet.groups import names
 from nodetune.fleet.interrupt import Interrupted
 from nodetune.fleet.outcome import Outcome

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nodetune.cluster.check.group import Group
-from nodetune.cluster.fit import Mismatch, Shape, distance, mismatches
-from nodetune.cluster.objects import GPU, Pod
+from nodetune.cluster.check.group import NodeGroup
+from nodetune.cluster.fit import Mismatch, NodeShape, distance, mismatches
+from nodetune.cluster.objects import GPU, ApiPod
 
 FITS, NEVER, WHILE_A_NODE_EXISTS, UNKNOWN = "fits", "never", "only-while-a-node-exists", "unknown"
 _MOST_GROUPS_NAMED = 3
@@ -16,10 +16,10 @@ class Finding(NamedTuple):
     reason: str
 
 
-def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
+def check(pod: ApiPod | str, groups: Sequence[NodeGroup]) -> Finding:
     if isinstance(pod, str):
         return Finding(UNKNOWN, f"not judged: {pod}")
-    by_name: dict[str, list[Group]] = {}
+    by_name: dict[str, list[NodeGroup]] = {}
     for group in groups:
         by_name.setdefault(group.name, []).append(group)
     unjudged = f"; {' and '.join(pod.unmodelled)} not judged" if pod.unmodelled else ""
@@ -53,7 +53,7 @@ def check(pod: Pod | str, groups: Sequence[Group]) -> Finding:
     return Finding(NEVER, " ".join(reasons) + more)
 
 
-def warnings(groups: Sequence[Group]) -> list[str]:
+def warnings(groups: Sequence[NodeGroup]) -> list[str]:
     untainted = [
         f"{group.name} has GPUs and no taint, so other pods can fill its nodes and keep them up"
         for group in groups
@@ -63,7 +63,7 @@ def warnings(groups: Sequence[Group]) -> list[str]:
     return untainted + unread + [warning for group in groups for warning in group.warnings]
 
 
-def _nearest(pod: Pod, shapes: Sequence[Shape]) -> list[Mismatch]:
+def _nearest(pod: ApiPod, shapes: Sequence[NodeShape]) -> list[Mismatch]:
     found = (mismatches(pod, shape) for shape in shapes)
     return min(found, key=distance, default=[Mismatch("it can have no new node")])
 

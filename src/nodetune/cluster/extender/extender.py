@@ -11,11 +11,11 @@ from aiohttp.web import HTTPBadRequest
 
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.extender import placement
-from nodetune.cluster.extender.placement import MINUTES, GpuMemoryDemand, Profile, Slot
-from nodetune.cluster.fit import Shape, mismatches
-from nodetune.cluster.objects import GPU, MALFORMED, Node, Pod
-from nodetune.cluster.sources import Reading
-from nodetune.cluster.usage import Span
+from nodetune.cluster.extender.placement import MINUTES, GpuMemoryDemand, MemoryProfile, Slot
+from nodetune.cluster.fit import NodeShape, mismatches
+from nodetune.cluster.objects import GPU, MALFORMED, ApiNode, ApiPod
+from nodetune.cluster.sources import NodeReading
+from nodetune.cluster.usage import UsageSpan
 from nodetune.model.gpu_rule import counts_gpus
 
 _PROFILE_KEPT_MINUTES = 24 * 60
@@ -34,7 +34,7 @@ class Extender:
     def __init__(self, cache: Cache, scheme: str) -> None:
         self._cache, self._scheme = cache, scheme
         self._memory: dict[str, dict[int, float]] = {}  # each workload's peak, by the minute
-        self._profiles: dict[str, Profile] = {}
+        self._profiles: dict[str, MemoryProfile] = {}
         self._profiled_minute = 0
         self._gpus: dict[str, dict[str, _SharedGpu]] = {}
         self._slots: dict[str, Slot | int] = {}  # or a score that is the same for every pod
@@ -49,7 +49,7 @@ class Extender:
             node = self._cache.nodes.items.get(name)
             if ahead and node and name in names:
                 staying = [other for other in self._cache.pods_on(name) if not other.terminating]
-                if any(m.lacks for m in mismatches(pod, Shape.of(node, [*staying, *ahead]))):
+                if any(m.lacks for m in mismatches(pod, NodeShape.of(node, [*staying, *ahead]))):
                     refused[name] = "its GPUs were reclaimed for another pod"
         allowed = [name for name in names if name not in refused]
         return {"NodeNames": allowed, "FailedAndUnresolvableNodes": refused}
@@ -63,7 +63,7 @@ class Extender:
             scores.append({"Host": name, "Score": score})
         return scores
 
-    def take(self, reading: Reading, spans: dict[str, list[Span]]) -> None:
+    def take(self, reading: NodeReading, spans: dict[str, list[UsageSpan]]) -> None:
         node = self._cache.nodes.items.get(reading.node)
         if node is None or not _shares(node, len(reading.gpus)):
             return
@@ -94,7 +94,9 @@ class Extender:
             for workload, peaks in self._memory.items()
             if max(peaks) > minute - _PROFILE_KEPT_MINUTES
         }
-        self._profiles = {name: Profile.of(peaks, minute) for name, peaks in self._memory.items()}
+        self._profiles = {
+            name: MemoryProfile.of(peaks, minute) for name, peaks in self._memory.items()
+        }
         for name in {*self._slots, *self._gpus}:
             self.update(name)
 
@@ -121,7 +123,7 @@ class Extender:
         slot = total and Slot.of(self._scheme, gpus, total, total / shares)
         self._slots[name] = slot or placement.UNUSED_GPU
 
-    def _demand(self, pod: Pod) -> GpuMemoryDemand:
+    def _demand(self, pod: ApiPod) -> GpuMemoryDemand:
         return GpuMemoryDemand(pod.gpu_memory_mib, self._profiles.get(pod.workload))
 
 
@@ -133,7 +135,7 @@ def _note_use(gpu: _SharedGpu, minute: int, used_mib: float | None) -> None:
     gpu.used_mib.append(max(earlier, used_mib))
 
 
-def _shares(node: Node, sampled: int) -> float:
+def _shares(node: ApiNode, sampled: int) -> float:
     """Return how many pods can share each GPU of the node, or 0 if they are not shared."""
     offered = sum(
         n for name, n in node.allocatable.items() if counts_gpus(name) and name.startswith(GPU)
@@ -142,17 +144,17 @@ def _shares(node: Node, sampled: int) -> float:
     return offered / 1000 / count if count and offered / 1000 > count else 0
 
 
-def _number(node: Node, label: str) -> int:
+def _number(node: ApiNode, label: str) -> int:
     """Read a numeric label of GPU Feature Discovery, or return 0."""
     value = node.labels.get(f"{GPU}.{label}", "")
     return int(value) if value.isdecimal() else 0
 
 
-def _read_arguments(body: bytes) -> tuple[Pod, list[str]]:
+def _read_arguments(body: bytes) -> tuple[ApiPod, list[str]]:
     """Return the pod and the candidate nodes of the scheduler's ExtenderArgs."""
     try:
         arguments = json.loads(body)
-        pod, names = Pod.read(arguments["Pod"]), arguments.get("NodeNames")
+        pod, names = ApiPod.read(arguments["Pod"]), arguments.get("NodeNames")
     except (*MALFORMED, RecursionError) as error:
         raise HTTPBadRequest(text=f"cannot read the request's Pod: {error!r:.200}") from None
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
