@@ -4,9 +4,9 @@ import pytest
 
 from nodetune.checking.calls import Call
 from nodetune.model.snapshot import Snapshot
-from nodetune.node.datapath import rdma
-from nodetune.node.datapath.data_path import DataPath
+from nodetune.node.datapath import port_faults
 from nodetune.node.datapath.details import RDMA
+from nodetune.node.datapath.gpu_faults import DataPath
 from nodetune.node.datapath.live_details import DETAILS
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def judge(expect_none):
         __tracebackhide__ = True
         try:
             expect_none(rule(*arguments))
-        except rdma.NotJudged as reason:
+        except port_faults.NotJudged as reason:
             pytest.skip(str(reason))
 
     return by
@@ -76,7 +76,7 @@ def test_rdma_ports_are_active(path, judge):
 
     Fix: Check the cable, the switch's port and the subnet manager. Set an unused interface down.
     """
-    judge(rdma.inactive_ports, path.ports)
+    judge(port_faults.inactive_ports, path.ports)
 
 
 def test_rdma_ports_are_at_full_rate(path, judge):
@@ -84,7 +84,7 @@ def test_rdma_ports_are_at_full_rate(path, judge):
 
     Fix: Reseat or replace the cable, and check the switch's port.
     """
-    judge(rdma.slow_ports, path.ports)
+    judge(port_faults.slow_ports, path.ports)
 
 
 def test_rdma_links_have_few_errors(details, path, judge):
@@ -92,7 +92,11 @@ def test_rdma_links_have_few_errors(details, path, judge):
 
     Fix: Clean or replace the cable and its transceivers, then `perfquery --Reset_only`.
     """
-    judge(rdma.noisy_ports, path.ports, float(details.value("/proc/uptime").partition(" ")[0] or 0))
+    judge(
+        port_faults.noisy_ports,
+        path.ports,
+        float(details.value("/proc/uptime").partition(" ")[0] or 0),
+    )
 
 
 @pytest.mark.needs_applied("modules")

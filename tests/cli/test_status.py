@@ -5,7 +5,7 @@ import pytest
 from nodetune.cli.status.report import Status
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.node.apply import status
+from nodetune.node.apply.local import status
 from nodetune.node.tiers import observation
 from tests.stand_ins.node import StandInNode
 

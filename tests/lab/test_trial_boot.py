@@ -18,7 +18,7 @@ KUBECONFIG = {
 START_A_CONTAINER = """
 import sys
 sys.path.insert(0, "/usr/local/bin/nodetune-node")
-from nodetune.node.apply.local import read_this_node
+from nodetune.node.apply.local.this_node import read_this_node
 from nodetune.node.apply.trial import container
 container.start(read_this_node().runtime)
 """

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from nodetune.model import paths
-from nodetune.node.apply import state
+from nodetune.node.apply.local import drift_metrics
 from nodetune.node.gpu import service
 from nodetune.node.metrics import state_file
 from nodetune.node.tiers.agent import metrics
@@ -33,7 +33,8 @@ def test_each_alert_says_what_to_run_and_every_metric_is_served(nodetune, node, 
     rules = yaml.safe_load((tmp_path / "alerts.yml").read_text())["groups"][0]["rules"]
     assert all("`nodetune " in rule["annotations"]["description"] for rule in rules)
     node.write(
-        paths.NODE_STATE, json.dumps({"version": 1, **vars(state.state_of(node.platform()))})
+        paths.NODE_STATE,
+        json.dumps({"version": 1, **vars(drift_metrics.state_of(node.platform()))}),
     )
     served = metrics.render({"agent": "attached", "runnable": 1, "pods": []})
     served += service.render([], None) + state_file.metrics(str(node.root))
@@ -58,13 +59,13 @@ def test_the_nodes_state_follows_a_reboot_drift_and_a_rollback(node):
     before, asked = node.persistent_files(), {"metrics": {"node_state": True}}
     node.apply(**asked)
     assert "systemctl start --no-block nodetune-state.timer" in node.commands
-    assert state.state_of(node.platform()).reboot
+    assert drift_metrics.state_of(node.platform()).reboot
     node.reboot()
     node.apply(**asked)
-    found = state.state_of(node.platform())
+    found = drift_metrics.state_of(node.platform())
     assert (found.reboot, found.drift, found.pending) == (False, 0, 0)
     node.write("/proc/irq/24/smp_affinity_list", "0-7\n")
-    assert state.state_of(node.platform()).drift == 1
+    assert drift_metrics.state_of(node.platform()).drift == 1
     node.rollback()
     assert node.persistent_files() == before
 

@@ -16,7 +16,7 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.machine import Irq
-from nodetune.node.apply.local import plan_for_this_hardware
+from nodetune.node.apply.local.this_node import plan_for_this_hardware
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux.machine import read_machine
 from nodetune.node.platform import Platform

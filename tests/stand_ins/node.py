@@ -13,8 +13,8 @@ from nodetune.files.resources import PACKAGE
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.example import example_snapshot
-from nodetune.node.apply.confirm import confirm_or_undo_kubelet
 from nodetune.node.apply.executor import Executor
+from nodetune.node.apply.local.confirm import confirm_or_undo_kubelet
 from nodetune.node.apply.preflight import problems as preflight
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Consent, schedule

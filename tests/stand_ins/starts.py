@@ -11,8 +11,7 @@ import shlex
 import yaml
 
 from nodetune.model import paths
-from nodetune.node.apply import local, pre_start
-from nodetune.node.apply import start_settings as decisions
+from nodetune.node.apply.local import boot, pre_start, runner, start_decision, this_node
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
@@ -44,7 +43,7 @@ class Starts:
 
     def platform(self):
         snapshot = self.node.platform().snapshot
-        decisions.READS.add_to(snapshot, Folder(str(self.node.root)))
+        start_decision.READS.add_to(snapshot, Folder(str(self.node.root)))
         return Platform(snapshot)
 
     def boot(self):
@@ -55,8 +54,8 @@ class Starts:
             for path in self.node.path(folder).glob("*"):
                 path.unlink()
         node = self.platform()
-        steps = local.boot_steps(node, DesiredState(local.plan_for_this_hardware(node)))
-        local.run_steps(steps, self.node.executor())
+        steps = boot.boot_steps(node, DesiredState(this_node.plan_for_this_hardware(node)))
+        runner.run_steps(steps, self.node.executor())
 
     def restart(self, unit=KUBELET, most=6):
         """Returns the settings that the kubelet ends up running with, or None."""

@@ -12,9 +12,9 @@ from nodetune.compare.sharing import KERNEL_ARGS, KUBELET_SETTINGS, SET, shareab
 from nodetune.model.gpu import AMD
 from nodetune.model.machine import Device, Machine
 from nodetune.model.snapshot import Snapshot, setting_in
-from nodetune.node.datapath.data_path import ACS_REDIRECTS
 from nodetune.node.datapath.details import DMI, PCI, RDMA
-from nodetune.node.datapath.ports import read_ports
+from nodetune.node.datapath.gpu_faults import ACS_REDIRECTS
+from nodetune.node.datapath.rdma_ports import read_ports
 from nodetune.node.linux import cmdline
 from nodetune.node.linux.machine import read_machine
 

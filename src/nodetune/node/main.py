@@ -11,26 +11,29 @@ from nodetune.model.errors import NodetuneError
 
 # Each is imported when it is run, so that the long-lived agent does not hold the knobs' libraries.
 _COMMANDS = {
-    "status": ("apply.status:print_status", "show the plan, the agent and each pod's tier"),
+    "status": ("apply.local.status:print_status", "show the plan, the agent and each pod's tier"),
     "why": ("recorder.command:why", "say when pods lost CPU time, and who took it"),
     "off": (
-        "apply.local:switch_off",
+        "apply.local.switch:switch_off",
         "restore pod cgroups, IRQs, workqueues, sysctls, power settings and slices, until `on`",
     ),
-    "on": ("apply.local:switch_on", "tune again after `off`"),
-    "boot": ("apply.local:boot", "what nodetune-apply.service runs"),
-    "first-boot": ("apply.first_boot:reboot_once", "what nodetune-first-boot.service runs"),
-    "pre-start": ("apply.pre_start:run", "what the units of the kubelet and the runtime run first"),
-    "confirm": ("apply.confirm:confirm", "what nodetune-confirm.service runs"),
-    "watch-trial": ("apply.confirm:watch_trial", "what nodetune-trial.service runs"),
+    "on": ("apply.local.switch:switch_on", "tune again after `off`"),
+    "boot": ("apply.local.boot:boot", "what nodetune-apply.service runs"),
+    "first-boot": ("apply.local.first_reboot:reboot_once", "what nodetune-first-boot.service runs"),
+    "pre-start": (
+        "apply.local.pre_start:run",
+        "what the units of the kubelet and the runtime run first",
+    ),
+    "confirm": ("apply.local.confirm:confirm", "what nodetune-confirm.service runs"),
+    "watch-trial": ("apply.local.confirm:watch_trial", "what nodetune-trial.service runs"),
     "end-trial": (
-        "apply.confirm:end_trial",
+        "apply.local.confirm:end_trial",
         "end a trial boot that has proved useful, or say why not",
     ),
     "agent": ("tiers.agent.service:serve", "what nodetune-agent.service runs"),
     "gpu": ("gpu.service:serve", "what nodetune-gpu.service runs"),
     "record": ("recorder.service:serve", "what nodetune-recorder.service runs"),
-    "state": ("apply.state:save", "what nodetune-state.service runs"),
+    "state": ("apply.local.drift_metrics:save", "what nodetune-state.service runs"),
     "follow-pool": ("tiers.agent.placer:follow_pool", "what nodetune-follow-pool.service runs"),
     "release": (
         "tiers.agent.service:release",

@@ -9,7 +9,8 @@ from nodetune.fleet.host_config import HostConfig
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import Profile
-from nodetune.node.apply import local, lock
+from nodetune.node.apply import lock
+from nodetune.node.apply.local import runner
 from nodetune.node.apply.scheduling import Consent, schedule
 from nodetune.node.knobs import toolkit
 from nodetune.node.knobs.knob import DesiredState
@@ -36,7 +37,7 @@ def no_syncs(monkeypatch):
 
 
 def roll_back(node):
-    local.run_steps(HOST_CONFIG.rollback(node.platform()), node.executor())
+    runner.run_steps(HOST_CONFIG.rollback(node.platform()), node.executor())
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -97,7 +98,7 @@ def test_apply_with_a_profile_replaces_a_damaged_plan_but_not_one_of_a_later_rel
     with pytest.raises(NodetuneError, match="the profile that it held is unknown"):
         HOST_CONFIG.tuning(node.platform())
     with_profile = HostConfig(Profile(), allow_restarts=False, allow_local=False)
-    local.run_steps(with_profile.tuning(node.platform()), node.executor())
+    runner.run_steps(with_profile.tuning(node.platform()), node.executor())
     assert node.read(paths.PLAN) == plan
     node.write(paths.PLAN, '{"version": 2}')
     with pytest.raises(NodetuneError, match="format version 2"):
@@ -111,7 +112,7 @@ def test_a_broken_runtime_configuration_stops_no_other_knob_at_boot(node):
     desired = DesiredState(node.platform().plan)
     steps = schedule(node.platform(), desired, Consent.LOCAL, lambda knob: knob.at_boot)
     with pytest.raises(NodetuneError, match="not valid TOML"):
-        local.run_steps(steps, node.executor())
+        runner.run_steps(steps, node.executor())
     assert node.read("/proc/irq/24/smp_affinity_list").strip() != "0-7"
 
 
@@ -140,7 +141,7 @@ def test_a_rollback_in_which_a_command_fails_keeps_the_program(node):
     steps = HOST_CONFIG.rollback(node.platform())
     assert steps[-1].knob is toolkit.KNOB
     with pytest.raises(NodetuneError, match="irqbalance"):
-        local.run_steps(steps, node.executor())
+        runner.run_steps(steps, node.executor())
     assert node.path(paths.PROGRAM).exists()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from nodetune.cli.status.report import Status
 from nodetune.model import paths
-from nodetune.node.apply.pre_start import judge
+from nodetune.node.apply.local.pre_start import judge
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
 from tests.stand_ins.starts import MEMORY_CHECKPOINT, Starts
 from tests.verify.stand_in_host import StandInHost

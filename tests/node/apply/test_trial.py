@@ -14,7 +14,7 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.node.apply import confirm
+from nodetune.node.apply.local import confirm
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.linux import cmdline, commands

@@ -4,7 +4,7 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.plan import Plan
-from nodetune.node.apply.local import plan_for_this_hardware
+from nodetune.node.apply.local.this_node import plan_for_this_hardware
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs import first_boot
 from nodetune.node.knobs.knob import DesiredState

@@ -9,7 +9,7 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
-from nodetune.node.apply import local
+from nodetune.node.apply.local import this_node
 from nodetune.node.apply.scheduling import Consent
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs.knob import DesiredState
@@ -199,7 +199,7 @@ def test_an_image_without_nohz_full_gets_the_rest_with_a_warning(node, nodetune,
 def test_a_node_that_boots_a_kernel_without_nohz_full_plans_without_it(node, capsys):
     host = StandInHost.tuned(node)
     node.path(NOHZ_FULL).unlink()
-    plan = local.plan_for_this_hardware(node.platform())
+    plan = this_node.plan_for_this_hardware(node.platform())
     assert "CONFIG_NO_HZ_FULL" in capsys.readouterr().out
     assert [word for word in plan.kernel_args if "nohz_full" in word] == []
     node.converge(DesiredState(plan))

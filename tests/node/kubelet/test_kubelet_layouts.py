@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from nodetune.model.snapshot import Snapshot
-from nodetune.node.apply import image, start_settings
+from nodetune.node.apply import image
+from nodetune.node.apply.local import start_decision
 from nodetune.node.apply.reads import snapshot_arguments
 from nodetune.node.platform import Platform
 from tests.stand_ins import layouts
@@ -151,7 +152,7 @@ def test_an_images_own_topology_policy_stands_when_it_plans_at_first_boot(node, 
 def settings_at_next_start(node):
     now = node.platform()
     node.execute(
-        start_settings.decide(now, now.plan, now.flavour.unit, start_settings.Exits()).changes
+        start_decision.decide(now, now.plan, now.flavour.unit, start_decision.Exits()).changes
     )
     return node.platform().kubelet.settings()
 

@@ -35,7 +35,7 @@ _IMPORTS = r"""(?im)^\W?[ \t]*["']?imports["']?[ \t]*=[ \t]*\["""
 class Setting(NamedTuple):
     value: Any
     path: str  # the file that decides it
-    key: str  # as `claims.syntax.Toml` names it
+    key: str  # as `knobs.syntax.Toml` names it
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Tries new kernel arguments for one boot, and falls back to the running ones if that fails.
 
 The boot loader counts the try down before it boots. A boot that proves useful removes the trial, as
-`node.trial` judges it; after any other, the boot loader picks an entry that has the old arguments.
+`apply.trial` judges it; after any other, the boot loader picks an entry that has the old arguments.
 """
 
 from __future__ import annotations

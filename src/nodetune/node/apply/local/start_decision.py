@@ -1,4 +1,7 @@
-"""Decides with which of our settings the kubelet and the runtime are about to start."""
+"""Decides with which of our settings the kubelet and the runtime are about to start.
+
+It changes nothing: `pre_start` and `boot` carry out the decision.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from nodetune.node.datapath.ports import Port
+from nodetune.node.datapath.rdma_ports import Port
 
 # Counters run from the boot, in which a link trains a few times. So each is allowed a count, and
 # then a rate for each day.

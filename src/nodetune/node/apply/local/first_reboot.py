@@ -1,4 +1,7 @@
-"""Reboots once into the kernel arguments, early in boot, for `first_boot = "reboot"`."""
+"""`nodetune-node first-boot`: reboots once into the kernel arguments, early in boot.
+
+It runs for `first_boot = "reboot"`. `knobs.first_boot` decides whether that reboot is due.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ import time
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply.executor import Executor
-from nodetune.node.apply.local import plan_for_this_hardware, read_this_node
+from nodetune.node.apply.local.this_node import plan_for_this_hardware, read_this_node
 from nodetune.node.knobs import first_boot
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux import commands, files

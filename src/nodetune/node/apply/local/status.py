@@ -1,4 +1,4 @@
-"""`nodetune-node status`."""
+"""`nodetune-node status`: prints the plan, the agent's state and each pod's tier."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""`nodetune-node pre-start`: judges our settings as the kubelet or the runtime is starting."""
+"""`nodetune-node pre-start`: judges our settings as the kubelet or the runtime is starting.
+
+It reads why the unit last exited, asks `start_decision`, and makes the changes.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ from collections.abc import Callable
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.node.apply import lock, start_settings
+from nodetune.node.apply import lock
 from nodetune.node.apply.executor import Executor
+from nodetune.node.apply.local import start_decision
+from nodetune.node.apply.local.start_decision import Decision, Exits
 from nodetune.node.apply.reads import reads_for
-from nodetune.node.apply.start_settings import Decision, Exits
 from nodetune.node.linux import commands, files
 from nodetune.node.linux.reads import Reads
 from nodetune.node.platform import Platform
@@ -37,7 +41,7 @@ def run(unit: str) -> None:
 
 
 def read_node() -> Platform:
-    snapshot = live.read_snapshot(Reads.union([reads_for(), start_settings.READS]))
+    snapshot = live.read_snapshot(Reads.union([reads_for(), start_decision.READS]))
     snapshot.facts.update(live.ask_programs(snapshot))
     return Platform(snapshot)
 
@@ -47,7 +51,7 @@ def judge(
 ) -> None:
     if node.plan is None:
         return
-    decision = start_settings.decide(node, node.plan, unit, _exits(node, unit, log_of, root))
+    decision = start_decision.decide(node, node.plan, unit, _exits(node, unit, log_of, root))
     if decision.changes:
         executor.execute(decision.changes)
     kubelet = node.after(decision.changes).kubelet if decision.left_out else None
@@ -81,7 +85,7 @@ def _exits(node: Platform, unit: str, log_of: Callable[[str], str], root: str) -
     if _NOT_OURS.search(error) or kind in known:
         files.remove(listed)
         return Exits()
-    if not start_settings.has_settings(node, unit):
+    if not start_decision.has_settings(node, unit):
         # It fails without us too, so ours come back, and this error never counts against them.
         files.write(others, "".join(f"{line}\n" for line in [*known, kind] if line).encode())
         files.remove(listed)

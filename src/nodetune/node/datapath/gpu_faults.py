@@ -15,8 +15,8 @@ from nodetune.model.gpu import AMD, NVIDIA
 from nodetune.model.machine import Device
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.datapath.details import DMI, NVSWITCH_CLASS, PCI, PEER_MEMORY_MODULES
-from nodetune.node.datapath.ports import read_ports
-from nodetune.node.datapath.rdma import NotJudged, ports_in_use
+from nodetune.node.datapath.port_faults import NotJudged, ports_in_use
+from nodetune.node.datapath.rdma_ports import read_ports
 from nodetune.node.linux.machine import read_machine
 
 ACS_REDIRECTS = 0x4 | 0x8  # of requests, and of completions

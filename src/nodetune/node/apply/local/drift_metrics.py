@@ -1,4 +1,4 @@
-"""nodetune-state.service: looks for drift, and saves the result for the metrics."""
+"""`nodetune-node state`: looks for drift, and saves the result for the metrics."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Confirms a trial boot or a kubelet change, and undoes a change that the kubelet fails on."""
+"""`nodetune-node confirm`: keeps a trial boot or a kubelet change that works, or undoes it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from nodetune.model.changes import Change, Remove, Restart, Write
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import lock
 from nodetune.node.apply.executor import Executor
-from nodetune.node.apply.local import read_this_node
+from nodetune.node.apply.local.this_node import read_this_node
 from nodetune.node.apply.trial import watcher
 from nodetune.node.apply.trial.evidence import Evidence
 from nodetune.node.apply.trial.judge import FAULT_S, Judge
