@@ -7,16 +7,19 @@ from itertools import product
 
 from nodetune.model import paths, tiers
 from nodetune.model.example import example_snapshot
+from nodetune.node.datapath import live_details
 from nodetune.node.datapath.details import PCI, collect_details
-from nodetune.node.datapath.live_details import DETAILS
+from nodetune.node.gpu.health import examination
 from nodetune.node.linux.hardware import PCI_PATH, collect_hardware
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.work import POD, Work, Workload
+from nodetune.node.probes import audit, room
 from nodetune.node.recorder.answer import MOST_EPISODES, answer
 from nodetune.node.recorder.attribution.causes import Culprit
 from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
 from nodetune.node.recorder.history import NODE, Span
-from nodetune.node.recorder.recall import RECALL
+from nodetune.node.recorder.recall import recall
+from nodetune.node.snapshots import live
 from nodetune.node.tiers.policy.weights import settings
 from tests.stand_ins.fleet import StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
@@ -38,10 +41,10 @@ def add_nodes(fleet: StandInFleet) -> None:
         for n in range(PODS)
     ]
     results = {
-        "nodetune.node.snapshots.live:hardware": asdict(collect_hardware(Folder(str(node.root)))),
-        DETAILS: _details(node),
-        "nodetune.node.gpu.health.examination:examine": _gpu_health(node),
-        "nodetune.node.probes.room:least_requests": [
+        live.hardware: collect_hardware(Folder(str(node.root))),
+        live_details.details: _details(node),
+        examination.examine: _gpu_health(node),
+        room.least_requests: [
             {"namespace": pod["namespace"], "name": pod["name"], "millicpus": 1000} for pod in pods
         ],
     }
@@ -58,8 +61,8 @@ def add_nodes(fleet: StandInFleet) -> None:
     node.checkpoint("static", "0-191")
     node.write("/sys/devices/system/cpu/nohz_full", f"{isolated}\n")
     node.write(paths.FIRST_ATTACH, json.dumps({"attached_s": 9, "kubelet_started_s": None}))
-    results["nodetune.node.probes.audit:audit"] = _audit(node, pods, isolated)
-    results[RECALL] = _full_history(node, seeded)
+    results[audit.audit] = _audit(node, pods, isolated)
+    results[recall] = _full_history(node, seeded)
     fleet.add_node("tuned", node, pods, results)
 
 
@@ -129,4 +132,4 @@ def _audit(node: StandInNode, pods: list[dict], isolated: str) -> dict:
         },
     }
     checkpoint = node.platform().kubelet.checkpoint_path
-    return host.call(":audit", isolated=isolated, healthz=None, checkpoint=checkpoint)
+    return host.audit_answer(checkpoint)

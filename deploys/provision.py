@@ -11,15 +11,17 @@ Optional inventory data: `kubernetes_version`, `kubernetes_apt_source` for a mir
 from collections.abc import Iterator
 
 from pyinfra import host, logger
-from pyinfra.api import FunctionCommand, StringCommand, operation
+from pyinfra.api import FunctionCommand, operation
 from pyinfra.api.command import PyinfraCommand
 from pyinfra.context import state
 from pyinfra.facts.server import Arch, Command, KernelVersion, OsRelease
 from pyinfra.operations import apt, files, server, systemd
 
 from nodetune import facts, operations
-from nodetune.fleet import bundle, containerd_settings
+from nodetune.fleet import containerd_settings
+from nodetune.fleet.node_call import CallCommand
 from nodetune.model.errors import NodetuneError
+from nodetune.node.runtime import containerd_file
 
 KUBERNETES = f"https://pkgs.k8s.io/core:/stable:/v{host.data.get('kubernetes_version', '1.34')}/deb"
 KEYRING = "/usr/share/keyrings/kubernetes.asc"
@@ -75,9 +77,7 @@ def containerd_config(has_gpu: bool, sandbox_image: str | None) -> Iterator[Pyin
         return
     if wanted != text:
         # The text can hold registries' passwords, so it comes on standard input.
-        arguments = {"path": CONFIG, "text": wanted}
-        command, stdin = bundle.call("nodetune.node.runtime.containerd_file:replace", arguments)
-        yield StringCommand(command, _stdin=stdin, _get_pty=False)
+        yield CallCommand(containerd_file.replace.bind(CONFIG, wanted))
 
 
 def lacks_python() -> bool:

@@ -2,12 +2,10 @@
 
 import pytest
 
-from nodetune.checking.calls import Call
-from nodetune.model.snapshot import Snapshot
-from nodetune.node.datapath import port_faults
+from nodetune.checking.calls import CheckCall
+from nodetune.node.datapath import live_details, port_faults
 from nodetune.node.datapath.details import RDMA
 from nodetune.node.datapath.gpu_faults import DataPath
-from nodetune.node.datapath.live_details import DETAILS
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +14,7 @@ pytestmark = pytest.mark.gpu
 def details(context):
     if not (context.node.machine.gpus or context.node.snapshot.children(RDMA)):
         pytest.skip("it has no GPU and no RDMA device")
-    return Snapshot(**context.call_once(Call(DETAILS, {}), "cannot read its devices: "))
+    return context.call_once(CheckCall(live_details.details.bind()), "cannot read its devices: ")
 
 
 @pytest.fixture

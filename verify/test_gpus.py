@@ -2,16 +2,15 @@
 
 import pytest
 
-from nodetune.checking.calls import Call
+from nodetune.checking.calls import CheckCall
 from nodetune.model import paths
 from nodetune.node.gpu.health import faults
-from nodetune.node.gpu.health.examination import EXAMINE
+from nodetune.node.gpu.health.examination import examine
 from nodetune.node.gpu.health.readings import HealthReport
 from nodetune.node.pods.gpu_hook import KEEP_ACCESS
+from nodetune.node.probes.gpu_access import probe as gpu_access_probe
 
-ACCESS_PROBE = Call(
-    "nodetune.node.probes.gpu_access:probe", {}, takes_s=420, activity="probing GPU access"
-)
+ACCESS_PROBE = CheckCall(gpu_access_probe.bind(), "probing GPU access")
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def addresses(context):
 
 @pytest.fixture
 def gpu_report(context, addresses):
-    return HealthReport.read(context.call_once(Call(EXAMINE, {}), "cannot ask NVML: "))
+    return HealthReport.read(context.call_once(CheckCall(examine.bind()), "cannot ask NVML: "))
 
 
 @pytest.fixture

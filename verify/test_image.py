@@ -12,10 +12,9 @@ from nodetune.checking.context import NoPlan
 from nodetune.model import paths
 from nodetune.model.changes import Forget
 from nodetune.model.errors import InputError, NodetuneError, failing_as
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image_changes as baked
 from nodetune.node.apply.image import snapshot
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.knobs.boot.loaders import boot_loader
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.linux.tree import ImageRoot
@@ -26,7 +25,7 @@ from nodetune.node.platform import Platform
 def image(pytestconfig):
     root = pytestconfig.getoption("image_root")
     try:
-        taken = Snapshot(**snapshot(**snapshot_arguments(), root=root))
+        taken = snapshot(reads_for(), root=root)
         outcome.add_units(taken, ImageRoot(root))
     except NodetuneError as error:
         pytest.fail(str(error), pytrace=False)

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from nodetune.checking.calls import Call
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import setting_in
 from nodetune.node.gpu.health.faults import nvidia_addresses
+from nodetune.node.kubelet import configz
 from nodetune.node.kubelet.config import quantity
 
 KUBELET_PORT = 10250
@@ -63,11 +63,9 @@ def test_kubelet_config_matches_the_plan(context, expect_none, say):
     asked = context.plan.profile.kubelet.config or pytest.skip("the profile sets none")
     in_files = context.kubelet.settings()
     address = in_files.get("address") or "0.0.0.0"
-    endpoint = {
-        "address": {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address),
-        "port": int(context.kubelet.flags.get("port") or in_files.get("port") or KUBELET_PORT),
-    }
-    running = context.call(Call("nodetune.node.kubelet.configz:read", endpoint))
+    address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+    port = int(context.kubelet.flags.get("port") or in_files.get("port") or KUBELET_PORT)
+    running = context.call(configz.read, address, port)
     settings, source = (running, "/configz") if running else (in_files, "files")
     expect_none(
         f"by its {source}, the kubelet's {key} is {settings.get(key, 'unset')}, not {value}"

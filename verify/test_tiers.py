@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from nodetune.checking.calls import Call
 from nodetune.model import paths, tiers
 from nodetune.node.kubelet import cpu_weights
-from nodetune.node.tiers.observation import describe_placement
+from nodetune.node.tiers.observation import describe_placement, observe_window
 from nodetune.node.tiers.policy.weights import settings
 
 REREADS, REREAD_WINDOW_S = 3, 2
@@ -105,11 +104,7 @@ def _once_settled(tiered, faults_in):
     observed = tiered.audit
     for _ in range(REREADS):
         if faults_in(observed) and observed["pods_changed"]:
-            window = {"seconds": REREAD_WINDOW_S}
-            call = Call(
-                "nodetune.node.tiers.observation:observe_window", window, takes_s=REREAD_WINDOW_S
-            )
-            observed = tiered.call(call)
+            observed = tiered.call(observe_window, REREAD_WINDOW_S)
     return observed
 
 

@@ -12,24 +12,26 @@ from nodetune.cli.plan.report import PlanReport
 from nodetune.cli.status import report
 from nodetune.fleet import bundle
 from nodetune.fleet.host_config import HostConfig, require_root
-from nodetune.fleet.remote import SNAPSHOT
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
+from nodetune.node.function import Call
 from nodetune.node.platform import Platform
+from nodetune.node.snapshots import live
 
 __all__ = ["CpuPlan", "Status", "Topology"]
 
 
 class _SnapshotFact(FactBase[dict[str, Any]]):
     abstract = True
+    call: Call[Snapshot] = live.snapshot.bind(reads_for())
 
     def requires_command(self, *args: Any, **kwargs: Any) -> str:
         return bundle.NODE_PYTHON
 
     def process(self, output: Iterable[str]) -> dict[str, Any]:
         try:
-            return self.describe(Platform(Snapshot(**bundle.answer("\n".join(output)))))
+            return self.describe(Platform(bundle.answer(self.call.function, "\n".join(output))))
         except NodetuneError as error:
             raise FactProcessError(str(error)) from None
 
@@ -50,8 +52,10 @@ class Topology(_SnapshotFact):
         }
     """
 
+    call = live.hardware.bind()
+
     def command(self) -> str:
-        return bundle.command("nodetune.node.snapshots.live:hardware", {})
+        return bundle.command(self.call)
 
     def describe(self, node: Platform) -> dict[str, Any]:
         machine = node.machine
@@ -82,7 +86,7 @@ class CpuPlan(_SnapshotFact):
 
     def command(self, profile: str | Path | None = None) -> str:
         self._profile = None if profile is None else Path(profile)
-        return bundle.command(SNAPSHOT, snapshot_arguments())
+        return bundle.command(self.call)
 
     def describe(self, node: Platform) -> dict[str, Any]:
         plan = HostConfig.of(host, self._profile).plan(node)
@@ -107,7 +111,7 @@ class Status(_SnapshotFact):
     """
 
     def command(self) -> str:
-        return bundle.command(SNAPSHOT, snapshot_arguments())
+        return bundle.command(self.call)
 
     def describe(self, node: Platform) -> dict[str, Any]:
         require_root(node)

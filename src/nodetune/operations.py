@@ -13,17 +13,18 @@ from pyinfra.api.command import PyinfraCommand
 from pyinfra.api.exceptions import OperationValueError
 from pyinfra.context import host, state
 
-from nodetune.fleet import baking, remote
+from nodetune.fleet import baking
 from nodetune.fleet.host_config import HostConfig
-from nodetune.fleet.node_call import Execute, call
+from nodetune.fleet.node_call import CallCommand, read
 from nodetune.model.changes import Change
 from nodetune.model.errors import NodetuneError
-from nodetune.model.snapshot import Snapshot
-from nodetune.node.apply import image_changes
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply import executor, image, image_changes
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Step
+from nodetune.node.function import NodeFunction
 from nodetune.node.knobs import toolkit
 from nodetune.node.platform import Platform
+from nodetune.node.snapshots import live
 
 __all__ = ["bake", "rollback", "tune"]
 
@@ -43,7 +44,7 @@ def tune(profile: str | Path | None = None) -> _Commands:
         tuned = operations.tune(profile="training", _sudo=True)
         server.shell(commands="logger node tuned", _if=tuned.did_change)
     """
-    yield from _converge(profile, remote.EXECUTE, lambda config: config.tuning(_node(config)))
+    yield from _converge(profile, executor.execute, lambda config: config.tuning(_node(config)))
 
 
 @operation()
@@ -56,7 +57,7 @@ def rollback() -> _Commands:
 
         operations.rollback(_sudo=True)
     """
-    yield from _converge(None, remote.EXECUTE, lambda config: config.rollback(_node(config)))
+    yield from _converge(None, executor.execute, lambda config: config.rollback(_node(config)))
 
 
 @operation()
@@ -74,18 +75,20 @@ def bake(profile: str | Path | None = None, machine: str | Path | None = None) -
     """
 
     def steps_for(config: HostConfig) -> list[Step]:
-        root = _snapshot(baking.SNAPSHOT, config)
+        root = Platform(read(host, image.snapshot, reads_for(config.profile)))
         hardware = Path(machine) if machine else baking.machine_of(host)
         plan = baking.plan_image(config, hardware, root)
         for note in image_changes.notes(root, plan):
             logger.warning(f"{host.print_prefix}{note}")
         return baking.baking_steps(config, root, plan)
 
-    yield from _converge(profile, baking.EXECUTE, steps_for)
+    yield from _converge(profile, image.execute, steps_for)
 
 
 def _converge(
-    profile: str | Path | None, executor: str, steps_for: Callable[[HostConfig], list[Step]]
+    profile: str | Path | None,
+    execute: NodeFunction[[list[Change]], executor.Execution],
+    steps_for: Callable[[HostConfig], list[Step]],
 ) -> _Commands:
     """pyinfra runs this up to its first command while preparing, and again when executing."""
     config = None
@@ -108,10 +111,11 @@ def _converge(
     for step in steps:
         # The next boot needs the program to finish a rollback.
         if step.now and (finished or step.knob is not toolkit.KNOB):
-            command = Execute(executor, step.now)
+            command = CallCommand(execute.bind(step.now))
             yield command
-            pending += command.held
-            finished = finished and command.succeeded and not command.held
+            held = command.result.held if command.result else []
+            pending += [step.now[index] for index in held]
+            finished = finished and command.result is not None and not held
     if state.is_executing:
         _log_pending(pending)
     if errors := [step.error for step in steps if step.error]:
@@ -121,16 +125,9 @@ def _converge(
 
 
 def _node(config: HostConfig) -> Platform:
-    node = _snapshot(remote.SNAPSHOT, config)
+    node = Platform(read(host, live.snapshot, reads_for(config.profile)))
     config.require_remote(node)
     return node
-
-
-def _snapshot(target: str, config: HostConfig) -> Platform:
-    taken = call(host, target, snapshot_arguments(config.profile))
-    if taken is None:  # pyinfra has logged why
-        raise NodetuneError("the host could not be read")
-    return Platform(Snapshot(**taken))
 
 
 def _log_pending(changes: list[Change]) -> None:

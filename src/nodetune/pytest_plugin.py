@@ -17,10 +17,11 @@ import pytest
 from nodetune.model.errors import InputError, NodetuneError
 
 if TYPE_CHECKING:
-    from nodetune.checking.calls import Call, Connection
+    from nodetune.checking.calls import CheckCall, Connection
     from nodetune.checking.context import VerifyContext
     from nodetune.model.machine import Machine
     from nodetune.model.plan import Plan
+    from nodetune.node.function import R
 
 
 @dataclass(frozen=True)
@@ -192,7 +193,7 @@ def _connection(host: Any) -> Connection:
 
     direct = connection_through(host)
 
-    def connection(call: Call) -> Any:
+    def connection(call: CheckCall[R]) -> R:
         if not call.needs_cordon:
             return direct(call)
         from nodetune.checking.probe_cordon import ProbeCordons

@@ -8,11 +8,10 @@ import time
 
 import pytest
 
+from nodetune.node.probes import audit
 from tests.stand_ins.fleet import StandInFleet
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
-
-AUDIT = "nodetune.node.probes.audit:audit"
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +19,7 @@ def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     host = StandInHost.tuned(StandInNode(folder / "root"))
     with StandInFleet(folder) as fleet:
-        fleet.add_node("n", host.node, results={AUDIT: host.audit_answer()})
+        fleet.add_node("n", host.node, results={audit.audit: host.audit_answer()})
         yield fleet
 
 

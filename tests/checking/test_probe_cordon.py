@@ -5,21 +5,22 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 
 import pytest
 
 from nodetune.checking import probe_calls, probe_cordon, runner
-from nodetune.checking.calls import Call
+from nodetune.checking.calls import CheckCall
 from nodetune.fleet.rollout import drain
 from nodetune.fleet.rollout.cluster import PROBE_ANNOTATION, Cluster
 from nodetune.model.errors import NodetuneError, Unreachable
-from nodetune.node.probes import room
+from nodetune.node.probes import audit, room, shell, static_pods
+from nodetune.node.snapshots import live
 from tests.stand_ins.fleet import StandInFleet
 from tests.stand_ins.node_api import StandInNodeApi
 from tests.verify.stand_in_host import StandInHost, answered
 
-PROBE = Call("nodetune.node.probes.static_pods:probe", {}, needs_cordon=True)
+PROBE = CheckCall(static_pods.probe.bind("/m", [], [], "default", "tier", 1, {}), needs_cordon=True)
+STOPPED = shell.ShellResult(0, "", "")
 CONTROL = ["-k", "limited_control"]
 THROTTLED = {"nr_throttled": 9, "throttled_usec": 9000}
 MEASURED = {"pods": {"control": {"pod": THROTTLED, "container": THROTTLED}}}
@@ -45,12 +46,11 @@ class Probing:
         self._node, self._api = node, api
         self.calls, self.left = [], []
 
-    def run(self, probe=lambda call: call.arguments, stop=lambda call: [0, "", ""]):
+    def run(self, probe=lambda asked: asked.call.arguments, stop=lambda asked: STOPPED):
         def connection(call):
-            name = call.target.partition(":")[2]
-            if name == "snapshot":
-                return asdict(self._node.platform().snapshot)
-            self.calls.append(("stop" if call == probe_calls.STOP else name, self._api.cordoned))
+            if call.call.function is live.snapshot:
+                return self._node.platform().snapshot
+            self.calls.append(("stop" if call == probe_calls.STOP else "probe", self._api.cordoned))
             return stop(call) if call == probe_calls.STOP else probe(call)
 
         cordons = probe_cordon.ProbeCordons()
@@ -204,7 +204,7 @@ def start_verify(node, api, tmp_path):
     api.node["status"]["nodeInfo"]["bootID"] = node.platform().boot_id
     (tmp_path / "fleet").mkdir()
     with StandInFleet(tmp_path / "fleet") as fleet:
-        results = {"nodetune.node.probes.audit:audit": host.audit_answer(), PROBE.target: MEASURED}
+        results = {audit.audit: host.audit_answer(), static_pods.probe: MEASURED}
         fleet.add_node("n", node, results=results)
         inventory = fleet.inventory(tmp_path / "hosts.py", {"gpu-0": "n"})
         impatient = "from nodetune.checking import probe_cordon as p; p._LIFT_PATIENCE_S = 0"

@@ -11,6 +11,8 @@ import pytest
 from nodetune.checking import runner
 from nodetune.files.resources import shipped
 from nodetune.model.errors import NodetuneError
+from nodetune.node.probes.audit import audit
+from nodetune.node.snapshots import live
 from tests.verify.stand_in_host import StandInHost
 
 
@@ -43,7 +45,7 @@ def test_a_host_that_hangs_holds_up_no_other(host):
         raise NodetuneError("gave up")
 
     slow = StandInHost(host.node)
-    slow.answers["snapshot"] = frozen
+    slow.answers[live.snapshot] = frozen
     with ThreadPoolExecutor() as pool:
         pending = pool.submit(slow.failures)
         assert asked.wait(60)
@@ -56,7 +58,7 @@ def test_a_host_that_has_not_answered_yet_holds_no_fork(host):
     def snapshot(reads):
         raise NodetuneError(f"{runner._forks._value} forks are free")
 
-    host.answers["snapshot"] = snapshot
+    host.answers[live.snapshot] = snapshot
     assert host.failures() == {"node_can_be_examined": f"{runner.MOST_FORKS} forks are free"}
 
 
@@ -65,10 +67,10 @@ def test_a_fork_that_dies_fails_only_its_host(host):
         for pid in forks():
             os.kill(pid, signal.SIGKILL)
 
-    host.answers["audit"] = kill_the_fork
+    host.answers[audit] = kill_the_fork
     with pytest.raises(NodetuneError, match="did not finish"):
         host.verify()
-    del host.answers["audit"]
+    del host.answers[audit]
     assert host.failures() == {}
 
 
@@ -80,14 +82,14 @@ def test_a_server_that_has_died_is_replaced(host):
 
 
 def test_an_answer_of_the_wrong_shape_passes_nothing(host):
-    host.answers["snapshot"] = ["Welcome!"]
+    host.answers[live.snapshot] = ["Welcome!"]
     checks = host.verify()["checks"]
-    assert (checks[0]["status"], "unexpected TypeError" in checks[0]["detail"]) == ("fail", True)
+    assert (checks[0]["status"], "`snapshot` is malformed" in checks[0]["detail"]) == ("fail", True)
     assert "pass" not in {check["status"] for check in checks}
 
 
 def test_a_long_error_is_cut(host):
-    host.answers["snapshot"] = NodetuneError("noise\n" * 100_000)
+    host.answers[live.snapshot] = NodetuneError("noise\n" * 100_000)
     assert len(host.failures()["node_can_be_examined"]) <= 2000
 
 

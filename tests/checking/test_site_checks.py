@@ -10,6 +10,7 @@ from nodetune.cli.verify.html import report_page
 from nodetune.cli.verify.report import junit
 from nodetune.model.errors import InputError, Unreachable
 from nodetune.node.probes import shell
+from nodetune.node.snapshots import live
 from tests.verify.test_reports import text
 
 EXAMPLE = '''
@@ -37,7 +38,7 @@ def site(tmp_path):
 @pytest.fixture
 def verdicts(host, site):
     """Runs one of our checks and then the site's, and returns each status and detail by id."""
-    host.answers["run"] = shell.run
+    host.answers[shell.run] = shell.run
 
     def run(source, **others):
         checks = host.verify("-k", "kubelet_is_healthy", site=site(source, **others))["checks"]
@@ -50,10 +51,10 @@ def verdicts(host, site):
 
 def test_a_site_check_passes_or_fails_in_every_report(host, site):
     checks = site(EXAMPLE)
-    host.answers["run"] = [0, "0 4\n", ""]
+    host.answers[shell.run] = [0, "0 4\n", ""]
     assert host.failures(site=checks) == {}
-    assert host.calls.count("snapshot") == 1
-    host.answers["run"] = [0, "0-3\n", ""]
+    assert host.calls.count(live.snapshot) == 1
+    host.answers[shell.run] = [0, "0-3\n", ""]
     results = {"a": host.verify(site=checks)}
     detail = results["a"]["checks"][-1]["detail"]
     assert ("CpuSet('1-3,5-7')" in detail, "Profile(" in detail) == (True, False)
@@ -169,7 +170,7 @@ def test_a_probe_runs_once_for_our_checks_and_the_sites(host, site):
 
 
 def test_an_unreachable_host_is_one_failure(host, site):
-    host.answers["snapshot"] = Unreachable("no route")
+    host.answers[live.snapshot] = Unreachable("no route")
     assert host.failures(site=site(EXAMPLE)) == {"node_can_be_examined": "no route"}
 
 

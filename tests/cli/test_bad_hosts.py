@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from tests.stand_ins.fleet import SNAPSHOT, StandInFleet
+from nodetune.node.snapshots import live
+from tests.stand_ins.fleet import StandInFleet
 from tests.stand_ins.node import StandInNode
 
 NO_ANSWER = "no answer within 3 s while "
@@ -36,7 +37,7 @@ def fleet(tmp_path_factory):
     node = StandInNode(folder / "root")
     with StandInFleet(folder) as fleet:
         fleet.add_node("n", node)
-        fleet.add_node("odd", node, results={SNAPSHOT: ["not", "a", "snapshot"]})
+        fleet.add_node("odd", node, results={live.snapshot: ["not", "a", "snapshot"]})
         fleet.add_node("user-as-root", node)
         node.facts["root"] = False
         fleet.add_node("user", node)

@@ -7,7 +7,10 @@ import tomllib
 import pytest
 
 from nodetune.files.resources import shipped
-from tests.stand_ins.fleet import OBSERVE, StandInFleet, pod_row, tune
+from nodetune.node.apply import executor
+from nodetune.node.probes import audit, gpu_access
+from nodetune.node.tiers.observation import observe_window
+from tests.stand_ins.fleet import StandInFleet, pod_row, tune
 from tests.stand_ins.node import StandInNode
 
 TRAINING = tomllib.loads((shipped("inventory") / "profiles/training.toml").read_text())
@@ -25,10 +28,15 @@ def fleet(tmp_path_factory):
         tune(node, **TRAINING)
         pods = [pod_row("trainer", "critical"), pod_row("web")]
         results = {
-            "nodetune.node.apply.executor:execute": {"unmovable": [], "held": []},
-            "nodetune.node.probes.audit:ask_kubelet": None,
-            "nodetune.node.probes.gpu_access:probe": [],
-            OBSERVE: {"agent": "attached", "runnable": 1, "pods": pods, "warnings": [WARNING]},
+            executor.execute: {"unmovable": [], "held": []},
+            audit.ask_kubelet: None,
+            gpu_access.probe: [],
+            observe_window: {
+                "agent": "attached",
+                "runnable": 1,
+                "pods": pods,
+                "warnings": [WARNING],
+            },
         }
         fleet.add_node("training", node, results=results)
         yield fleet

@@ -1,8 +1,8 @@
 """`compare`, on captures of stand-in servers."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -285,10 +285,10 @@ def test_results_of_other_hosts_are_refused_with_both_sets_of_names(with_verify)
 
 
 def test_a_kubelet_that_could_not_be_read_is_no_agreement(nodetune, node, tmp_path):
-    details = asdict(StandInServer().details())
     node.facts["root"] = False
+    remote = SimpleNamespace(snapshot=node.platform, call=lambda _: StandInServer().details())
     for name in "ab":
-        stored = sources.read_host(lambda _: details, node.platform())
+        stored = sources.read_host(remote)
         (tmp_path / f"{name}.tgz").write_bytes(captures.pack(Snapshot(), stored))
     done = nodetune("compare", tmp_path, "--json")
     document = json.loads(done.stdout)

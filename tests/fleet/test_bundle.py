@@ -1,40 +1,57 @@
 import base64
+import importlib
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import tracemalloc
 import zipfile
 import zlib
+from pathlib import Path
 
 import pytest
 
 from nodetune.fleet import bundle
+from nodetune.model.changes import Remove, Write
 from nodetune.model.errors import NodetuneError
+from nodetune.model.ledger import Entry
 from nodetune.node import main
+from nodetune.node.apply import image
+from nodetune.node.apply.executor import Execution
+from nodetune.node.bench import paired, tier_benchmark
+from nodetune.node.function import Call, NodeFunction
+from nodetune.node.gpu import on_demand
+from nodetune.node.linux.reads import Reads
+from nodetune.node.probes import gpu_access, shell
+from nodetune.node.recorder.watch import watch
+from nodetune.node.snapshots import live
 
 NODE_PYTHON = os.environ.get("NODETUNE_TEST_PYTHON39", sys.executable)
-CALLED_IN_A_COMMAND = [
-    "snapshots.live:snapshot",
-    "apply.executor:execute",
-    "tiers.observation:observe_window",
-    "probes.audit:audit",
-    "probes.jitter:probe",
-    "probes.static_pods:probe",
-    "probes.room:least_requests",
-    "apply.lock:acquire",
-    "apply.image:snapshot",
-    "apply.image:execute",
-    "gpu.on_demand:samples",
-    "probes.gpu_access:probe",
-    "gpu.health.examination:examine",
-]
+# No check and no fact calls these, so their code may come on standard input.
+ONLY_WITH_STDIN = (paired.compare, tier_benchmark.bench, on_demand.samples, watch)
+CHECKOUT = Path(__file__).parents[2]
 
 
-def call(target, arguments):
-    command = bundle.command(target, arguments).replace(bundle.NODE_PYTHON, f"{NODE_PYTHON} -S", 1)
-    done = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
-    return bundle.answer(f"a login banner\n{done.stdout}", done.stderr)
+def node_functions():
+    found = []
+    for path in sorted((CHECKOUT / "src/nodetune/node").rglob("*.py")):
+        if "\n@node_function(" in path.read_text():
+            name = ".".join(path.relative_to(CHECKOUT / "src").with_suffix("").parts)
+            values = vars(importlib.import_module(name)).values()
+            found += [v for v in values if isinstance(v, NodeFunction) and v.module == name]
+    return found
+
+
+def send(call):
+    command, stdin = bundle.command_and_stdin(call)
+    command = command.replace(bundle.NODE_PYTHON, f"{NODE_PYTHON} -S", 1)
+    done = subprocess.run(["sh", "-c", command], input=stdin, capture_output=True, text=True)
+    return bundle.answer(call.function, f"a login banner\n{done.stdout}", done.stderr)
+
+
+def call(function, *args, **kwargs):
+    return send(function.bind(*args, **kwargs))
 
 
 def test_every_module_and_template_loads_from_the_zipapp_alone(tmp_path):
@@ -57,28 +74,52 @@ def test_the_zipapp_is_reproducible():
     assert subprocess.check_output([sys.executable, "-c", script]) == bundle.zipapp()
 
 
-@pytest.mark.parametrize("target", CALLED_IN_A_COMMAND)
-def test_remote_functions_need_only_the_standard_library_and_fit_in_a_command(target):
-    assert len(bundle.command(f"nodetune.node.{target}", {})) < 100_000
-    with pytest.raises(NodetuneError, match="unexpected keyword argument 'unheard_of'"):
-        call(f"nodetune.node.{target}", {"unheard_of": 1})
+@pytest.mark.parametrize("function", node_functions(), ids=lambda f: f"{f.module}.{f.name}")
+def test_node_functions_need_only_the_standard_library_and_fit_in_a_command(function):
+    if function not in ONLY_WITH_STDIN:
+        assert len(bundle.command(Call(function, {}))) < 100_000
+    # The node loads the code and reads its annotations, and stops short of the call.
+    with pytest.raises(NodetuneError, match="KeyError: 'unheard_of'"):
+        send(Call(function, {"unheard_of": 1}))
+    with pytest.raises(NodetuneError, match=f"its answer to `{function.name}` is malformed"):
+        function.read_result(1.5)
 
 
-def test_arguments_stay_text():
-    text = "$(false) 'a' \"b\"\n`c`"
-    assert call("nodetune.node.linux.envfile:parse", {"text": f"A={text}"}) == {
-        "A": text.split("\n")[0]
-    }
+def test_no_call_names_its_target_in_a_string():
+    folders = ("src", "verify", "deploys", "benchmarks", "tests")
+    naming = [
+        str(path)
+        for folder in folders
+        for path in (CHECKOUT / folder).rglob("*.py")
+        if re.search(r"nodetune\.node\.[\w.]+:\w", path.read_text())
+    ]
+    assert naming == []
+
+
+def test_the_controller_loads_node_functions_without_pynvml():
+    modules = ", ".join({function.module for function in node_functions()})
+    script = f"import sys, {modules}; sys.exit('pynvml' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", script]) == 0
+
+
+def test_typed_arguments_and_results_arrive_whole_and_text_stays_text(tmp_path):
+    text = "$(false) 'a' \"b\"\n`c` \udcff"
+    (tmp_path / "etc").mkdir()
+    (tmp_path / "etc/old").touch()
+    entry = Entry("kubelet", "file", None, splices=[(1, 2, "x")])
+    changes = [Write("/etc/a", text, None, entry), Remove("/etc/old")]
+    assert call(image.execute, changes, str(tmp_path)) == Execution()
+    assert not (tmp_path / "etc/old").exists()
+    assert call(image.snapshot, Reads(files=["/etc/a"]), str(tmp_path)).files["/etc/a"] == text
 
 
 def test_a_wrong_sudo_password_is_named():
     with pytest.raises(NodetuneError, match="sudo refused the password"):
-        bundle.answer("", "Sorry, try again.\n")
+        bundle.answer(gpu_access.probe, "", "Sorry, try again.\n")
 
 
 def test_hosts_share_one_copy_of_a_command():
-    target = "nodetune.node.snapshots.live:snapshot"
-    assert bundle.command(target, {"sysctls": []}) is bundle.command(target, {"sysctls": []})
+    assert bundle.command(live.hardware.bind()) is bundle.command(live.hardware.bind())
 
 
 def answer_line(value):
@@ -93,25 +134,27 @@ def answer_line(value):
         (b"Gr\xfc\xdfe \x85".decode(errors="replace"), "\n"),
         (b"Gr\xfc\xdfe \x85".decode(errors="surrogateescape"), "\n"),
         ("nodetune-answer: is what this banner says\n", "\n"),
-        ("", "\n+ " + bundle.command("nodetune.model.errors:NodetuneError", {})),
+        ("", "\n+ " + bundle.command(shell.run.bind("true", 1))),
     ],
     ids=["title", "no-newline", "latin-1", "latin-1-escaped", "mark", "echoed-command"],
 )
 def test_noise_around_an_answer_is_passed_over(before, after):
-    assert bundle.answer(before + answer_line({"result": [1]}) + after) == [1]
+    assert bundle.answer(gpu_access.probe, before + answer_line({"result": []}) + after) == []
 
 
 def test_an_answer_cut_at_any_byte_is_an_error_that_says_so():
     line = answer_line({"result": list(range(40))}).rstrip("=")
     for end in range(len("nodetune-answer:") + 1, len(line)):
         with pytest.raises(NodetuneError, match="cut short or damaged"):
-            bundle.answer(line[:end])
+            bundle.answer(gpu_access.probe, line[:end])
 
 
 @pytest.mark.parametrize("content", [b"[]", b"{}", b"{", b"\xff", b"[" * 100_000], ids=len)
 def test_an_answer_of_another_form_is_an_error(content):
     with pytest.raises(NodetuneError, match="cut short or damaged"):
-        bundle.answer("nodetune-answer:" + base64.b64encode(zlib.compress(content)).decode())
+        bundle.answer(
+            gpu_access.probe, "nodetune-answer:" + base64.b64encode(zlib.compress(content)).decode()
+        )
 
 
 def test_an_answer_is_not_unpacked_past_its_limit():
@@ -121,7 +164,7 @@ def test_an_answer_is_not_unpacked_past_its_limit():
     tracemalloc.start()
     try:
         with pytest.raises(NodetuneError, match="limit of 64 MiB"):
-            bundle.answer(line)
+            bundle.answer(gpu_access.probe, line)
         assert tracemalloc.get_traced_memory()[1] < 200 << 20
     finally:
         tracemalloc.stop()

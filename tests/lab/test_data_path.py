@@ -9,7 +9,7 @@ import re
 import pytest
 
 from nodetune.fleet import bundle
-from nodetune.node.datapath.live_details import DETAILS
+from nodetune.node.datapath import live_details
 from tests.lab.node import manifest
 
 DEVICES = """
@@ -32,7 +32,9 @@ def judged(lab, check):
 
 
 def details(lab):
-    return bundle.answer(lab.run(*bundle.call(DETAILS, {})))
+    return bundle.answer(
+        live_details.details, lab.run(*bundle.command_and_stdin(live_details.details.bind()))
+    )
 
 
 def test_a_translating_iommu_and_a_dead_link_fail_and_pass_once_mended(lab):
@@ -55,7 +57,7 @@ def test_a_translating_iommu_and_a_dead_link_fail_and_pass_once_mended(lab):
 
 def test_the_acs_register_is_read_as_the_kernel_set_it(lab):
     """QEMU's switch has no ACS. Its root port has, and Linux turns that on under an IOMMU."""
-    control = details(lab)["facts"]["acs"]
+    control = details(lab).facts["acs"]
     assert sorted(control.values()) == [0, 0, 0, 0x1D]
 
 

@@ -70,10 +70,10 @@ def test_a_tenant_waits_for_the_probe_and_one_that_is_bound_takes_up_room(plane,
     submit(plane, "early", "2")
     eventually(lambda: pod(plane, "early")["spec"].get("nodeName"))
 
-    def probe(call):
+    def probe(asked):
         submit(plane, "late", "6")
         [refusal] = eventually(lambda: pod(plane, "late")["status"].get("conditions"))
-        return call.arguments["bound"], refusal.get("message", "")
+        return asked.call.arguments["bound"], refusal.get("message", "")
 
     bound, refusal = probing.run(probe)
     assert (bound["pods"], bound["millicpus"]) == (1, 2000)

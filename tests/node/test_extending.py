@@ -40,10 +40,11 @@ before = node.persistent_files()
 assert node.platform().flavour.name == "acme"
 
 # A host with nothing installed is read by code that is sent inside the command.
-arguments = {"reads": {}, "root": str(node.root)}
-command = bundle.command("nodetune.node.apply.image:snapshot", arguments)
-taken = bundle.answer(subprocess.check_output(command, shell=True, text=True))
-assert "/etc/acme/environment" in taken["files"]
+from nodetune.node.apply.image import snapshot
+from nodetune.node.linux.reads import Reads
+command = bundle.command(snapshot.bind(Reads(), str(node.root)))
+taken = bundle.answer(snapshot, subprocess.check_output(command, shell=True, text=True))
+assert "/etc/acme/environment" in taken.files
 
 assert node.problems() == ""
 node.apply()

@@ -5,6 +5,7 @@ import shutil
 
 from nodetune.fleet.rollout.cluster import ANNOTATION, ClusterNode
 from nodetune.model.errors import Unreachable
+from nodetune.node.probes import room
 
 
 class StandInCluster:
@@ -62,8 +63,8 @@ class StandInRemote:
     def close(self):
         """A stand-in has no connection."""
 
-    def call(self, target):
-        assert target.endswith(":least_requests")
+    def call(self, function):
+        assert function is room.least_requests
         return []  # a stand-in node's pods request nothing
 
     def execute(self, changes):

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
@@ -11,10 +10,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from nodetune.fleet import bundle
 from nodetune.model.snapshot import digest
+from nodetune.node import wire
+from nodetune.node.apply import lock
 from nodetune.node.knobs.knob import DesiredState
-
-SNAPSHOT = "nodetune.node.snapshots.live:snapshot"
-OBSERVE = "nodetune.node.tiers.observation:observe_window"
+from nodetune.node.snapshots import live
+from nodetune.node.tiers.observation import observe_window
 
 
 def tune(node, **tables):
@@ -69,14 +69,16 @@ class StandInFleet:
     def add_node(self, name, node, pods=(), results=None, errors=None):
         """Stores what a StandInNode would answer now. `results` and `errors` are by function."""
         found = {
-            SNAPSHOT: asdict(node.platform().snapshot),
-            OBSERVE: {"agent": "attached", "runnable": 1, "pods": list(pods)},
-            "nodetune.node.apply.lock:acquire": None,
+            live.snapshot: node.platform().snapshot,
+            observe_window: {"agent": "attached", "runnable": 1, "pods": list(pods)},
+            lock.acquire: None,
             **(results or {}),
         }
-        answers = {target: {"result": result} for target, result in found.items()}
-        answers |= {target: {"error": error} for target, error in (errors or {}).items()}
-        (self.folder / f"{name}.json").write_text(json.dumps(answers))
+        answers = {function: {"result": result} for function, result in found.items()}
+        answers |= {function: {"error": error} for function, error in (errors or {}).items()}
+        # The server imports nothing of ours, so it knows a function by its module and name.
+        by_name = {f"{f.module}:{f.name}": answer for f, answer in answers.items()}
+        (self.folder / f"{name}.json").write_text(wire.dumps(by_name))
 
     def inventory(self, path, users, **data):
         """Writes an inventory from {host: `NODE` or `NODE+FAULT`}."""

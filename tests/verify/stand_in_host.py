@@ -7,9 +7,11 @@ from nodetune.checking import runner
 from nodetune.fleet import bundle
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
+from nodetune.node.datapath import live_details
 from nodetune.node.datapath.details import collect_details
 from nodetune.node.linux.tree import Folder
-from nodetune.node.probes import placement
+from nodetune.node.probes import audit, placement
+from nodetune.node.snapshots import live
 from tests.stand_ins.node import CHECKPOINT
 
 KUBEPODS = "/sys/fs/cgroup/kubepods.slice"
@@ -29,7 +31,7 @@ class StandInHost:
     def __init__(self, node):
         self.node = node
         self.calls = []
-        self.answers = {}  # by the function's name; an exception is raised
+        self.answers = {}  # by function; an exception is raised
         self.audit = {
             "agent": "attached",
             "agent_frozen": False,
@@ -54,13 +56,22 @@ class StandInHost:
         node.write(paths.FIRST_ATTACH, json.dumps({"attached_s": 9, "kubelet_started_s": None}))
         return cls(node)
 
-    def call(self, target, takes_s=0, **arguments):
-        name = target.partition(":")[2]
-        self.calls.append(name)
-        answer = self.answers[name] if name in self.answers else getattr(self, f"_{name}")
+    def call(self, function, /, *args, **kwargs):
+        self.calls.append(function)
+        answer = (self._usual_answers() | self.answers)[function]
         if isinstance(answer, Exception):
             raise answer
-        return answer(**arguments) if callable(answer) else answer
+        if callable(answer):
+            answer = answer(**function.bind(*args, **kwargs).arguments)
+        return bundle.answer(function, answered(answer))
+
+    def _usual_answers(self):
+        return {
+            live.snapshot: self._snapshot,
+            live_details.details: self._details,
+            audit.audit: self._audit,
+            audit.ask_kubelet: self._ask_kubelet,
+        }
 
     def verify(self, *options, profile=None, site=None):
         return runner.verify(self, profile, ["--quick", *options], site)

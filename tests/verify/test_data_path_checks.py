@@ -7,8 +7,10 @@ from dataclasses import asdict
 import pytest
 
 from nodetune.fleet import captures
+from nodetune.node.datapath import live_details
 from nodetune.node.datapath.details import acs_control, collect_details
 from nodetune.node.datapath.live_details import limits_of
+from nodetune.node.snapshots import live
 from tests import outside_data
 from tests.stand_ins.gpu_server import (
     CLOSED_DRIVER,
@@ -38,10 +40,10 @@ def judge(tmp_path_factory):
     node = StandInNode(tmp_path_factory.mktemp("node") / "root")
     node.add_gpu()
     host = StandInHost(node)
-    host.answers["snapshot"] = host._snapshot({})
+    host.answers[live.snapshot] = host._snapshot({})
 
     def run(details):
-        host.answers["details"] = asdict(details)
+        host.answers[live_details.details] = asdict(details)
         found = host.verify("-k", "test_data_path")["checks"]
         assert [check["id"] for check in found] == IDS
         return {check["id"]: (check["status"], check["detail"]) for check in found}

@@ -215,12 +215,12 @@ def test_a_hung_driver_fails_each_check_that_asks_it(judge, monkeypatch):
 def test_verify_and_plan_name_the_faults_that_one_command_finds(node, driver):
     driver.load_driver({"uncorrected": 1, "remap_pending": 1})
     driver.write("dev/kmsg", f"4,0,0,-;{FELL_OFF}\n")
-    answer = call(examination.EXAMINE, {"root": str(driver.root)})
+    answer = call(examination.examine, str(driver.root))
     assert driver.holders() == []
     assert len(health.faults([FIRST, SECOND], HealthReport.read(answer))) == 4
     node.add_gpu()
     host = StandInHost.tuned(node)
-    host.answers["examine"] = answer
+    host.answers[examination.examine] = answer
     assert list(host.failures("-m", "gpu", "-k", "not reach")) == [
         "every_pci_gpu_is_visible_to_nvml",
         "gpus_have_no_uncorrected_ecc_errors",

@@ -11,6 +11,7 @@ from nodetune.files.resources import PACKAGE, shipped
 from nodetune.model import paths
 from nodetune.node.apply.scheduling import TUNING_ORDER
 from nodetune.node.knobs.claims import Claims
+from nodetune.node.kubelet import configz
 from tests.verify.stand_in_host import StandInHost
 
 DRIFT = "node_matches_its_plan"
@@ -45,7 +46,7 @@ def tuned(node):
     node.write(f"{CPU}/cpufreq/policy0/scaling_governor", "ondemand\n")
     node.write(KSM, "0\n")
     host = StandInHost.tuned(node, **PROFILE)
-    host.answers["read"] = None  # the kubelet's /configz
+    host.answers[configz.read] = None  # the kubelet's /configz
     return host
 
 

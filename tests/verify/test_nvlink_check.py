@@ -42,10 +42,10 @@ def judge(driver, tmp_path):
 
 def test_verify_and_plan_name_the_gpu_whose_nvlinks_are_down(node, driver):
     driver.load_driver(*[SXM] * 7, SXM | DOWN)
-    answer = call(examination.EXAMINE, {"root": str(driver.root)})
+    answer = call(examination.examine, str(driver.root))
     node.add_gpu()
     host = StandInHost(node)
-    host.answers["examine"] = answer
+    host.answers[examination.examine] = answer
     fault = "GPU 0000:c8:00.0 has 0 NVLinks up, where a peer has 18: links 0-17 are down"
     assert host.failures("-k", "nvlinks") == {"gpu_nvlinks_are_up": fault}
     assert health.faults([], HealthReport.read(answer)) == [fault]

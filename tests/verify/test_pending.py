@@ -6,6 +6,7 @@ from nodetune.checking import runner
 from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.node.apply.scheduling import schedule
+from nodetune.node.probes import gpu_access
 from tests.verify.stand_in_host import StandInHost
 
 GATE = ["--quick", "-m", "not workload and not gpu"]
@@ -90,6 +91,6 @@ def test_a_marker_that_names_no_knob_is_refused(tmp_path):
 
 
 def test_the_gpu_access_probe_can_be_added_to_the_quick_checks(host):
-    host.answers["probe"] = [{"name": "a/b/c", "allowed": False}]
+    host.answers[gpu_access.probe] = [{"name": "a/b/c", "allowed": False}]
     assert failures(host) == {}
     assert list(failures(host, gpu_access=True)) == ["pods_still_reach_their_gpus"]

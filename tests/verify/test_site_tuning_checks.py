@@ -2,6 +2,8 @@
 
 import pytest
 
+from nodetune.node.kubelet import configz
+from nodetune.node.probes import shell
 from tests.verify.stand_in_host import StandInHost
 from tests.verify.test_verdicts import expect_none, run
 from verify import test_jitter as jitter
@@ -22,7 +24,7 @@ def answer_commands(host, outputs):
         found = [text for key, text in outputs.items() if key in command]
         return [0, found[0], ""] if found else [1, "", "No such file or directory"]
 
-    host.answers["run"] = answer
+    host.answers[shell.run] = answer
 
 
 def test_sysfs_choices_and_wildcards(node):
@@ -54,17 +56,17 @@ def test_the_running_kubelet_outranks_its_files(node):
         "reservedMemory": [{"numaNode": 0, "limits": {"memory": "1024Mi"}}],
     }
     host = StandInHost.tuned(node, kubelet={"config": config})
-    host.answers["read"] = None
+    host.answers[configz.read] = None
     assert verdict(host, "kubelet_config") == "pass: by its files"
     running = {
         "syncFrequency": "1m30s",
         "featureGates": {"A": True, "B": False},
         "reservedMemory": [{"numaNode": 0, "limits": {"memory": "1Gi"}}],
     }
-    host.answers["read"] = running
+    host.answers[configz.read] = running
     assert verdict(host, "kubelet_config") == "pass: by its /configz"
     for wrong in ({"syncFrequency": "1m0s"}, {"failCgroupV1": True}, {"featureGates": None}):
-        host.answers["read"] = running | wrong
+        host.answers[configz.read] = running | wrong
         said = verdict(host, "kubelet_config")
         assert said.startswith(f"fail: by its /configz, the kubelet's {next(iter(wrong))}")
 

@@ -7,6 +7,10 @@ import pytest
 from nodetune.checking import runner
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError, Unreachable
+from nodetune.node.gpu.health import examination
+from nodetune.node.probes import gpu_access
+from nodetune.node.probes.audit import audit
+from nodetune.node.snapshots import live
 from nodetune.profiles import loading
 from tests.stand_ins.node import CHECKPOINT
 from tests.verify.stand_in_host import KUBEPODS, StandInHost, answered
@@ -83,15 +87,15 @@ def test_a_reading_that_the_audit_lacks_fails_its_check(host, reading, check, so
 
 
 def test_an_audit_that_fails_is_not_repeated(host):
-    host.answers["audit"] = NodetuneError("out of memory")
+    host.answers[audit] = NodetuneError("out of memory")
     assert "out of memory" in host.failures()["pods_inherit_no_cpu_affinity"]
-    assert host.calls.count("audit") == 1
+    assert host.calls.count(audit) == 1
 
 
 def test_a_host_that_stops_answering_is_not_asked_again(host):
-    host.answers["audit"] = Unreachable("no answer within 120 s")
+    host.answers[audit] = Unreachable("no answer within 120 s")
     assert "no answer" in host.failures()["kubelet_is_healthy"]
-    assert host.calls == ["snapshot", "audit"]
+    assert host.calls == [live.snapshot, audit]
 
 
 @pytest.mark.parametrize("damaged", ["", '{"version": 1, "prof', '{"version": 1}', "[]"])
@@ -108,7 +112,7 @@ def test_a_check_that_could_not_be_judged_is_not_reported_as_skipped(host):
     host.node.write(paths.PLAN, "")
     skipped = {c["detail"] for c in host.verify()["checks"] if c["status"] == "skip"}
     assert [reason for reason in skipped if "plan" in reason] == []
-    host.answers["snapshot"] = Unreachable("no answer")
+    host.answers[live.snapshot] = Unreachable("no answer")
     assert [check["status"] for check in host.verify()["checks"]] == ["fail"]
 
 
@@ -227,9 +231,9 @@ def test_an_untuned_node_is_judged_by_the_plan_that_apply_would_make(node):
 def test_gpus_are_read_once_and_a_missing_driver_fails_each_gpu_check(node):
     node.add_gpu()
     host = StandInHost.tuned(node)
-    host.answers["examine"] = NodetuneError("no driver")
+    host.answers[examination.examine] = NodetuneError("no driver")
     assert list(host.failures().values()) == ["cannot ask NVML: no driver"] * 7
-    assert host.calls.count("examine") == 1
-    host.answers["probe"] = [{"name": "a/b/c", "allowed": False}]
+    assert host.calls.count(examination.examine) == 1
+    host.answers[gpu_access.probe] = [{"name": "a/b/c", "allowed": False}]
     [check] = runner.verify(host, None, ["-k", "reach_their_gpus"])["checks"]
     assert "a/b/c may no longer open its GPU" in check["detail"]

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from nodetune.model import paths
+from nodetune.node.snapshots import live
+from nodetune.node.tiers.observation import observe_window
 from tests.verify.stand_in_host import StandInHost
 from verify import test_throttling as throttling
 
@@ -49,7 +51,7 @@ def verdict(host, first):
 )
 def test_a_wrong_or_missing_setting_fails(host, observed, fault):
     assert fault in verdict(host, observed)
-    assert "observe_window" not in host.calls
+    assert observe_window not in host.calls
 
 
 @pytest.mark.parametrize(
@@ -68,16 +70,16 @@ def test_right_settings_pass(host, observed):
 def test_settings_are_read_again_while_pods_come_and_go(host):
     stale = reading(pod("critical", 39, 5000), changed=True)
     answers = [stale, reading(pod("critical", 39, 10000))]
-    host.answers["observe_window"] = lambda seconds: answers.pop(0)
+    host.answers[observe_window] = lambda seconds: answers.pop(0)
     assert (verdict(host, stale), answers) == (None, [])
-    host.answers["observe_window"] = stale
+    host.answers[observe_window] = stale
     assert "cpu.weight 5000" in verdict(host, stale)
 
 
 def test_an_agent_that_raises_weights_under_a_new_kubelet_fails(host):
     snapshot = host._snapshot([])
     snapshot["facts"]["kubelet_version"] = "Kubernetes v1.36.0"
-    host.answers["snapshot"] = snapshot
+    host.answers[live.snapshot] = snapshot
     assert "has cpu.idle 0 and cpu.weight 10000" in verdict(
         host, reading(pod("critical", 9, 10000))
     )

@@ -1,37 +1,45 @@
-"""A call of one of nodetune's functions on a node, whichever connection carries it."""
+"""The suite's calls to a node, whichever connection carries them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Protocol
 
 from nodetune.fleet import bundle
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.paths import PROBE_UNIT
 from nodetune.model.profile import Profile
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.model.snapshot import Snapshot
+from nodetune.node.apply.reads import reads_for
+from nodetune.node.function import Call, R
+from nodetune.node.snapshots import live
+
+# How long a probe's unit may take to stop.
+STOP_S = 60
 
 
 @dataclass(frozen=True)
-class Call:
-    target: str  # module:function
-    arguments: dict[str, Any]
-    wrapper: str = ""  # a command that the call runs under
-    takes_s: float = 0  # how long it may take by design, beyond the timeout
+class CheckCall(Generic[R]):
+    """A call, with what the suite needs around it."""
+
+    call: Call[R]
     activity: str = "reading"  # for progress lines
+    wrapper: str = ""  # the command that starts a probe in its unit
     needs_cordon: bool = False  # it starts pods, and the scheduler must first be kept away
 
-    def through_shell(self, shell: Callable[[str], tuple[str, str]]) -> Any:
+    def through_shell(self, shell: Callable[[str], tuple[str, str]]) -> R:
         """Make the call with `shell`, which returns a command's standard output and error."""
         if self.needs_cordon:
             raise NodetuneError("its Node has not been cordoned")
-        command = f"{self.wrapper} {bundle.command(self.target, self.arguments)}".lstrip()
-        stdout, stderr = shell(command)
+        stdout, stderr = shell(f"{self.wrapper} {bundle.command(self.call)}".lstrip())
         if PROBE_UNIT in stderr and "already" in stderr:
             raise NodetuneError("another verify is measuring on this node")
-        return bundle.answer(stdout, stderr)
+        return bundle.answer(self.call.function, stdout, stderr)
 
 
-Connection = Callable[[Call], Any]
+class Connection(Protocol):
+    """Makes the suite's calls to one host."""
+
+    def __call__(self, asked: CheckCall[R], /) -> R: ...
 
 
 def connection_through(host: Any) -> Connection:
@@ -46,9 +54,9 @@ def connection_through(host: Any) -> Connection:
         stdout, stderr = done.stdout_bytes, done.stderr_bytes
         return stdout.decode(errors="replace"), stderr.decode(errors="replace")
 
-    return getattr(host.backend, "relay", lambda call: call.through_shell(shell))
+    return getattr(host.backend, "relay", lambda asked: asked.through_shell(shell))
 
 
-def snapshot_call(profile: Profile | None) -> Call:
+def snapshot_call(profile: Profile | None) -> CheckCall[Snapshot]:
     """The first call to every host."""
-    return Call("nodetune.node.snapshots.live:snapshot", snapshot_arguments(profile))
+    return CheckCall(live.snapshot.bind(reads_for(profile)))

@@ -6,18 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from nodetune.checking import probe_calls
-from nodetune.checking.calls import Call, Connection, snapshot_call
+from nodetune.checking.calls import CheckCall, Connection, snapshot_call
 from nodetune.model.errors import InputError, NodetuneError, Unreachable, failing_as
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.model.snapshot import Snapshot
+from nodetune.node.function import NodeFunction, P, R
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.platform import Platform
+from nodetune.node.probes import audit
 from nodetune.planning.planner import make_plan
 from nodetune.profiles import loading
-
-# The audit's window, with its waits for the kubelet and for the CPU manager's next pass.
-_AUDIT_TAKES_S = 40
 
 
 class NoPlan(NodetuneError):
@@ -28,10 +26,10 @@ class VerifyContext:
     def __init__(self, connection: Connection, profile: Profile | None) -> None:
         self._connection = connection
         self.profile = profile  # the one that was asked for, if any
-        self._results: dict[str, Any] = {}  # or errors, by target
+        self._results: dict[NodeFunction[..., Any], Any] = {}  # or errors
         self._unreachable: Unreachable | None = None
         self.measurements: dict[str, Any] = {}
-        self.node = Platform(Snapshot(**self.call(snapshot_call(profile))))
+        self.node = Platform(self._send(snapshot_call(profile)))
         if not self.node.snapshot.facts["root"]:
             raise NodetuneError("verify needs root", hint="connect as root, or use sudo")
         self.measurements["node"] = self._describe()
@@ -80,13 +78,9 @@ class VerifyContext:
 
     @cached_property
     def audit(self) -> dict[str, Any]:
-        arguments = {
-            "isolated": str(self.plan.isolated),
-            "healthz": list(self._healthz().values()),
-            "checkpoint": self.node.kubelet.checkpoint_path if self.node.kubelet else "",
-        }
-        call = Call("nodetune.node.probes.audit:audit", arguments, takes_s=_AUDIT_TAKES_S)
-        return dict(self.call_once(call, "cannot read the node's processes and cgroups: "))
+        checkpoint = self.node.kubelet.checkpoint_path if self.node.kubelet else ""
+        call = audit.audit.bind(str(self.plan.isolated), self._healthz(), checkpoint)
+        return self.call_once(CheckCall(call), "cannot read the node's processes and cgroups: ")
 
     @property
     def kubelet_error(self) -> str | None:
@@ -94,8 +88,7 @@ class VerifyContext:
         try:
             error = self.audit["kubelet_error"]
         except NodetuneError:
-            target = "nodetune.node.probes.audit:ask_kubelet"
-            error = self.call_once(Call(target, self._healthz(), takes_s=_AUDIT_TAKES_S))
+            error = self.call_once(CheckCall(audit.ask_kubelet.bind(*self._healthz())))
         return str(error) if error else None
 
     def probe(self, name: str) -> dict[str, Any]:
@@ -109,26 +102,31 @@ class VerifyContext:
         self.measurements[name] = self.call_once(call)
         return dict(self.measurements[name])
 
-    def call(self, call: Call) -> Any:
-        """Make a call on the node, and return its result."""
+    def call(self, function: NodeFunction[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a function on the node, and return its result."""
+        return self._send(CheckCall(function.bind(*args, **kwargs)))
+
+    def call_once(self, asked: CheckCall[R], error_prefix: str = "") -> R:
+        """Make a call, unless its function's result or error is already known."""
+        function = asked.call.function
+        if function not in self._results:
+            try:
+                self._results[function] = self._send(asked)
+            except NodetuneError as error:
+                self._results[function] = error
+        result: R | NodetuneError = self._results[function]
+        if isinstance(result, NodetuneError):
+            raise NodetuneError(f"{error_prefix}{result}")
+        return result
+
+    def _send(self, asked: CheckCall[R]) -> R:
         # A host that has stopped answering costs one timeout, not one for each check.
         if self._unreachable is None:
             try:
-                return self._connection(call)
+                return self._connection(asked)
             except Unreachable as error:
                 self._unreachable = error
         raise self._unreachable.with_traceback(None)
-
-    def call_once(self, call: Call, error_prefix: str = "") -> Any:
-        """Make a call, unless its result or its error is already known."""
-        if call.target not in self._results:
-            try:
-                self._results[call.target] = self.call(call)
-            except NodetuneError as error:
-                self._results[call.target] = error
-        if isinstance(result := self._results[call.target], NodetuneError):
-            raise NodetuneError(f"{error_prefix}{result}")
-        return result
 
     def _describe(self) -> dict[str, str]:
         """The profile and versions that reports show."""
@@ -146,6 +144,6 @@ class VerifyContext:
             "kubelet": kubelet[0] if kubelet else "unknown",
         }
 
-    def _healthz(self) -> dict[str, Any]:
+    def _healthz(self) -> tuple[str, str, int]:
         address, port = self.node.kubelet.healthz if self.node.kubelet else ("", 0)
-        return {"unit": self.node.flavour.unit, "address": address, "port": port}
+        return self.node.flavour.unit, address, port

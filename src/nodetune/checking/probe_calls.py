@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import Any
 
-from nodetune.checking.calls import Call
+from nodetune.checking.calls import STOP_S, CheckCall
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_UNIT
@@ -15,31 +15,27 @@ from nodetune.model.tiers import CRITICAL, tier_of
 from nodetune.node.kubelet.config import Kubelet, quantity, reserved_millicpus
 from nodetune.node.platform import Platform
 from nodetune.node.pods.work import POD
-from nodetune.node.probes import static_pods
+from nodetune.node.probes import shell, static_pods
+from nodetune.node.probes.jitter import probe as jitter_probe
 
-_DEADLINE_S, _STOP_S = 420, 60
 _DEFAULT_MAX_PODS = 110
-# Returns the exit status first. With a pattern, a unit that has already gone is no error.
-STOP = Call(
-    "nodetune.node.probes.shell:run",
-    {"command": f"systemctl stop '{PROBE_UNIT}*'", "timeout_s": 2 * _STOP_S},
-    takes_s=2 * _STOP_S,
-    activity="stopping the probe",
+# With a pattern, a unit that has already gone is no error.
+STOP = CheckCall(
+    shell.run.bind(f"systemctl stop '{PROBE_UNIT}*'", timeout_s=2 * STOP_S), "stopping the probe"
 )
 
 
-def jitter(node: Platform, plan: Plan) -> Call:
+def jitter(node: Platform, plan: Plan) -> CheckCall[dict[str, Any]]:
     _require_no_work_but_pods(node)
-    arguments = {
-        "housekeeping": str(plan.housekeeping & node.machine.online),
-        "isolated": str(plan.isolated & node.machine.online),
-        "checkpoint": node.kubelet.checkpoint_path if node.kubelet else "",
-    }
-    target = "nodetune.node.probes.jitter:probe"
-    return Call(target, arguments, _in_probe_unit(), _DEADLINE_S + _STOP_S, "measuring jitter")
+    call = jitter_probe.bind(
+        housekeeping=str(plan.housekeeping & node.machine.online),
+        isolated=str(plan.isolated & node.machine.online),
+        checkpoint=node.kubelet.checkpoint_path if node.kubelet else "",
+    )
+    return CheckCall(call, "measuring jitter", _in_probe_unit(call.takes_s))
 
 
-def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
+def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> CheckCall[dict[str, Any]]:
     _require_no_work_but_pods(node)
     machine, settings = node.machine, kubelet.settings()
     manifests = str(settings.get("staticPodPath") or "").rstrip("/")
@@ -51,29 +47,28 @@ def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> Call:
     core = max(len(core.cpus) for core in machine.cores)
     # A node with one core to allocate has no room for the other pods beside a whole one.
     small = millicpus <= 1000 * core and not kubelet.has_option("full-pcpus-only")
-    arguments = {
-        "manifests": manifests,
-        "print_config": node.runtime.print_config_command(),
-        "list_images": node.runtime.list_images_command(),
-        "namespace": _namespace_for_probes(plan.profile.tiers),
-        "label": plan.profile.tiers.label,
-        "core_cpus": 1 if small else core,
-        "allocatable": {
+    call = static_pods.probe.bind(
+        manifests=manifests,
+        print_config=node.runtime.print_config_command(),
+        list_images=node.runtime.list_images_command(),
+        namespace=_namespace_for_probes(plan.profile.tiers),
+        label=plan.profile.tiers.label,
+        core_cpus=1 if small else core,
+        allocatable={
             "pods": _most_pods(settings, len(machine.online)),
             "millicpus": millicpus,
             "memory_reserved": _reserved_memory(settings),
         },
-    }
+    )
     links = " ".join(f"{manifests}/{static_pods.PREFIX}{role}.json" for role in static_pods.ROLES)
     unit = _in_probe_unit(
+        call.takes_s,
         f"ExecStopPost=/bin/rm -f {links} {static_pods.FOLDER}/release",
         # The runtime would make the probe's folder anew, for a container that it is starting.
         "ExecStopPost=/bin/sh -c 'test ${EXIT_CODE} != killed || sleep 30'",
-        f"TimeoutStopSec={_STOP_S}",
+        f"TimeoutStopSec={STOP_S}",
     )
-    target = "nodetune.node.probes.static_pods:probe"
-    takes_s = _DEADLINE_S + _STOP_S
-    return Call(target, arguments, unit, takes_s, "measuring in test pods", kubelet.joined)
+    return CheckCall(call, "measuring in test pods", unit, needs_cordon=kubelet.joined)
 
 
 def _require_no_work_but_pods(node: Platform) -> None:
@@ -95,9 +90,9 @@ def _namespace_for_probes(rules: Tiers) -> str:
     raise NodetuneError("the profile lets no namespace hold both critical and batch pods")
 
 
-def _in_probe_unit(*extra: str) -> str:
+def _in_probe_unit(deadline_s: float, *extra: str) -> str:
     """A unit outside the housekeeping slices. Its name is the lock, and systemd cleans up."""
-    properties = [f"RuntimeMaxSec={_DEADLINE_S}", "RuntimeDirectory=nodetune-probe", *extra]
+    properties = [f"RuntimeMaxSec={deadline_s}", "RuntimeDirectory=nodetune-probe", *extra]
     command = f"systemd-run --quiet --wait --pipe --collect --slice=-.slice --unit={PROBE_UNIT}"
     described = ["--description=nodetune probe", *(f"--property={p}" for p in properties)]
     return f"{command} {shlex.join(described)}"

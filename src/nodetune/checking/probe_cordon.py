@@ -11,15 +11,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 from nodetune.checking import probe_calls
-from nodetune.checking.calls import Call, Connection, snapshot_call
+from nodetune.checking.calls import CheckCall, Connection, snapshot_call
 from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.rollout.cluster import PROBE_ANNOTATION, Cluster, ClusterNode, NodePatch, match
 from nodetune.fleet.rollout.drain import wait
 from nodetune.model.errors import NodetuneError, Unreachable
-from nodetune.model.snapshot import Snapshot
+from nodetune.node.function import R
 from nodetune.node.platform import Platform
 
 Say = Callable[[str], object]
@@ -37,7 +36,7 @@ class ProbeCordons:
         self._listing = threading.Lock()
         self._listed: tuple[Cluster, list[ClusterNode]] | None = None
 
-    def run(self, connection: Connection, call: Call, *, say: Say, on_left: Say) -> Any:
+    def run(self, connection: Connection, probe: CheckCall[R], *, say: Say, on_left: Say) -> R:
         """Make the probe's call under a cordon. `on_left` is told of a cordon that remains."""
         cordon = _Cordon(*self._find(connection))
         may_be_running = False
@@ -45,10 +44,11 @@ class ProbeCordons:
             say(f"cordoning the Node {cordon.name} for the pod probe")
             _uninterrupted(cordon.take)
             time.sleep(_SETTLE_S)
-            arguments = {**call.arguments, "bound": cordon.requests()}
+            arguments = {**probe.call.arguments, "bound": cordon.requests()}
+            call = probe.call.function.bind(**arguments)
             may_be_running = True
             try:
-                result = connection(replace(call, arguments=arguments, needs_cordon=False))
+                result = connection(replace(probe, call=call, needs_cordon=False))
             except NodetuneError as error:
                 may_be_running = isinstance(error, Unreachable)
                 raise
@@ -60,7 +60,7 @@ class ProbeCordons:
                 if may_be_running and cordon.is_ours:
                     say(f"stopping the pod probe; the Node {cordon.name} is cordoned until then")
                     with contextlib.suppress(NodetuneError):
-                        may_be_running = connection(probe_calls.STOP)[0] != 0
+                        may_be_running = connection(probe_calls.STOP).status != 0
                 if not may_be_running:
                     _uninterrupted(cordon.lift)
             finally:
@@ -68,7 +68,7 @@ class ProbeCordons:
                     on_left(cordon.describe_remains())
 
     def _find(self, connection: Connection) -> tuple[Cluster, str]:
-        host = Platform(Snapshot(**connection(snapshot_call(None))))
+        host = Platform(connection(snapshot_call(None)))
         try:
             with self._listing:
                 if self._listed is None:

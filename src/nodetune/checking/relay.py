@@ -8,7 +8,6 @@ testinfra's own backends know nothing of a pyinfra inventory's users, keys and s
 import contextlib
 import gc
 import inspect
-import json
 import os
 import re
 import signal
@@ -16,30 +15,34 @@ import socket
 import time
 import traceback
 from collections import Counter
-from collections.abc import Generator
-from dataclasses import asdict
-from typing import IO, Any, NoReturn
+from collections.abc import Collection, Generator
+from io import BufferedIOBase
+from typing import Any, NoReturn, cast
 
 import pytest
 import testinfra.backend
 from testinfra.backend.base import BaseBackend, CommandResult
 
+from nodetune.checking import messages
 from nodetune.checking.already_failed import AlreadyFailed
-from nodetune.checking.calls import Call
+from nodetune.checking.calls import CheckCall
+from nodetune.checking.context import VerifyContext
+from nodetune.checking.messages import CallReply, SuiteCrashed, SuiteFinished, SuiteJob
 from nodetune.files.resources import shipped
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.profile import Profile
+from nodetune.node.function import R
+from nodetune.node.probes import shell
 from nodetune.profiles import loading
 
-_SHELL = "nodetune.node.probes.shell:run"
 _LONGEST_DETAIL = 2000
 _REPEATED = "repeated"  # the status of a failure that is not reported again
 testinfra.backend.BACKENDS["nodetune"] = f"{__name__}.RelayBackend"
 
 _ids: dict[pytest.Item, str] = {}
 # In a fork: its connection to the controller, what that asked for, and the current check's result.
-_channel: IO[str]
-_request: dict[str, Any] = {"host": "node"}
+_channel: BufferedIOBase
+_job = SuiteJob("node")
 _result: dict[str, str] = {}
 
 
@@ -47,14 +50,13 @@ class RelayBackend(BaseBackend):  # type: ignore[misc]
     NAME = "nodetune"
 
     def get_hostname(self) -> str:
-        return str(_request["host"])
+        return str(_job.host)
 
     def run(self, command: str, *args: str, **kwargs: Any) -> CommandResult:
         line, left_s = self.get_command(command, *args), signal.getitimer(signal.ITIMER_REAL)[0]
-        left_s, started = left_s or _request["timeout_s"], time.monotonic()
+        left_s, started = left_s or _job.timeout_s, time.monotonic()
         try:
-            call = Call(_SHELL, {"command": line, "timeout_s": left_s}, takes_s=left_s)
-            status, *output = self.relay(call)
+            status, *output = self.relay(CheckCall(shell.run.bind(line, left_s)))
         finally:
             left_s -= time.monotonic() - started
             signal.setitimer(signal.ITIMER_REAL, max(left_s, 0))
@@ -62,14 +64,14 @@ class RelayBackend(BaseBackend):  # type: ignore[misc]
                 _time_out(f", while running `{line}`")
         return self.result(status, line.encode(), *(text.encode("latin-1") for text in output))
 
-    def relay(self, call: Call) -> Any:
+    def relay(self, asked: CheckCall[R]) -> R:
         left_s, _ = signal.setitimer(signal.ITIMER_REAL, 0)  # the controller times the host
-        _send(call=asdict(call))
-        reply = _receive()
+        messages.send(_channel, asked)
+        reply: CallReply = _receive()
         signal.setitimer(signal.ITIMER_REAL, left_s)
-        if "error" in reply:
-            raise (Unreachable if reply["unreachable"] else NodetuneError)(reply["error"])
-        return reply["result"]
+        if reply.error is not None:
+            raise (Unreachable if reply.unreachable else NodetuneError)(reply.error)
+        return cast(R, reply.result)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -86,7 +88,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         _ids[item] = name if uses[name] == 1 else item.nodeid.removesuffix(item.name) + name
 
 
-def _must_wait(item: pytest.Item, pending: list[str]) -> bool:
+def _must_wait(item: pytest.Item, pending: Collection[str]) -> bool:
     """Return whether a check cannot be judged while these knobs have pending changes."""
     if markers := list(item.iter_markers("needs_applied")):
         return any(knob in pending for marker in markers for knob in marker.args)
@@ -115,9 +117,9 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call() -> Generator[None, None, None]:
-    signal.setitimer(signal.ITIMER_REAL, _request["timeout_s"])
+    signal.setitimer(signal.ITIMER_REAL, _job.timeout_s)
     # Python handles no signal inside a C function, so this one ends a fork that spins there.
-    signal.setitimer(signal.ITIMER_PROF, 2 * _request["timeout_s"])
+    signal.setitimer(signal.ITIMER_PROF, 2 * _job.timeout_s)
     try:
         return (yield)
     finally:
@@ -153,37 +155,40 @@ def _describe(error: BaseException) -> str:
 
 
 def _time_out(doing: str = "") -> NoReturn:
-    pytest.fail(f"it did not finish within {_request['timeout_s']:g} s{doing}", pytrace=False)
+    pytest.fail(f"it did not finish within {_job.timeout_s:g} s{doing}", pytrace=False)
 
 
 def _judge_and_exit(session: pytest.Session, connection: socket.socket) -> NoReturn:
-    global _channel
+    global _channel, _job
     try:
         connection.setblocking(True)
-        _channel = connection.makefile("rw")
+        _channel = connection.makefile("rwb")
+        _job = _receive()
         _judge(session)
     except Exception:
-        _send(crash=traceback.format_exc(limit=-1))
+        messages.send(_channel, SuiteCrashed(traceback.format_exc(limit=-1)))
     finally:
         os._exit(0)
 
 
 def _judge(session: pytest.Session) -> None:
     config: Any = session.config
-    _request.update(_receive())
-    config.nodetune_profile = _request["profile"] and Profile.from_stored(_request["profile"])
+    config.nodetune_profile = _job.profile
     config.pluginmanager.unregister(name="terminalreporter")
     signal.signal(signal.SIGALRM, lambda *_: _time_out())
-    pending = config.nodetune_pending = _request["pending"]
-    items = session.items if _request["host"] else []
+    pending = config.nodetune_pending = _job.pending
+    items = session.items if _job.host else []
     items = [item for item in items if not _must_wait(item, pending)]
     for item, following in zip(items, [*items[1:], None], strict=False):
         _result.update(status="", detail="it gave no verdict")
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if _result["status"] != _REPEATED:
-            _send(check=_check(item))
-    contexts = filter(None, config.nodetune_contexts.values())
-    _send(measurements={key: value for c in contexts for key, value in c.measurements.items()})
+            messages.send(_channel, _check(item))
+    measurements: dict[str, Any] = {}
+    context: VerifyContext
+    for context in filter(None, config.nodetune_contexts.values()):
+        measurements |= context.measurements
+    messages.send(_channel, SuiteFinished(measurements))
 
 
 def _check(item: Any) -> dict[str, str]:
@@ -205,12 +210,8 @@ def _reap(flags: int) -> None:
             pass
 
 
-def _send(**message: Any) -> None:
-    print(json.dumps(message), file=_channel, flush=True)
-
-
 def _receive() -> Any:
-    line = _channel.readline()
-    if not line:
+    message = messages.receive(_channel)
+    if message is None:
         os._exit(0)  # the controller has given up on this host
-    return json.loads(line)
+    return message

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -11,22 +10,25 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict
 from functools import partial
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from nodetune.checking.calls import Call, Connection, snapshot_call
+from nodetune.checking import messages
+from nodetune.checking.calls import STOP_S, CheckCall, Connection, snapshot_call
+from nodetune.checking.messages import CallReply, SuiteCrashed, SuiteFinished, SuiteJob
 from nodetune.files.resources import shipped
 from nodetune.fleet.interrupt import Interrupted
 from nodetune.model.errors import InputError, NodetuneError, Unreachable
 from nodetune.model.profile import Profile
+from nodetune.node.function import R
 
 if TYPE_CHECKING:
     from nodetune.fleet.remote import Remote
 
 Check = dict[str, str]
-_Answer = Callable[[Call], dict[str, Any]]  # gives the message that a fork gets back
+_Answer = Callable[[CheckCall[Any]], CallReply]
 MOST_FORKS = 32
 _EXIT_PATIENCE_S = 2
 _COLLECTION_S = 60
@@ -47,7 +49,7 @@ class SiteChecks:
         self.suite = partial(_suite, folder.resolve(), _HOSTS, "-q", *options)
         suite = self.suite()
         try:
-            suite.run(None, None)
+            suite.run(SuiteJob(None))
         except NodetuneError as error:
             if suite.process.returncode == _NO_TESTS_COLLECTED:
                 raise InputError(
@@ -67,7 +69,7 @@ def verify(
     *,
     pending: Collection[str] = (),
     gpu_access: bool = False,
-    under_cordon: Callable[[Connection, Call], Any] | None = None,
+    under_cordon: Callable[[Connection, CheckCall[Any]], Any] | None = None,
 ) -> dict[str, Any]:
     """Run the suite with these pytest options. Returns its "checks" and "measurements".
 
@@ -76,47 +78,49 @@ def verify(
     `under_cordon` makes a call that needs a cordon; without it, such a call fails.
     """
 
-    def connection(call: Call) -> Any:
-        if call.needs_cordon and under_cordon:
-            return under_cordon(connection, call)
-        on_activity(call.activity)
-        return connection_to(remote)(call)
+    def connection(asked: CheckCall[R]) -> R:
+        if asked.needs_cordon and under_cordon:
+            return cast(R, under_cordon(connection, asked))
+        on_activity(asked.activity)
+        return connection_to(remote)(asked)
 
-    def answer(call: Call) -> dict[str, Any]:
-        reply = replies.get(call.target) or _reply(connection, call)
-        if call.wrapper:  # a probe runs once, for our checks and the site's
-            replies[call.target] = reply
+    def answer(asked: CheckCall[Any]) -> CallReply:
+        reply = replies.get(asked.call.function) or _reply(connection, asked)
+        if asked.wrapper:  # a probe runs once, for our checks and the site's
+            replies[asked.call.function] = reply
         return reply
 
     suite = _suite(shipped("verify"), _HOSTS, "--assert=plain", *options)
     # Made before the fork, so that a frozen host waits out its timeout without holding one.
     first = snapshot_call(profile)
-    replies = {first.target: _reply(connection, first)}
+    replies = {first.call.function: _reply(connection, first)}
     checks: list[Check] = []
 
     def keep(check: Check) -> None:
         checks.append(check)
         on_check(check)
 
-    job = (remote.name, profile, remote.timeout_s, answer, keep, pending)
+    job = SuiteJob(remote.name, profile, remote.timeout_s, tuple(pending))
     with _forks:
-        measurements = suite.run(*job)
+        measurements = suite.run(job, answer, keep)
         examined = bool(measurements)
         if gpu_access and examined:
-            _suite(shipped("verify"), _HOSTS, "--assert=plain", *_GPU_ACCESS).run(*job)
+            _suite(shipped("verify"), _HOSTS, "--assert=plain", *_GPU_ACCESS).run(job, answer, keep)
         if site and examined:
             try:
-                site.suite().run(*job)
+                site.suite().run(job, answer, keep)
             except NodetuneError as error:
                 keep({**_SITE_FAILED, "detail": str(error)})
     return {"checks": checks, "measurements": measurements}
 
 
 def connection_to(remote: "Remote") -> Connection:
-    def connection(call: Call) -> Any:
-        if call.wrapper:
-            return call.through_shell(lambda command: remote.run(command, takes_s=call.takes_s)[1:])
-        return remote.call(call.target, takes_s=call.takes_s, **call.arguments)
+    def connection(asked: CheckCall[R]) -> R:
+        call = asked.call
+        if not asked.wrapper:
+            return remote.call(call.function, **call.arguments)
+        takes_s = call.takes_s + STOP_S
+        return asked.through_shell(lambda command: remote.run(command, takes_s=takes_s)[1:])
 
     return connection
 
@@ -124,7 +128,7 @@ def connection_to(remote: "Remote") -> Connection:
 def verify_image(root: Path, profile: Profile | None) -> dict[str, Any]:
     checks: list[Check] = []
     suite = _suite(shipped("verify"), f"--image-root={root}", "--assert=plain")
-    suite.run(str(root), profile, _COLLECTION_S, on_check=checks.append)
+    suite.run(SuiteJob(str(root), profile, _COLLECTION_S), on_check=checks.append)
     return {"checks": checks, "measurements": {}}
 
 
@@ -174,23 +178,19 @@ class _Suite:
 
     def run(
         self,
-        host: str | None,
-        profile: Profile | None,
-        timeout_s: float = 0,
+        job: SuiteJob,
         answer: _Answer | None = None,
         on_check: Callable[[Check], None] = lambda check: None,
-        pending: Collection[str] = (),
     ) -> dict[str, Any]:
-        """Check a host in a fork, and return its measurements. With no host, run no check."""
+        """Check a host in a fork, and return its measurements."""
         ours, theirs = socket.socketpair()
-        ours.settimeout(_COLLECTION_S + 3 * timeout_s)  # for a check's setup, call and teardown
+        ours.settimeout(_COLLECTION_S + 3 * job.timeout_s)  # for a check's setup, call and teardown
         result = None
         ended = contextlib.suppress(ConnectionError, TimeoutError)
-        with ours, theirs, ended, ours.makefile("rw") as channel:
+        with ours, theirs, ended, ours.makefile("rwb") as channel:
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
             theirs.close()
-            stored = profile and asdict(profile)
-            _send(channel, host=host, profile=stored, timeout_s=timeout_s, pending=list(pending))
+            messages.send(channel, job)
             result = _serve(answer, channel, on_check)
         if result is None:
             # A process that exits closes its sockets a moment before it can be waited for.
@@ -224,29 +224,26 @@ def _suite(folder: Path, *options: str) -> _Suite:
 
 
 def _serve(
-    answer: _Answer | None, channel: IO[str], on_check: Callable[[Check], None]
+    answer: _Answer | None, channel: BufferedIOBase, on_check: Callable[[Check], None]
 ) -> dict[str, Any] | None:
     """Answer a fork's calls and pass on its verdicts. Returns None if it ended early."""
-    while (line := channel.readline()).endswith("\n"):
-        match json.loads(line):
-            case {"check": check}:
+    while True:
+        match messages.receive(channel):
+            case dict() as check:
                 # A fleet's hosts share one copy of each text.
                 on_check({sys.intern(key): sys.intern(text) for key, text in check.items()})
-            case {"measurements": measurements}:
-                return dict(measurements)
-            case {"crash": said}:
-                raise NodetuneError(f"the suite did not finish: {said}")
-            case {"call": call} if answer:
-                _send(channel, **answer(Call(**call)))
-    return None
+            case CheckCall() as asked if answer:
+                messages.send(channel, answer(asked))
+            case SuiteFinished(measurements):
+                return measurements
+            case SuiteCrashed(traceback):
+                raise NodetuneError(f"the suite did not finish: {traceback}")
+            case _:
+                return None
 
 
-def _reply(connection: Connection, call: Call) -> dict[str, Any]:
+def _reply(connection: Connection, asked: CheckCall[Any]) -> CallReply:
     try:
-        return {"result": connection(call)}
+        return CallReply(connection(asked))
     except NodetuneError as error:
-        return {"error": str(error), "unreachable": isinstance(error, Unreachable)}
-
-
-def _send(channel: IO[str], **message: Any) -> None:
-    print(json.dumps(message), file=channel, flush=True)
+        return CallReply(error=str(error), unreachable=isinstance(error, Unreachable))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,13 +12,12 @@ from nodetune.cli.terminal import console
 from nodetune.fleet import baking
 from nodetune.fleet.host_config import HostConfig
 from nodetune.fleet.outcome import Outcome, worst
-from nodetune.model.changes import encode
+from nodetune.model.changes import Change
 from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import Plan
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image as at_rest
 from nodetune.node.apply import image_changes
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.platform import Platform
 from nodetune.profiles import loading
 
@@ -58,20 +56,20 @@ def bake(
         config: HostConfig,
         plan: Plan,
         found: Platform,
-        execute: Callable[[list[dict[str, Any]]], object],
+        execute: Callable[[list[Change]], object],
     ) -> Outcome:
         allowed = replace(config, allow_local=config.allow_local or allow_local or dry)
         outcome = Outcome.from_steps(found, baking.baking_steps(allowed, found, plan))
         outcome.notes = image_changes.notes(found, plan)
         if outcome.changes and not dry:
-            execute([encode(change) for change in outcome.changes])
+            execute(outcome.changes)
         return outcome
 
     results: dict[str, Outcome | NodetuneError]
     if inventory:
         remotes = shared.connect(inventory, limit, timeout_s)
         from nodetune.fleet.parallel import each
-        from nodetune.fleet.remote import CHANGES_TAKE_S, Remote
+        from nodetune.fleet.remote import Remote
 
         configs = {remote.name: HostConfig.of(remote.host, profile) for remote in remotes}
         machines = {remote.name: machine or baking.machine_of(remote.host) for remote in remotes}
@@ -80,20 +78,18 @@ def bake(
 
         def bake_host(remote: Remote) -> Outcome:
             config = configs[remote.name]
-            taken = remote.call(baking.SNAPSHOT, **snapshot_arguments(config.profile))
-            found = Platform(Snapshot(**taken))
+            found = Platform(remote.call(at_rest.snapshot, reads_for(config.profile)))
             return bake_one(
                 config,
                 baking.plan_image(config, machines[remote.name], found),
                 found,
-                lambda c: remote.call(baking.EXECUTE, takes_s=CHANGES_TAKE_S, changes=c),
+                lambda c: remote.call(at_rest.execute, c),
             )
 
         results = each(remotes, bake_host, progress=shared.progress)
     else:
         name, config = str(root), HostConfig(loading.load(profile), False, False)
-        reads = snapshot_arguments(config.profile)
-        mounted = Platform(Snapshot(**at_rest.snapshot(**reads, root=name)))
+        mounted = Platform(at_rest.snapshot(reads_for(config.profile), name))
         plan = baking.plan_image(config, machine, mounted)
         try:
             results = {name: bake_one(config, plan, mounted, lambda c: at_rest.execute(c, name))}

@@ -1,10 +1,10 @@
 """Gets nodes' traits from captures, from live hosts' answers, and from a saved verify."""
 
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -12,10 +12,11 @@ from nodetune.compare.sharing import TABLES, shareable
 from nodetune.compare.traits import JITTER, MEMORY, UNREAD, Traits, of_kubelet, traits_of
 from nodetune.fleet import captures as archive
 from nodetune.model.errors import InputError, NodetuneError, failing_as
-from nodetune.model.snapshot import Snapshot
+from nodetune.node.datapath import live_details
 from nodetune.node.datapath.details import KUBELET_CONFIG, collect_details
-from nodetune.node.datapath.live_details import DETAILS
-from nodetune.node.platform import Platform
+
+if TYPE_CHECKING:
+    from nodetune.fleet.remote import Remote
 
 _ARCHIVES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _MOST_IN_ONE_PROCESS = 32
@@ -54,9 +55,10 @@ def read_captures(captures: dict[str, Path]) -> dict[str, Traits | InputError]:
         return found | dict(zip(slow, pool.map(_attempt, slow.values(), chunksize=8), strict=True))
 
 
-def read_host(call: Callable[[str], Any], node: Platform) -> Traits:
-    """Return a live host's traits. `call` runs one of our functions there."""
-    traits = traits_of(Snapshot(**call(DETAILS)))
+def read_host(remote: "Remote") -> Traits:
+    """Return a live host's traits."""
+    node = remote.snapshot()
+    traits = traits_of(remote.call(live_details.details))
     try:
         if node.kubelet and node.snapshot.facts["root"]:
             version = node.snapshot.facts.get("kubelet_version", "")

@@ -20,9 +20,6 @@ from nodetune.planning.planner import make_plan
 if TYPE_CHECKING:
     from pyinfra.api import Host
 
-SNAPSHOT = "nodetune.node.apply.image:snapshot"
-EXECUTE = "nodetune.node.apply.image:execute"
-
 
 def machine_of(host: "Host") -> Path | None:
     saved = host.data.get("nodetune_machine")

@@ -14,6 +14,8 @@ from typing import Any
 from nodetune.files.resources import PACKAGE
 from nodetune.fleet import packing
 from nodetune.model.errors import NodetuneError
+from nodetune.node import wire
+from nodetune.node.function import Call, NodeFunction, R
 
 NODE_PYTHON = packing.NODE_PYTHON
 _ANSWER_MARK = "nodetune-answer:"
@@ -45,14 +47,15 @@ class Importer:
     def exec_module(self, module):
         exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
 sys.meta_path.insert(0, Importer())
+from nodetune.node.wire import dumps
 from nodetune.model.errors import NodetuneError
 if arguments is None:
     arguments = unpack(sys.stdin.read())
 try:
-    answer = dict(result=getattr(importlib.import_module(module), function)(**arguments))
+    answer = dict(result=getattr(importlib.import_module(module), function).serve(arguments))
 except NodetuneError as error:
     answer = dict(error=str(error))
-print("{_ANSWER_MARK}" + base64.b64encode(zlib.compress(json.dumps(answer).encode())).decode())
+print("{_ANSWER_MARK}" + base64.b64encode(zlib.compress(dumps(answer).encode())).decode())
 sys.exit(answer.get("error"))
 """
 
@@ -64,29 +67,32 @@ def zipapp() -> bytes:
     return built.read_bytes() if built.is_file() else packing.zipapp(packing.checkout_libraries())
 
 
-def command(target: str, arguments: dict[str, Any] | None) -> str:
-    """A shell command that calls `module:function` on a node where nothing is installed.
+def command(call: Call[Any]) -> str:
+    """Return a shell command that makes the call on a node where nothing is installed."""
+    return _command(call.function, wire.dumps(call.arguments))
 
-    With None for the arguments, it reads their `pack`ed form from standard input.
+
+def command_and_stdin(call: Call[Any]) -> tuple[str, str]:
+    """As `command`, with the arguments on standard input, where no other user can read them.
+
+    Code that is too long for a command goes there too.
     """
-    return _command(target, json.dumps(arguments))
+    function, arguments = call.function, pack(call.arguments)
+    if len(whole := _command(function, "null")) <= _LONGEST_COMMAND:
+        return whole, arguments
+    bare = _bootstrap([None, function.module, function.name, None])
+    return bare, f"{_packed_sources(function.module)}\n{arguments}"
 
 
 @lru_cache(maxsize=64)
-def _command(target: str, arguments_json: str) -> str:
+def _command(function: NodeFunction[..., Any], arguments_json: str) -> str:
     """Build the command. It is cached, so that a fleet's hosts share one copy."""
-    module, function = target.split(":")
-    payload = pack([_sources(module), module, function, json.loads(arguments_json)])
-    return shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, payload])
+    sources = _sources(function.module)
+    return _bootstrap([sources, function.module, function.name, json.loads(arguments_json)])
 
 
-def call(target: str, arguments: dict[str, Any]) -> tuple[str, str]:
-    """Return a command and its standard input, which also has code too long for a command."""
-    if len(whole := command(target, None)) <= _LONGEST_COMMAND:
-        return whole, pack(arguments)
-    module, function = target.split(":")
-    bare = shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, pack([None, module, function, None])])
-    return bare, f"{_packed_sources(module)}\n{pack(arguments)}"
+def _bootstrap(payload: list[object]) -> str:
+    return shlex.join([NODE_PYTHON, "-I", "-c", _BOOTSTRAP, pack(payload)])
 
 
 @cache
@@ -95,10 +101,10 @@ def _packed_sources(module: str) -> str:
 
 
 def pack(value: object) -> str:
-    return base64.b64encode(zlib.compress(json.dumps(value).encode())).decode()
+    return base64.b64encode(zlib.compress(wire.dumps(value).encode())).decode()
 
 
-def answer(stdout: str, stderr: str = "") -> Any:
+def answer(function: NodeFunction[..., R], stdout: str, stderr: str = "") -> R:
     """Extract the function's result from a command's output, ignoring login banners."""
     # A login can leave the line unfinished, so the mark may stand anywhere in it.
     if packed := re.findall(f"{_ANSWER_MARK}([A-Za-z0-9+/=]+)", stdout):
@@ -106,7 +112,7 @@ def answer(stdout: str, stderr: str = "") -> Any:
             case {"error": error}:
                 raise NodetuneError(str(error))
             case {"result": result}:
-                return result
+                return function.read_result(result)
         raise NodetuneError(
             "its answer was cut short or damaged", hint="check the connection, and run again"
         )
@@ -134,7 +140,7 @@ def _unpack(text: str) -> object:
 def _sources(module: str) -> dict[str, str]:
     """Return the sources of a module, of the nodetune modules it imports, and pynvml if used."""
     sources: dict[str, str] = {}
-    queue = [module, "nodetune.model.errors"]
+    queue = [module]
     for name in queue:
         stem = PACKAGE.parent.joinpath(*name.split("."))
         path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")

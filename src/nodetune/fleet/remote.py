@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any
 
 from paramiko import SSHException
 from pyinfra.api import Host, StringCommand
@@ -14,27 +13,20 @@ from pyinfra.connectors.ssh import SSHConnector
 from nodetune.fleet import bundle
 from nodetune.fleet.connectors import kubernetes
 from nodetune.fleet.ssh import connector, passwords
-from nodetune.model.changes import Change, encode
+from nodetune.model.changes import Change
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.profile import Profile
-from nodetune.model.snapshot import Snapshot
-from nodetune.node.apply.executor import Execution
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply import executor, lock
+from nodetune.node.apply.reads import reads_for
+from nodetune.node.function import NodeFunction, P, R
 from nodetune.node.platform import Platform
+from nodetune.node.snapshots import live
 
-SNAPSHOT = "nodetune.node.snapshots.live:snapshot"
-EXECUTE = "nodetune.node.apply.executor:execute"
 TIMEOUT_S = 120
-# Changes can restart services and rebuild a boot menu.
-CHANGES_TAKE_S = 1800
 _POLL_S = 3
 _CLOSE_S = 2
 _PROGRESS_EVERY_S = 30
 _BOOT_STATE = "cat /proc/sys/kernel/random/boot_id; systemctl is-system-running"
-
-
-def execute_arguments(changes: list[Change]) -> dict[str, Any]:
-    return {"changes": [encode(change) for change in changes]}
 
 
 class Remote:
@@ -63,25 +55,25 @@ class Remote:
                 self._no_answer = f"{error} ({obstacle})" if obstacle else str(error)
         raise Unreachable(self._no_answer, hint="look at the host, or raise --timeout")
 
-    def call(self, target: str, *, takes_s: float = 0, **arguments: Any) -> Any:
-        """Call `module:function` on the host. `takes_s` is as for `run`, and is not passed on."""
-        _, stdout, stderr = self.run(*bundle.call(target, arguments), takes_s=takes_s)
-        return bundle.answer(stdout, stderr)
+    def call(self, function: NodeFunction[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call a function on the host. Its error, or a malformed answer, raises NodetuneError."""
+        call = function.bind(*args, **kwargs)
+        _, stdout, stderr = self.run(*bundle.command_and_stdin(call), takes_s=call.takes_s)
+        return bundle.answer(function, stdout, stderr)
 
     def snapshot(self, profile: Profile | None = None) -> Platform:
-        return Platform(Snapshot(**self.call(SNAPSHOT, **snapshot_arguments(profile))))
+        return Platform(self.call(live.snapshot, reads_for(profile)))
 
     def acquire_lock(self) -> None:
         """Lock the host against other runs, for as long as this connection lasts."""
-        # It waits for the last changes of a run that has died.
-        self.call("nodetune.node.apply.lock:acquire", takes_s=CHANGES_TAKE_S)
+        self.call(lock.acquire)
 
-    def execute(self, changes: list[Change]) -> Execution:
-        return Execution(**self.call(EXECUTE, takes_s=CHANGES_TAKE_S, **execute_arguments(changes)))
+    def execute(self, changes: list[Change]) -> executor.Execution:
+        return self.call(executor.execute, changes)
 
     def reboot(self, *, evict_pods: bool) -> bool:
         """Start a reboot. Return False where the node refuses, because it has work."""
-        return bool(self.call("nodetune.node.apply.lock:reboot", evict_pods=evict_pods))
+        return self.call(lock.reboot, evict_pods=evict_pods)
 
     def await_boot(self, old_boot_id: str, limit_s: int, say: Callable[[str], None]) -> None:
         """Wait until the node has a new boot id and has finished starting."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Union, get_args
+from typing import Union
 
 from nodetune.model import paths
 from nodetune.model.ledger import Entry
@@ -156,7 +156,6 @@ class Reboot:
 Change = Union[
     Write, WriteSecret, Remove, Set, Forget, Require, Enable, Restart, Run, RebuildGrub, Reboot
 ]
-_KINDS = {kind.__name__: kind for kind in get_args(Change) if kind is not Reboot}
 
 
 def flatten(changes: list[Change]) -> list[Change]:
@@ -177,22 +176,3 @@ def disturbing(change: Change, disturbs: Disturbs) -> Change:
     if isinstance(change, (Forget, Require, Enable, RebuildGrub, Reboot)):
         return change
     return replace(change, disturbs=disturbs)
-
-
-def encode(change: Change) -> dict[str, Any]:
-    fields = asdict(change)
-    if isinstance(change, Restart):
-        fields["while_stopped"] = [encode(inner) for inner in change.while_stopped]
-    return {"kind": type(change).__name__, **fields}
-
-
-def decode(encoded: dict[str, Any]) -> Change:
-    fields = dict(encoded)
-    if fields.get("record"):
-        fields["record"] = Entry(**fields["record"])
-    if "disturbs" in fields:
-        fields["disturbs"] = Disturbs(fields["disturbs"])
-    if "while_stopped" in fields:
-        fields["while_stopped"] = [decode(inner) for inner in fields["while_stopped"]]
-    change: Change = _KINDS[fields.pop("kind")](**fields)
-    return change

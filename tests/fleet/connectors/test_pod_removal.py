@@ -200,8 +200,8 @@ import sys
 from nodetune.fleet import pyinfra_inventory, interrupt, parallel, remote
 from nodetune.cli.gpu import command as gpu
 parallel.PARALLEL, gpu._REFRESH_S, views = 1, 0, []
-def call(self, target, real=remote.Remote.call, **_):
-    return real(self, target) if "gpu-1" in self.name else self.run("true") and {"problem": None}
+def call(self, *args, real=remote.Remote.call):
+    return real(self, *args) if "gpu-1" in self.name else self.run("true") and {"problem": None}
 def view(hosts, messages):
     views.append((list(hosts), sorted(messages)))
     if views[2:]:

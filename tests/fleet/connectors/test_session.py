@@ -17,6 +17,7 @@ from nodetune.fleet.connectors.own_node import ProcessStream
 from nodetune.kube import retry
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.node import session as node_side
+from nodetune.node.apply import lock
 
 SOURCE = Path(node_side.__file__).read_text()
 
@@ -78,9 +79,9 @@ def once_it_exists(path, then):
 
 
 def take_lock(session, root):
-    command = bundle.command("nodetune.node.apply.lock:acquire", {"root": str(root)})
+    command = bundle.command(lock.acquire.bind(str(root)))
     done = session.run(command.replace(bundle.NODE_PYTHON, sys.executable, 1))
-    return bundle.answer(done.stdout.decode(), done.stderr.decode())
+    return bundle.answer(lock.acquire, done.stdout.decode(), done.stderr.decode())
 
 
 def test_any_bytes_and_the_exit_status_come_through(start):

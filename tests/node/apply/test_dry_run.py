@@ -7,10 +7,9 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image_changes
 from nodetune.node.apply.image import snapshot as snapshot_of_image
-from nodetune.node.apply.reads import reads_for, snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.linux import commands
 from nodetune.node.linux.tree import Folder
 from nodetune.node.platform import Platform
@@ -35,10 +34,8 @@ def test_a_module_that_the_kernel_lacks_is_refused_on_a_node_and_in_an_image(nod
     kernel = {"modules": ["br-netfilter", "overlay", "nvidia-peermem"]}
     [problem] = node.problems(kernel=kernel).splitlines()
     assert "the module nvidia-peermem cannot be loaded" in problem
-    taken = snapshot_of_image(**snapshot_arguments(node.profile), root=str(node.root))
-    assert image_changes.problems(Platform(Snapshot(**taken)), node.desired(kernel=kernel)) == [
-        problem
-    ]
+    taken = snapshot_of_image(reads_for(node.profile), root=str(node.root))
+    assert image_changes.problems(Platform(taken), node.desired(kernel=kernel)) == [problem]
     node.write("/proc/modules", "nvidia_peermem 16384 0 - Live 0x0\n")
     assert node.problems(kernel=kernel) == ""
 

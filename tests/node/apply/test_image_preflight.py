@@ -9,10 +9,9 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import sysctl_path
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image_changes
 from nodetune.node.apply.image import snapshot
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs.boot import boot_args
 from nodetune.node.knobs.knob import DesiredState
@@ -26,8 +25,8 @@ WITH_NOHZ_FULL, WITHOUT = "CONFIG_NO_HZ_FULL=y\n", "CONFIG_NO_HZ_IDLE=y\n"
 
 def problems(node, **tables):
     desired = node.desired(**tables)
-    taken = snapshot(**snapshot_arguments(node.profile), root=str(node.root))
-    return "\n".join(image_changes.problems(Platform(Snapshot(**taken)), desired))
+    taken = snapshot(reads_for(node.profile), root=str(node.root))
+    return "\n".join(image_changes.problems(Platform(taken), desired))
 
 
 def give_the_entry(node, words):

@@ -20,7 +20,7 @@ from nodetune.cli.gpu.report import fleet_view
 from nodetune.cluster.report_schema import parse
 from nodetune.fleet import bundle
 from nodetune.model.gpu import Gpu, read_gpus
-from nodetune.node.gpu import nvml_process, sampler
+from nodetune.node.gpu import nvml_process, on_demand, sampler
 from nodetune.node.gpu.diagnosis.diagnosing import diagnose, mean
 from nodetune.node.gpu.sampler import NO_GPU_PODS, Sampler
 from nodetune.node.gpu.service import render
@@ -268,10 +268,10 @@ def test_history_is_bounded(gpus, sampling, monkeypatch):
 
 def test_sampling_on_demand_needs_no_install_and_closes_nvml(gpus):
     arguments = {"history_s": 5, "sample_s": 0, "without_pods": True, "root": str(gpus.root)}
-    absent = call("nodetune.node.gpu.on_demand:samples", arguments)
+    absent = call(on_demand.samples, **arguments)
     assert (absent["gpus"], absent["problem"]) == ([], "NVML does not start (Driver Not Loaded)")
     gpus.load_driver({}, {"width": 8})
-    found = read_gpus(call("nodetune.node.gpu.on_demand:samples", arguments))
+    found = read_gpus(call(on_demand.samples, **arguments))
     assert gpus.holders() == []
     assert [gpu.samples[-1].link_width for gpu in found] == [16, 8]
 

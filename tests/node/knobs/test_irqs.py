@@ -94,8 +94,8 @@ def test_the_kernels_answer_and_not_its_name_excuses_an_irq(node, name, managed,
     host = StandInHost.tuned(node)
     node.write("/proc/interrupts", node.read("/proc/interrupts").replace("eth25", name))
     node.write("/proc/irq/25/smp_affinity_list", "3\n")
-    host.answers["snapshot"] = host._snapshot({})
-    host.answers["snapshot"]["facts"]["managed_irqs"] = managed
+    host.answers[live.snapshot] = host._snapshot({})
+    host.answers[live.snapshot]["facts"]["managed_irqs"] = managed
     assert len(host.failures("-k", "irqs_are_on_housekeeping or matches_its_plan")) == failed
 
 

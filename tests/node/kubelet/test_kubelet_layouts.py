@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image
 from nodetune.node.apply.local import start_decision
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.platform import Platform
 from tests.stand_ins import layouts
 from tests.stand_ins.layouts import HEADER
@@ -21,7 +20,7 @@ OURS = "agent/etc/kubelet.conf.d/90-nodetune.conf"
 
 
 def read(node):
-    return Platform(Snapshot(**image.snapshot(**snapshot_arguments(), root=str(node.root))))
+    return Platform(image.snapshot(reads_for(), root=str(node.root)))
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from nodetune.node.recorder.recall import recall
 from nodetune.node.recorder.recorder import Recorder
 from nodetune.node.recorder.status_file import RecorderStatus
 from nodetune.node.recorder.switch_log import SwitchLog
-from nodetune.node.recorder.watch import WATCH, watch
+from nodetune.node.recorder.watch import watch
 from tests.stand_ins.pod_cgroups import SPIN, PodCgroups, own_cgroup
 from tests.stand_ins.runtime import wait_until
 
@@ -158,10 +158,10 @@ def test_a_watch_sent_in_a_command_finds_no_episode_in_a_sleeping_pod_and_writes
     sleeper = node.start(node.add_pod("victim", "critical"), ["sleep", "99"])
     wait_until(lambda: "(sleep) S " in Path(f"/proc/{sleeper.pid}/stat").read_text())
     before = {path: path.lstat().st_mtime_ns for path in node.root.rglob("*")}
-    command, stdin = bundle.call(WATCH, {"pod": None, "seconds": 2, "root": str(node.root)})
+    command, stdin = bundle.command_and_stdin(watch.bind(None, 2, str(node.root)))
     command = command.replace(bundle.NODE_PYTHON, sys.executable, 1)
     done = subprocess.run(command, shell=True, input=stdin, capture_output=True, text=True)
-    found = bundle.answer(done.stdout, done.stderr)
+    found = bundle.answer(watch, done.stdout, done.stderr)
     assert (found["episodes"], found["covered"]) == ([], [found["window"]])
     assert {path: path.lstat().st_mtime_ns for path in node.root.rglob("*")} == before
 

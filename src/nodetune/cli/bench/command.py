@@ -1,7 +1,6 @@
 """`nodetune bench`."""
 
 import math
-import pkgutil
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,20 +14,17 @@ from nodetune.cli.bench import report, workload
 from nodetune.cli.terminal import console
 from nodetune.model import documents
 from nodetune.model.errors import NodetuneError
-from nodetune.node.bench import paired
+from nodetune.node.bench import paired, tier_benchmark
 from nodetune.node.bench.layout import ARMS
 from nodetune.node.bench.neighbours import LOADS
+from nodetune.node.function import Call
 
 Rows = list[dict[str, Any]]
-# Twice the usual length, for a slow node. --timeout is added to it.
-_QUICK_TAKES_S, _FULL_TAKES_S = 80, 1500
-_QUICK_ROUNDS, _LONGEST_S = 6, 7 * 86400
+_QUICK_ROUNDS = 6
 
 
 class _Job(NamedTuple):
-    target: str
-    arguments: dict[str, Any]
-    takes_s: float
+    call: Call[Rows]
     about: str
 
 
@@ -112,7 +108,7 @@ def bench(
     if inventory:
         by_host = _on_hosts(inventory, limit, timeout_s, job)
     else:
-        by_host = {"local": pkgutil.resolve_name(job.target)(**job.arguments)}
+        by_host = {"local": job.call.function(**job.call.arguments)}
     errors = {host: str(e) for host, e in by_host.items() if isinstance(e, NodetuneError)}
     measured = {host: found for host, found in by_host.items() if isinstance(found, list)}
     rows = [{"host": host, **row} for host, found in measured.items() for row in found]
@@ -136,9 +132,8 @@ def bench(
 
 
 def _built_in(quick: bool) -> _Job:
-    takes_s = _QUICK_TAKES_S if quick else _FULL_TAKES_S
     about = f"about {'40 s' if quick else '12 minutes'}"
-    return _Job("nodetune.node.bench.tier_benchmark:bench", {"quick": quick}, takes_s, about)
+    return _Job(tier_benchmark.bench.bind(quick), about)
 
 
 def _own_workload(
@@ -153,11 +148,8 @@ def _own_workload(
     if not command.strip():
         raise click.UsageError("--command is empty")
     asked = paired.Command(command, metric, lower_is_better, window or 1, timeout_s)
-    rounds = arguments["rounds"] = arguments["rounds"] or (_QUICK_ROUNDS if quick else None)
-    # The node ends a command that stays silent, so this need only be long enough.
-    turns = (rounds or max(paired.ROUNDS.values())) * len(ARMS) * len(LOADS)
-    takes_s = min(turns * (timeout_s + 2 * asked.window_s), _LONGEST_S)
-    return _Job(paired.COMPARE, {"command": asked, **arguments}, takes_s, "some minutes")
+    arguments["rounds"] = arguments["rounds"] or (_QUICK_ROUNDS if quick else None)
+    return _Job(paired.compare.bind(asked, **arguments), "some minutes")
 
 
 def _refuse_options_of_a_command(given: dict[str, Any]) -> None:
@@ -173,7 +165,7 @@ def _on_hosts(
     from nodetune.fleet.parallel import each
 
     shared.progress(f"Measuring for {job.about}")
-    return each(remotes, lambda host: host.call(job.target, takes_s=job.takes_s, **job.arguments))
+    return each(remotes, lambda host: host.call(job.call.function, **job.call.arguments))
 
 
 def _case(row: dict[str, Any]) -> tuple[object, ...]:

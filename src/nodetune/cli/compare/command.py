@@ -100,7 +100,7 @@ def _read_hosts(remotes: "list[Remote]", jitter: bool) -> dict[str, Traits | Nod
     from nodetune.fleet.parallel import PARALLEL, each
 
     def read(remote: "Remote") -> Traits:
-        traits = sources.read_host(remote.call, remote.snapshot())
+        traits = sources.read_host(remote)
         if jitter:
             traits |= of_jitter(VerifyContext(runner.connection_to(remote), None).probe("jitter"))
         return traits

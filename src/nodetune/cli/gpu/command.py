@@ -19,10 +19,10 @@ from nodetune.fleet.host_config import require_root
 from nodetune.model import documents
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.gpu import Gpu, read_gpus
+from nodetune.node.gpu import on_demand
 from nodetune.node.gpu.diagnosis import advice, diagnosing
 from nodetune.node.gpu.diagnosis.episodes import UNTIMED
 from nodetune.node.gpu.health.faults import invisible, nvidia_addresses
-from nodetune.node.gpu.on_demand import SAMPLES
 from nodetune.node.gpu.sampler import HISTORY, NO_GPU_PODS, WAITING
 from nodetune.node.recorder.attribution import text
 from nodetune.node.recorder.attribution.question import Question
@@ -244,13 +244,7 @@ class _Fleet:
                 node = remote.snapshot()
                 require_root(node)
                 self._addresses[remote.name] = nvidia_addresses(node.machine, node.snapshot)
-            report = remote.call(
-                SAMPLES,
-                takes_s=sample_s,
-                history_s=history_s,
-                sample_s=sample_s,
-                without_pods=without_pods,
-            )
+            report = remote.call(on_demand.samples, history_s, sample_s, without_pods)
             gpus = read_gpus(report)
             self._note(remote.name, gpus, report["problem"])
             return gpus

@@ -18,14 +18,13 @@ from nodetune.fleet.outcome import worst
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply.preflight import problems as preflight
 from nodetune.node.apply.preview import installed_files
-from nodetune.node.gpu.health import faults
-from nodetune.node.gpu.health.examination import EXAMINE
+from nodetune.node.gpu.health import examination, faults
 from nodetune.node.gpu.health.readings import HealthReport
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.platform import Platform
+from nodetune.node.snapshots import live
 from nodetune.planning import kernel_args
 from nodetune.planning.planner import make_plan
 from nodetune.profiles import loading
@@ -93,9 +92,9 @@ def capture(inventory: str, limit: Sequence[str], out: Path, timeout_s: int) -> 
 
     def save(remote: "Remote") -> None:
         path = out / f"{shared.file_name(remote.name)}.tar.gz"
-        hardware = Snapshot(**remote.call("nodetune.node.snapshots.live:hardware"))
+        hardware = remote.call(live.hardware)
         try:
-            traits = sources.read_host(remote.call, remote.snapshot())
+            traits = sources.read_host(remote)
         except NodetuneError as error:
             traits = {}
             lacks = f"only its layout is saved: {error}"
@@ -144,7 +143,7 @@ def _plan_hosts(remotes: "list[Remote]", profile: Path | None, out: Path | None)
 def _gpu_warnings(remote: "Remote", node: Platform) -> list[str]:
     if not (addresses := faults.nvidia_addresses(node.machine, node.snapshot)):
         return []
-    return faults.faults(addresses, HealthReport.read(remote.call(EXAMINE)))
+    return faults.faults(addresses, HealthReport.read(remote.call(examination.examine)))
 
 
 def _write_files(out: Path | None, name: str, node: Platform, planned: Plan) -> None:

@@ -10,6 +10,7 @@ from nodetune.cli.terminal import console
 from nodetune.fleet.host_config import require_root
 from nodetune.fleet.outcome import PENDING_STATUS, worst
 from nodetune.model.errors import NodetuneError, Unreachable
+from nodetune.node.tiers import observation
 
 _EXIT_STATUS = {"failed": 1, "drifted": PENDING_STATUS, "pending": PENDING_STATUS}
 _WINDOW_S = 2
@@ -30,11 +31,7 @@ def status(inventory: str, limit: Sequence[str], timeout_s: int, as_json: bool) 
         node = remote.snapshot()
         require_root(node)
         try:
-            observed = remote.call(
-                "nodetune.node.tiers.observation:observe_window",
-                takes_s=_WINDOW_S,
-                seconds=_WINDOW_S,
-            )
+            observed = remote.call(observation.observe_window, _WINDOW_S)
         except NodetuneError as error:
             # The pods' tiers come from the plan.
             if isinstance(error, Unreachable) or not node.has_damaged_plan:

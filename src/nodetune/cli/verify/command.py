@@ -18,7 +18,7 @@ from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.host_config import HostConfig
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import image
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.profiles import loading
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def verify(
         from nodetune.checking import runner
 
         # A folder that is no image is bad input, not a failed check.
-        image.snapshot(**snapshot_arguments(), root=str(root))
+        image.snapshot(reads_for(), root=str(root))
         results = {str(root): runner.verify_image(root, loading.load(profile))}
     else:
         raise click.UsageError("give an INVENTORY, or --root DIR")

@@ -14,8 +14,8 @@ from nodetune.cli.why.fleet_answers import EpisodeSpool, WorstEpisodes
 from nodetune.cli.why.timeline import timeline
 from nodetune.model.errors import NodetuneError, failing_as
 from nodetune.node.recorder.attribution import question, text
-from nodetune.node.recorder.recall import RECALL
-from nodetune.node.recorder.watch import WATCH
+from nodetune.node.recorder.recall import recall
+from nodetune.node.recorder.watch import watch
 
 if TYPE_CHECKING:
     from nodetune.fleet.remote import Remote
@@ -88,12 +88,12 @@ def ask(
 
     def answer(remote: "Remote") -> dict[str, Any]:
         if not asked.watch_s and (
-            found := remote.call(RECALL, pod=asked.pod, seconds=asked.seconds, end_s=asked.end_s)
+            found := remote.call(recall, pod=asked.pod, seconds=asked.seconds, end_s=asked.end_s)
         ):
             return keep(remote.name, found)
         seconds = asked.watch_s or watch_s
         shared.progress(f"{remote.name}: watching for {seconds} s")
-        found = remote.call(WATCH, takes_s=seconds, pod=asked.pod, seconds=seconds)
+        found = remote.call(watch, pod=asked.pod, seconds=seconds)
         if not asked.watch_s:
             found["notes"].append(text.NO_RECORDER)
         return keep(remote.name, found)

@@ -21,6 +21,7 @@ from nodetune.node.knobs import kubelet, toolkit
 from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.platform import Platform
 from nodetune.node.pods.work import Work
+from nodetune.node.probes import room
 
 _HELD = "work started after the changes were planned, so the node held back those that disturb it"
 
@@ -95,8 +96,8 @@ class Host:
             if self.disrupts:
                 self._foresee_drain(occupants)
         elif node.work.pods and pods.loses_cpus(node, after):
-            found = self.remote.call("nodetune.node.probes.room:least_requests")
-            node_pods = [pods.PodInfo(**pod) for pod in found]
+            found = self.remote.call(room.least_requests)
+            node_pods = [pods.PodInfo(pod.namespace, pod.name, pod.millicpus) for pod in found]
         if node_pods and (problem := pods.fit_problem(node_pods, node, after)):
             raise NodetuneError(problem, hint="move some of them, or change the profile")
         self.is_busy |= any(pod.has_gpu for pod in node_pods)

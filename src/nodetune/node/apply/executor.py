@@ -7,8 +7,7 @@ import errno
 import os
 import posixpath
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from nodetune.model import changes as kinds
 from nodetune.model import paths
@@ -18,6 +17,7 @@ from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import setting_in, text_digest, to_bytes, to_text
 from nodetune.node.apply import lock
 from nodetune.node.boot import grub_config, grub_files
+from nodetune.node.function import node_function
 from nodetune.node.linux import commands, files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
@@ -35,9 +35,10 @@ class Execution:
     held: list[int] = field(default_factory=list)  # changes that would disturb work, by index
 
 
-def execute(changes: list[dict[str, Any]]) -> dict[str, Any]:
+@node_function(takes_s=lock.CHANGES_TAKE_S)
+def execute(changes: list[Change]) -> Execution:
     lock.acquire()
-    return asdict(Executor("/").execute([kinds.decode(change) for change in changes]))
+    return Executor("/").execute(changes)
 
 
 class _WouldDisturbWork(Exception):

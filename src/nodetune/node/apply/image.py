@@ -6,8 +6,6 @@ import fcntl
 import mmap
 import os
 import re
-from dataclasses import asdict
-from typing import Any
 
 from nodetune.model import changes as kinds
 from nodetune.model import paths
@@ -16,6 +14,8 @@ from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import image_secrets
 from nodetune.node.apply.executor import Execution, Executor
+from nodetune.node.apply.lock import CHANGES_TAKE_S
+from nodetune.node.function import node_function
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import files
 from nodetune.node.linux.collecting import add_files
@@ -37,13 +37,14 @@ _CHECKPOINTS = ("/var/lib/kubelet/*_manager_state*",)
 _KUBERNETES_VERSION = rb"v(?:(?<=\0v)|(?<=Kubernetes v))1\.\d\d\.\d+[-+.\w]*"
 
 
-def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
+@node_function()
+def snapshot(reads: Reads, root: str = "/") -> Snapshot:
     if not os.path.isdir(root):
         raise InputError(f"{root} is not a folder", hint="mount the image, and name its root")
     tree = ImageRoot(root)
     if not os.path.isdir(tree.real("/etc")):
         raise InputError(f"{root} has no etc", hint="name the root of the image's file system")
-    taken = collect(tree, Reads(**reads))
+    taken = collect(tree, reads)
     add_files(taken, tree, *_CHECKPOINTS, *paths.KERNEL_CONFIGS)
     taken.facts.update(
         image=True,
@@ -57,7 +58,7 @@ def snapshot(reads: dict[str, list[str]], root: str = "/") -> dict[str, Any]:
         **_secrets(tree, taken),
         **_programs(tree, taken),
     )
-    return asdict(taken)
+    return taken
 
 
 def identity_of_root(root: str) -> list[object]:
@@ -66,9 +67,10 @@ def identity_of_root(root: str) -> list[object]:
     return [files.read("/proc/sys/kernel/random/boot_id"), folder.st_dev, folder.st_ino]
 
 
-def execute(changes: list[dict[str, Any]], root: str = "/") -> None:
+@node_function(takes_s=CHANGES_TAKE_S)
+def execute(changes: list[kinds.Change], root: str = "/") -> Execution:
     try:
-        _ImageExecutor(root).execute([kinds.decode(change) for change in changes])
+        return _ImageExecutor(root).execute(changes)
     except OSError as error:
         raise NodetuneError(f"cannot write {error.filename or root}: {error.strerror}") from None
 

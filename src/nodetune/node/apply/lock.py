@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError, LaterFormat, NodetuneError
+from nodetune.node.function import node_function
 from nodetune.node.linux import commands, files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
@@ -23,6 +24,8 @@ from nodetune.node.pods.work import Work
 
 # Programs that can sit between the connection's process and the command that it runs.
 _WRAPPERS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "tcsh", "sudo", "su", "doas", "env"}
+# Changes can restart services and rebuild a boot menu. `acquire` waits for a dead run's last ones.
+CHANGES_TAKE_S = 1800
 _INIT = 1
 
 
@@ -46,6 +49,7 @@ def wait_until_free(path: str, seconds: float) -> None:
             time.sleep(0.1)
 
 
+@node_function(takes_s=CHANGES_TAKE_S)
 def acquire(root: str = "") -> None:
     """Take the lock for this connection, after waiting for any command that is still running."""
     ours = _connection()
@@ -67,6 +71,7 @@ def acquire(root: str = "") -> None:
             _set_holder(ours, root)
 
 
+@node_function()
 def reboot(evict_pods: bool = False, root: str = "") -> bool:
     """Start a reboot. Return False, and do nothing, where that would end work without consent."""
     acquire(root)

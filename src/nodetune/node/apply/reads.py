@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from typing import Any
-
 from nodetune.model.profile import Profile
 from nodetune.node.apply.preflight import problems
 from nodetune.node.apply.scheduling import TUNING_ORDER
@@ -19,8 +16,3 @@ def reads_for(profile: Profile | None = None) -> Reads:
         return _ALWAYS
     secrets = list(profile.metrics.secret_paths.values()) if profile.metrics.secrets else []
     return Reads.union([_ALWAYS, Reads(files=profile.kernel_files, secrets=secrets)])
-
-
-def snapshot_arguments(profile: Profile | None = None) -> dict[str, Any]:
-    """Return `reads_for` as keyword arguments for the snapshot functions on a node."""
-    return {"reads": asdict(reads_for(profile))}

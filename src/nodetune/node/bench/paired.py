@@ -16,6 +16,7 @@ from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.intervals import paired_ratio
 from nodetune.node.bench.layout import (
     ALONE,
+    ARMS,
     CONTROL,
     MOST_NEIGHBOURS,
     Case,
@@ -23,13 +24,14 @@ from nodetune.node.bench.layout import (
     lay_out,
     protection,
 )
-from nodetune.node.bench.neighbours import SPIN
+from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.program import Program
 from nodetune.node.bench.tier_benchmark import MAIN_PAIRING
+from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.tiers.tier_mode import lowering_mode
 
-COMPARE = "nodetune.node.bench.paired:compare"
+_LONGEST_S = 7 * 86400
 WINDOWS, RUNS = "windows", "runs"
 ROUNDS = {WINDOWS: 40, RUNS: 10}
 _WARM_UP_S, _WARM_UP_READINGS = 3, 3
@@ -58,24 +60,32 @@ class Sample(NamedTuple):
     batch_cpus: float
 
 
+def _takes_s(command: Command, rounds: int | None, **_: object) -> float:
+    # A command that stays silent is ended, so this need only be long enough.
+    turns = (rounds or max(ROUNDS.values())) * len(ARMS) * len(LOADS)
+    return min(turns * (command.timeout_s + 2 * command.window_s), _LONGEST_S)
+
+
+@node_function(takes_s=_takes_s)
 def compare(
-    command: Sequence[Any],
+    command: Command,
     arms: Sequence[str] = (),
     loads: Sequence[str] = (),
     rounds: int | None = None,
     cpus: int | None = None,
     request: float | None = None,
 ) -> list[dict[str, Any]]:
-    """Return a row of results for each arm. `command` has the fields of a `Command`."""
-    asked = Command(*command)
+    """Return a row of results for each arm."""
     names = dict.fromkeys([ALONE, *(arms or ("stock", "tiers", lowering_mode()))])
     cases = [
-        (Case(asked.text, MAIN_PAIRING, name, MOST_NEIGHBOURS, request=request), load)
+        (Case(command.text, MAIN_PAIRING, name, MOST_NEIGHBOURS, request=request), load)
         for load in dict.fromkeys(loads or [SPIN])
         for name in names
         if name not in (ALONE, CONTROL)
     ]
-    quiet = [Case(asked.text, MAIN_PAIRING, name, 0, request=request) for name in (ALONE, CONTROL)]
+    quiet = [
+        Case(command.text, MAIN_PAIRING, name, 0, request=request) for name in (ALONE, CONTROL)
+    ]
     keys = [*((case, None) for case in quiet if case.arm in names), *cases]
     with Arena(cpus) as arena:
         if request and request >= len(arena.cpus):
@@ -84,9 +94,9 @@ def compare(
             (case, load): Arm(lay_out(case._replace(neighbours=MOST_NEIGHBOURS), arena.cpus), load)
             for case, load in keys
         }
-        method, samples = alternate(arena, asked, laid_out, rounds)
+        method, samples = alternate(arena, command, laid_out, rounds)
     alone = [sample.figure for sample in samples[keys[0]]]
-    lower_is_better = asked.lower_is_better or not asked.metric
+    lower_is_better = command.lower_is_better or not command.metric
     rows = []
     for (case, load), own in samples.items():
         figures = [sample.figure for sample in own]
@@ -95,7 +105,7 @@ def compare(
             {
                 **case._asdict(),
                 "load": load,
-                "unit": "metric" if asked.metric else "s",
+                "unit": "metric" if command.metric else "s",
                 "median": _rounded(statistics.median(figures)),
                 "runs": [_rounded(figure) for figure in figures],
                 "batch_cpus": round(statistics.fmean(sample.batch_cpus for sample in own), 2),

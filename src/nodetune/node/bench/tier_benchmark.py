@@ -10,8 +10,11 @@ from nodetune.node.bench import workloads
 from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.layout import Case, lay_out, protection
 from nodetune.node.bench.workloads import Workload
+from nodetune.node.function import node_function
 from nodetune.node.tiers.tier_mode import lowering_mode
 
+# Twice the usual length, for a slow node.
+_QUICK_TAKES_S, _FULL_TAKES_S = 80, 1500
 MAIN_PAIRING = "Burstable/Burstable"
 OTHER_PAIRINGS = (
     "Burstable/Guaranteed",
@@ -24,6 +27,7 @@ _NEIGHBOUR_COUNTS = (4, 8, 16)
 _RUNS = 5
 
 
+@node_function(takes_s=lambda quick: _QUICK_TAKES_S if quick else _FULL_TAKES_S)
 def bench(quick: bool) -> list[dict[str, Any]]:
     """Run the quick or the full set of cases, and return a row of results for each."""
     if quick:

@@ -6,22 +6,23 @@ import contextlib
 import glob
 import os
 import re
-from dataclasses import asdict
 from typing import Any
 
+from nodetune.model.snapshot import Snapshot
 from nodetune.node.datapath.details import collect_details
+from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import gpu_containers
 
-DETAILS = "nodetune.node.datapath.live_details:details"
 # The kernel keeps 15 characters of a name.
 _FABRIC_MANAGER = "nv-fabricmanage"
 _CAP_IPC_LOCK = 1 << 14
 
 
-def details() -> dict[str, Any]:
+@node_function()
+def details() -> Snapshot:
     snapshot = collect_details(Folder("/"))
     names = (files.read(path).strip() for path in glob.glob("/proc/[0-9]*/comm"))
     snapshot.facts.update(live=True, fabric_manager=_FABRIC_MANAGER in names)
@@ -30,7 +31,7 @@ def details() -> dict[str, Any]:
         for thread in Cgroups().threads(container.cgroup)[:1]:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
                 found.append({"name": container.full_name, **limits_of(f"/proc/{thread}")})
-    return asdict(snapshot)
+    return snapshot
 
 
 def limits_of(process: str) -> dict[str, Any]:

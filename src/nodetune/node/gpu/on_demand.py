@@ -7,14 +7,14 @@ from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.plan import Plan
+from nodetune.node.function import node_function
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.gpu.nvml_process import START_TIMEOUT_S
 from nodetune.node.gpu.sampler import WAITING, Sampler
 from nodetune.node.linux import files
 
-SAMPLES = "nodetune.node.gpu.on_demand:samples"
 
-
+@node_function(takes_s=lambda sample_s, **_: sample_s)
 def samples(history_s: int, sample_s: int, without_pods: bool, root: str = "") -> dict[str, Any]:
     """Return the service's history, or else sample for `sample_s`."""
     stored = files.read(root + paths.PLAN)

@@ -7,7 +7,10 @@ import ssl
 from http.client import HTTPException, HTTPSConnection
 from typing import Any
 
+from nodetune.node.function import node_function
 
+
+@node_function()
 def read(address: str, port: int) -> dict[str, Any] | None:
     """Return None where it does not answer, or refuses anonymous requests as most do."""
     # Its certificate is usually self-signed, and the request holds no secret.

@@ -9,6 +9,7 @@ from typing import Any
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.gpu_rule import pci_address
+from nodetune.node.function import node_function
 from nodetune.node.kubelet import health
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
@@ -23,9 +24,12 @@ from nodetune.node.tiers.observation import Observer
 _WINDOW_S = 2.0
 # After a restart, a kubelet takes a while to listen.
 _KUBELET_PATIENCE_S = 20
+# The window, with the waits for the kubelet and for the CPU manager's next pass.
+_TAKES_S = 40
 
 
-def audit(isolated: str, healthz: list[Any], checkpoint: str) -> dict[str, Any]:
+@node_function(takes_s=_TAKES_S)
+def audit(isolated: str, healthz: tuple[str, str, int], checkpoint: str) -> dict[str, Any]:
     """Watch the node for a short window. A reading that could not be taken is None."""
     kubelet_error = ask_kubelet(*healthz)
     agent_running = os.path.islink(paths.invocation_link(paths.AGENT_UNIT))
@@ -54,6 +58,7 @@ def audit(isolated: str, healthz: list[Any], checkpoint: str) -> dict[str, Any]:
     }
 
 
+@node_function(takes_s=_TAKES_S)
 def ask_kubelet(unit: str, address: str, port: int) -> str | None:
     """Return why the kubelet is not healthy, or None if it is."""
     if not os.path.islink(paths.invocation_link(unit)):

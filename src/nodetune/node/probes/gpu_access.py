@@ -12,6 +12,7 @@ import signal
 import time
 from typing import Any
 
+from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import gpu_containers
@@ -21,6 +22,7 @@ _ALLOWED, _DENIED, _UNKNOWN = 0, 1, 2
 _ALLOWED_BY_STATUS = {_ALLOWED: True, _DENIED: False}
 
 
+@node_function(takes_s=420)
 def probe() -> list[dict[str, Any]]:
     """Each container with a GPU's device. "allowed" is None where the kernel was not asked."""
     cgroups, found = Cgroups(), gpu_containers()

@@ -11,6 +11,7 @@ from typing import Any
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
+from nodetune.node.function import node_function
 from nodetune.node.linux import commands, files
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import loops
@@ -24,6 +25,7 @@ _MOST_LOADERS = 4
 _HIGHEST_PRIORITY = -20
 
 
+@node_function(takes_s=420)
 def probe(housekeeping: str, isolated: str, checkpoint: str) -> dict[str, Any]:
     """Takes half of the free isolated CPUs at a time, so that shared pods have somewhere to go."""
     if not files.read(checkpoint) and Cgroups().of_pods():

@@ -6,10 +6,11 @@ The kubelet evicts tenants to admit a static pod, so a probe starts one only whe
 from __future__ import annotations
 
 import re
-from typing import Any
+from dataclasses import dataclass
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
+from nodetune.node.function import node_function
 from nodetune.node.kubelet.cpu_weights import least_request
 from nodetune.node.linux import files
 from nodetune.node.pods import listing
@@ -52,14 +53,21 @@ def require(needed: dict[str, int], allocatable: dict[str, int], bound: dict[str
             )
 
 
-def least_requests() -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class LeastRequest:
+    namespace: str
+    name: str
+    millicpus: int
+
+
+@node_function()
+def least_requests() -> list[LeastRequest]:
     """Each pod's name, and the least CPU that it can have requested."""
     cgroups, originals = Cgroups(), Originals(paths.AGENT_ORIGINALS)
     settings = ((pod, cgroups.read(pod.cgroup)) for pod in listing.PodFinder().find())
     weights = ((pod, originals.of(pod.cgroup, live).weight) for pod, live in settings if live)
     return [
-        {"namespace": pod.namespace, "name": pod.name, "millicpus": int(1000 * least_request(w))}
-        for pod, w in weights
+        LeastRequest(pod.namespace, pod.name, int(1000 * least_request(w))) for pod, w in weights
     ]
 
 

@@ -7,15 +7,23 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import DEVNULL, PIPE
-from typing import IO
+from typing import IO, NamedTuple
 
 from nodetune.model.errors import NodetuneError
+from nodetune.node.function import node_function
 
 _MOST_MIB = 8
 
 
-def run(command: str, timeout_s: float) -> tuple[int, str, str]:
-    """Return the exit status, standard output and standard error, with a character for a byte."""
+class ShellResult(NamedTuple):
+    status: int
+    # In Latin-1, so that a character stands for a byte.
+    stdout: str
+    stderr: str
+
+
+@node_function(takes_s=lambda timeout_s, **_: timeout_s)
+def run(command: str, timeout_s: float) -> ShellResult:
     argv = ["timeout", "--signal=KILL", str(timeout_s), "/bin/sh", "-c", command]
     process = subprocess.Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
 
@@ -29,4 +37,4 @@ def run(command: str, timeout_s: float) -> tuple[int, str, str]:
 
     with process, ThreadPoolExecutor() as pool:
         stdout, stderr = pool.map(read, [process.stdout, process.stderr])
-    return process.returncode, stdout, stderr
+    return ShellResult(process.returncode, stdout, stderr)

@@ -12,6 +12,7 @@ from typing import Any
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_POD_PREFIX
+from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.pods import sandbox_image
 from nodetune.node.pods.cgroups import Cgroups, is_runnable
@@ -39,6 +40,7 @@ wait
 """
 
 
+@node_function(takes_s=420)
 def probe(
     manifests: str,
     print_config: list[str],

@@ -8,13 +8,13 @@ from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
+from nodetune.node.function import node_function
 from nodetune.node.recorder.answer import answer, read_plan
 from nodetune.node.recorder.history import History
 from nodetune.node.recorder.status_file import RecorderStatus
 
-RECALL = "nodetune.node.recorder.recall:recall"
 
-
+@node_function()
 def recall(
     pod: str | None, seconds: float, end_s: float | None, root: str = ""
 ) -> dict[str, Any] | None:

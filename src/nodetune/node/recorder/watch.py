@@ -12,6 +12,7 @@ from typing import Any
 from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import Profile
 from nodetune.model.tiers import BATCH
+from nodetune.node.function import node_function
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.gpu.on_demand import samples
 from nodetune.node.recorder.answer import answer, read_plan
@@ -22,11 +23,11 @@ from nodetune.node.recorder.pace import Budget
 from nodetune.node.recorder.pod_list import ListedPod
 from nodetune.node.recorder.recorder import Recorder
 
-WATCH = "nodetune.node.recorder.watch:watch"
 # It is brief, so it may take more than the recorder does.
 _BUDGET = Budget(share_of_a_cpu=0.03, longest_period_s=10)
 
 
+@node_function(takes_s=lambda seconds, **_: seconds)
 def watch(pod: str | None, seconds: int, root: str = "") -> dict[str, Any]:
     """Follow one pod, or else all but those that are labelled batch."""
     if not root and os.geteuid():

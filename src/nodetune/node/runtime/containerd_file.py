@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 
+from nodetune.node.function import node_function
 from nodetune.node.linux import commands, files
 
 
+@node_function()
 def replace(path: str, text: str) -> None:
     """Leave the old file or the whole new one, and the new one only if containerd takes it."""
     target = os.path.realpath(path)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from dataclasses import asdict
 from functools import cached_property
-from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
+from nodetune.node.function import node_function
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, files, host_load
 from nodetune.node.linux.hardware import collect_hardware
@@ -49,17 +48,19 @@ class LiveRoot(Folder):
         return {address.lower(): mode.encode() for address, mode in rows}
 
 
-def snapshot(reads: dict[str, list[str]]) -> dict[str, Any]:
-    root, asked = Folder("/"), Reads(**reads)
+@node_function()
+def snapshot(reads: Reads) -> Snapshot:
+    root = Folder("/")
     meter = host_load.Meter(root)
-    taken = read_snapshot(asked)
-    taken.facts.update(preflight_facts.read(root, asked, taken, meter))
+    taken = read_snapshot(reads)
+    taken.facts.update(preflight_facts.read(root, reads, taken, meter))
     taken.facts.update(ask_programs(taken))
-    return asdict(taken)
+    return taken
 
 
-def hardware() -> dict[str, Any]:
-    return asdict(collect_hardware(Folder("/")))
+@node_function()
+def hardware() -> Snapshot:
+    return collect_hardware(Folder("/"))
 
 
 def work() -> Work:

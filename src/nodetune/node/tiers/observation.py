@@ -15,6 +15,7 @@ from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import BATCH, CRITICAL, RAISE, tier_of
+from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
@@ -33,6 +34,7 @@ _WAITING_PERCENT = 10
 _BUSY_CPUS = 0.05
 
 
+@node_function(takes_s=lambda seconds, **_: seconds)
 def observe_window(seconds: float = 2.0, root: str = "") -> dict[str, Any]:
     """Watch the pods. `unseen_pods` has the UIDs of those that ran throughout and have no row."""
     observer, tree = Observer(root), Folder(root or "/")

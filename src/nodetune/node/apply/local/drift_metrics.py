@@ -8,9 +8,8 @@ from dataclasses import asdict
 
 from nodetune.model import documents, paths
 from nodetune.model.changes import Reboot
-from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply import drift
-from nodetune.node.apply.reads import snapshot_arguments
+from nodetune.node.apply.reads import reads_for
 from nodetune.node.gpu.health import faults
 from nodetune.node.knobs import first_boot
 from nodetune.node.linux import files
@@ -20,7 +19,7 @@ from nodetune.node.snapshots import live
 
 
 def save() -> None:
-    state = state_of(Platform(Snapshot(**live.snapshot(**snapshot_arguments()))))
+    state = state_of(Platform(live.snapshot(reads_for())))
     os.makedirs(os.path.dirname(paths.NODE_STATE), exist_ok=True)
     files.write(paths.NODE_STATE, documents.dump(asdict(state)).encode())
 

@@ -6,13 +6,13 @@ import glob
 import os
 from typing import Any
 
+from nodetune.node.function import node_function
 from nodetune.node.gpu.health import kernel_log
 from nodetune.node.gpu.nvml_process import START_TIMEOUT_S, NvmlProcess
 from nodetune.node.linux import files
 
-EXAMINE = "nodetune.node.gpu.health.examination:examine"
 
-
+@node_function()
 def examine(root: str = "") -> dict[str, Any]:
     """Return a report for `HealthReport.read`. NVML is opened afresh, and closed again."""
     from nodetune.node.gpu.health import (
