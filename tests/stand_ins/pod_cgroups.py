@@ -44,7 +44,7 @@ class PodCgroups:
     def add_pod(self, name, tier="normal", has_gpu=False):
         """Returns the cgroup of its container."""
         uid = str(uuid.uuid4())
-        pod = Pod(uid, "jobs", name, f"kubepods/burstable/pod{uid}", {}, has_gpu=has_gpu)
+        pod = Pod(uid, "jobs", name, f"kubepods/burstable/pod{uid}", {}, gpus=["GPU-a"] * has_gpu)
         self._pods[name] = pod, tier
         (self.top / pod.cgroup / "main").mkdir(parents=True)
         status = AgentStatus(True, list(self._pods.values()), Mode("raise", ""))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nodetune.compare.sharing import KERNEL_ARGS, KUBELET_SETTINGS, SET, shareable
-from nodetune.model.gpu import AMD
+from nodetune.model.gpu_rule import AMD
 from nodetune.model.machine import Device, Machine
 from nodetune.model.snapshot import Snapshot, setting_in
 from nodetune.node.datapath.details import DMI, PCI, RDMA

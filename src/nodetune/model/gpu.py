@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-NVIDIA, AMD = "0x10de", "0x1002"
 # NVML's bits. Those for an idle GPU, sync boost and a display's clock limit no work.
 CLOCK_REASONS = {
     "application-clocks": 0x2,
@@ -98,10 +97,3 @@ def read_gpus(report: dict[str, Any]) -> list[Gpu]:
 
 def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in kind.__dataclass_fields__}
-
-
-def is_gpu(pci_class: str, vendor: str) -> bool:
-    """Return whether a PCI device is a GPU. AMD's Instinct cards have the accelerator class."""
-    if vendor == AMD:
-        return pci_class.startswith(("0x03", "0x12"))
-    return vendor == NVIDIA and pci_class.startswith("0x03")

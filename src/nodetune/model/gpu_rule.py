@@ -1,4 +1,4 @@
-"""What a GPU is: among Kubernetes' resources, in resource claims, and by its device id.
+"""What a GPU is: on the PCI bus, among Kubernetes' resources, in claims, and by its device id.
 
 The node, the rollout and the cluster process all ask this module, so that they agree.
 """
@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+NVIDIA, AMD = "0x10de", "0x1002"  # PCI vendors
 NVIDIA_GPU = "nvidia.com/gpu"
 
 # An amount of a GPU's memory or time. Koordinator's `gpu` is in percent.
@@ -33,6 +34,13 @@ _ID_FORMS = {
     r"(?:.*-)?gpu-(\d+)(-mig-.*)?": r"/dev/nvidia\1",  # NVIDIA's DRA driver, by minor number
     r"(?:.*-)?gpu-\d+-(\d+)": r"/dev/dri/renderD\1",  # AMD's DRA driver
 }
+
+
+def is_gpu(pci_class: str, vendor: str) -> bool:
+    """Return whether a PCI device is a GPU. AMD's Instinct cards have the accelerator class."""
+    if vendor == AMD:
+        return pci_class.startswith(("0x03", "0x12"))
+    return vendor == NVIDIA and pci_class.startswith("0x03")
 
 
 def counts_gpus(resource: str) -> bool:

@@ -16,8 +16,11 @@ class Pod:
     cgroup: str  # below the cgroup root, without a leading slash
     labels: dict[str, str]
     static: bool = False
-    has_gpu: bool = False
-    gpus: list[str] = field(default_factory=list)  # their names, which an older agent did not list
+    gpus: list[str] = field(default_factory=list)  # each by its `gpu_rule.gpu_name`
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.gpus)
 
     @property
     def qos(self) -> str:
@@ -29,6 +32,11 @@ class Pod:
 def uid_of_cgroup(cgroup: str) -> str | None:
     match = _POD_CGROUP.search(cgroup)
     return match[1].replace("_", "-") if match else None
+
+
+def uid_above(cgroup: str) -> str | None:
+    """Return the UID of the pod that a cgroup is, or lies in."""
+    return next(filter(None, map(uid_of_cgroup, cgroup.split("/"))), None)
 
 
 def is_static(uid: str) -> bool:

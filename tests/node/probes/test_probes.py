@@ -56,7 +56,7 @@ def test_a_process_whose_stat_cannot_be_read_holds_up_no_other(tmp_path, monkeyp
     monkeypatch.setattr(threads, "_STUCK_S", 0.2)
     os.mkfifo(tmp_path / "stat")
     found = threads.read_past_the_stuck(["/proc/1", str(tmp_path), f"/proc/{os.getpid()}"])
-    assert [stat.split()[0] for stat, _ in found] == ["1", str(os.getpid())]
+    assert [stat.pid for stat, _ in found] == [1, os.getpid()]
     (tmp_path / "stat").write_text("")
 
 

@@ -15,6 +15,7 @@ from nodetune.model import paths
 from nodetune.model.errors import LaterFormat, NodetuneError
 from nodetune.model.gpu import Sample
 from nodetune.model.profile import Profile
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder import history as history_module
 from nodetune.node.recorder.attribution.causes import Culprit
 from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
@@ -24,7 +25,6 @@ from nodetune.node.recorder.history import NODE, History, Span
 from nodetune.node.recorder.recall import recall
 from nodetune.node.recorder.recorder import Tick
 from nodetune.node.recorder.service import RecorderService
-from nodetune.node.recorder.status_file import RecorderStatus
 
 NOW = round(time.time())
 

@@ -15,10 +15,10 @@ import pytest
 from nodetune.fleet import bundle
 from nodetune.model import paths
 from nodetune.model.profile import Tiers
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder import perf
 from nodetune.node.recorder.recall import recall
 from nodetune.node.recorder.recorder import Recorder
-from nodetune.node.recorder.status_file import RecorderStatus
 from nodetune.node.recorder.switch_log import SwitchLog
 from nodetune.node.recorder.watch import watch
 from tests.stand_ins.pod_cgroups import SPIN, PodCgroups, own_cgroup

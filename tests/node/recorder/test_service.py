@@ -12,6 +12,7 @@ from nodetune.model import paths
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Profile, Tiers
 from nodetune.node.linux import files
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder import perf
 from nodetune.node.recorder.attribution import text
 from nodetune.node.recorder.interrupt_timer import InterruptTimer
@@ -19,7 +20,6 @@ from nodetune.node.recorder.owners import Owners
 from nodetune.node.recorder.pod_list import PodList
 from nodetune.node.recorder.recall import recall
 from nodetune.node.recorder.service import RecorderService
-from nodetune.node.recorder.status_file import RecorderStatus
 from nodetune.node.tiers.agent.status_file import AgentStatus
 from nodetune.node.tiers.tier_mode import Mode
 

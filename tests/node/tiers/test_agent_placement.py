@@ -109,7 +109,7 @@ def test_a_gpu_is_found_in_sysfs_where_its_device_plugin_gives_no_topology(runti
 
 @pytest.mark.parametrize(("far_gib", "warning"), [(3, "75% of its memory far"), (0, None)])
 def test_memory_far_from_the_gpu_is_a_warning(runtime, far_gib, warning):
-    pod = Pod("1", "jobs", "trainer", "kubepods/pod1", {}, has_gpu=True, gpus=["GPU-a"])
+    pod = Pod("1", "jobs", "trainer", "kubepods/pod1", {}, gpus=["GPU-a"])
     runtime.kubelet.write(checkpoints.DEVICES, checkpoints.devices({"1": ["GPU-a"]}, numa_node=1))
     sizes = f"anon N0={far_gib << 30} N1={1 << 30}\nfile N0={50 << 30} N1=0\n"
     runtime.kubelet.write("/sys/fs/cgroup/kubepods/pod1/memory.numa_stat", sizes)

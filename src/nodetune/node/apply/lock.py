@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError, LaterFormat, NodetuneError
 from nodetune.node.function import node_function
-from nodetune.node.linux import commands, files
+from nodetune.node.linux import commands, files, processes
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.live_work import NodePrograms
 from nodetune.node.pods.work import Work
@@ -111,6 +111,7 @@ def _connection() -> int:
 
 def _process(pid: int) -> tuple[str, int, str | None]:
     """Return a process's name, parent and start time."""
-    name, _, rest = files.read(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
-    fields = rest.split()
-    return (name, int(fields[1]), fields[19]) if fields and fields[0] != "Z" else ("", 0, None)
+    stat = processes.stat(f"/proc/{pid}")
+    if stat is None or stat.state == "Z":
+        return "", 0, None
+    return stat.name, stat.parent, str(stat.start_ticks)

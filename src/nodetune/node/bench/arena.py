@@ -20,7 +20,7 @@ from nodetune.node.bench.hierarchy import Hierarchy
 from nodetune.node.bench.layout import Group
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.workloads import Window
-from nodetune.node.linux import files
+from nodetune.node.linux import files, processes
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
 
@@ -179,4 +179,5 @@ class Arena:
 
 
 def _cpu_seconds(pids: Iterable[int]) -> float:
-    return sum(int(files.read(f"/proc/{pid}/schedstat").split()[0]) for pid in pids) / 1e9
+    schedules = (processes.schedstat(f"/proc/{pid}") for pid in pids)
+    return sum(schedule.ran_ns for schedule in schedules if schedule) / 1e9

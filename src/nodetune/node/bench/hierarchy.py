@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import time
 
 from nodetune.model.errors import NodetuneError
 from nodetune.node.bench.layout import Group
-from nodetune.node.linux import files
+from nodetune.node.linux import files, processes
 from nodetune.node.pods.cgroups import ROOT, Cgroups
 
 _PERIOD_US = 100_000
@@ -20,9 +19,9 @@ _REMOVAL_DEADLINE_S = 30
 class Hierarchy:
     def __init__(self) -> None:
         self.unified = os.path.exists(f"{ROOT}/cgroup.controllers")
-        own = re.search(r"(?m)^\d+:(?:\w+,)*cpu(?:,\w+)*:(.*)$", files.read("/proc/self/cgroup"))
+        own = processes.parse_cgroups(files.read("/proc/self/cgroup")).get("cpu", "")
         # Under v2 a cgroup that holds processes, as ours does, can have no weighted children.
-        parent = ROOT if self.unified else f"{ROOT}/cpu{own[1] if own else ''}".rstrip("/")
+        parent = ROOT if self.unified else f"{ROOT}/cpu{own}".rstrip("/")
         self.top = f"{parent}/nodetune-bench-{os.getpid()}"
 
     def create_top(self) -> None:

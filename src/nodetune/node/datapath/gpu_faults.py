@@ -11,7 +11,7 @@ import re
 from itertools import permutations
 from typing import Any
 
-from nodetune.model.gpu import AMD, NVIDIA
+from nodetune.model.gpu_rule import AMD, NVIDIA
 from nodetune.model.machine import Device
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.datapath.details import DMI, NVSWITCH_CLASS, PCI, PEER_MEMORY_MODULES

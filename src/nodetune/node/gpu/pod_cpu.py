@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from nodetune.node.linux import files
-from nodetune.node.pods.cgroups import Cgroups, is_runnable
+from nodetune.node.linux import processes
+from nodetune.node.pods.cgroups import Cgroups
 
 # Most of a trainer's hundreds of threads sleep, so those are read only now and then.
 _FULL_SCAN_EVERY, _ACTIVE_SHARE = 10, 0.005
@@ -60,16 +60,16 @@ class PodCpuSampler:
         self._scans += 1
         shares, now = [], time.monotonic_ns()
         for thread in due:
-            counters, last = files.read_line(f"/proc/{thread}/schedstat").split(), known.get(thread)
-            if not counters:
+            counters, last = processes.schedstat(f"/proc/{thread}"), known.get(thread)
+            if counters is None:
                 self._threads.pop(thread, None)
                 continue
-            ran, waited, active = int(counters[0]), int(counters[1]), True
+            ran, waited, active = counters.ran_ns, counters.waited_ns, True
             if last:
                 elapsed = now - last.at_ns
                 share = (ran - last.ran_ns) / elapsed, min(1, (waited - last.waited_ns) / elapsed)
                 # The kernel counts a wait when it ends, so a thread that got no CPU shows none.
-                if last.active and share == (0, 0) and is_runnable(thread):
+                if last.active and share == (0, 0) and processes.is_runnable(f"/proc/{thread}"):
                     share = 0, 1
                 active = sum(share) > _ACTIVE_SHARE
                 shares.append(share)

@@ -10,16 +10,15 @@ from typing import Any
 from nodetune.model import documents
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 from nodetune.model.gpu_rule import pci_address
-from nodetune.model.pod import uid_of_cgroup
+from nodetune.model.pod import uid_above, uid_of_cgroup
 from nodetune.model.profile import Tiers
-from nodetune.model.tiers import tier_of
 from nodetune.node.gpu.nvml_process import NvmlProcess
 from nodetune.node.gpu.pod_cpu import PodCpuSampler
-from nodetune.node.linux import files
+from nodetune.node.linux import processes
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
 from nodetune.node.pods.cgroups import ROOT, Cgroups
-from nodetune.node.pods.container import bundles, gpu_containers
+from nodetune.node.pods.container import ContainerWatch, gpu_containers
 
 HISTORY = 900
 NO_GPU_PODS = "no pod holds a GPU, so NVML is left closed"
@@ -36,7 +35,7 @@ class Sampler:
         self._nvml: NvmlProcess | None = None
         self._ending: NvmlProcess | None = None
         self._retry_at = self._scan_at = 0.0
-        self._bundles: list[list[str]] = []
+        self._containers = ContainerWatch(self._tree)
         self._names: dict[GpuPod, set[str]] = {}
         self._cpu_samplers: dict[str, PodCpuSampler] = {}
         self._devices: list[dict[str, Any]] = []
@@ -81,9 +80,7 @@ class Sampler:
         if time.monotonic() < self._scan_at:
             return
         self._scan_at = time.monotonic() + POD_SCAN_S
-        # Once more after a change, since a container's folder is there before its specification.
-        self._bundles = [*self._bundles[-2:], bundles(self._tree)]
-        if self._bundles == [self._bundles[0]] * 3:
+        if not self._containers.has_changed():
             return
         found = gpu_containers(self._tree)
         tiers = self._tiers({container.pod_uid for container, _ in found})
@@ -105,7 +102,7 @@ class Sampler:
         if not (self._rules and uids):
             return {}
         others = frozenset(uid_of_cgroup(pod) or "" for pod in self._cgroups.of_pods()) - uids
-        return {pod.uid: tier_of(pod, self._rules) for pod in self._finder.find(others)}
+        return {pod.uid: tier for pod, tier in self._finder.with_tiers(self._rules, others)}
 
     def _read(self) -> list[dict[str, Any]] | None:
         if self._nvml is None:
@@ -164,10 +161,9 @@ class Sampler:
             history.append(Sample(now, **row))
 
 
-def _memory_of_pods(processes: list[tuple[int, int]]) -> dict[str, int]:
+def _memory_of_pods(mib_by_pid: list[tuple[int, int]]) -> dict[str, int]:
     memory: Counter[str] = Counter()
-    for pid, mib in processes:
-        groups = files.read(f"/proc/{pid}/cgroup").strip().split("/")
-        if uid := next(filter(None, map(uid_of_cgroup, groups)), None):
+    for pid, mib in mib_by_pid:
+        if uid := uid_above(processes.cgroup(f"/proc/{pid}") or ""):
             memory[uid] += mib
     return dict(memory)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux.collecting import add_files
+from nodetune.node.linux.interrupts import parse_descriptions
 from nodetune.node.linux.irq_affinity import affinity_path
 from nodetune.node.linux.tree import Tree
 
@@ -49,6 +48,6 @@ def collect_hardware(tree: Tree) -> Snapshot:
                 snapshot.files[f"{device}/{PCI_PATH}"] = target
     if "/proc/interrupts" in snapshot.files:
         # The counts run to megabytes on a large node, and only the names matter here.
-        rows = re.findall(r"(?m)^ *(\d+):[ \d]*(.*)$", snapshot.files["/proc/interrupts"])
+        rows = parse_descriptions(snapshot.files["/proc/interrupts"])
         snapshot.files["/proc/interrupts"] = "".join(f"{irq}: {name}\n" for irq, name in rows)
     return snapshot

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import to_text
-from nodetune.node.linux import commands
+from nodetune.node.linux import cgroup_files, commands, processes
+from nodetune.node.linux.interrupts import KernelStat
 from nodetune.node.linux.tree import Tree
 
 Load = dict[str, float]  # CPUs, by a unit's cgroup or by one of these two names
@@ -42,7 +43,8 @@ class Meter:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._tree, self._sleep, self._clock = tree, sleep, clock
-        self._own_cgroup = self._text("/proc/self/cgroup").rpartition("0::/")[2].strip()
+        own_cgroups = processes.parse_cgroups(self._text("/proc/self/cgroup"))
+        self._own_cgroup = own_cgroups.get("", "").lstrip("/")
         self._used_s, self._read_at = dict(self._cpu_seconds()), clock()
 
     def since_boot(self) -> Load:
@@ -80,18 +82,16 @@ class Meter:
 
     def _cpu_seconds(self) -> Iterator[tuple[str, float]]:
         ticks_per_s = os.sysconf("SC_CLK_TCK")
-        irq_and_softirq = self._text("/proc/stat").partition("\n")[0].split()[6:8]
-        yield INTERRUPTS, sum(map(int, irq_and_softirq)) / ticks_per_s
+        yield INTERRUPTS, KernelStat(self._text("/proc/stat")).interrupts_s
         for pid in self._text(f"{_CGROUPS}/cgroup.procs").split():
-            head, _, tail = self._text(f"/proc/{pid}/stat").rpartition(") ")
-            fields = tail.split()
-            is_kthreadds_child = fields[1:2] == ["2"]
-            if is_kthreadds_child and not _PER_CPU_THREAD.match(head.partition("(")[2]):
-                yield f"{KERNEL_THREADS}:{pid}", (int(fields[11]) + int(fields[12])) / ticks_per_s
+            stat = processes.parse_stat(self._text(f"/proc/{pid}/stat"))
+            if stat and stat.parent == processes.KTHREADD and not _PER_CPU_THREAD.match(stat.name):
+                yield f"{KERNEL_THREADS}:{pid}", stat.cpu_ticks / ticks_per_s
         for cgroup in self._host_units(""):
-            usage = re.search(r"usage_usec (\d+)", self._text(f"{_CGROUPS}/{cgroup}/cpu.stat"))
-            if usage and not f"{self._own_cgroup}/".startswith(f"{cgroup}/"):
-                yield cgroup, int(usage[1]) / 1e6
+            cpu_stat = self._text(f"{_CGROUPS}/{cgroup}/cpu.stat")
+            used_us = cgroup_files.counter(cpu_stat, "usage_usec")
+            if used_us is not None and not f"{self._own_cgroup}/".startswith(f"{cgroup}/"):
+                yield cgroup, used_us / 1e6
 
     def _host_units(self, parent: str) -> Iterator[str]:
         for name in self._tree.names(f"{_CGROUPS}/{parent}"):

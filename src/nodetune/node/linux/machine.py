@@ -6,7 +6,7 @@ import re
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError, failing_as
-from nodetune.model.gpu import is_gpu
+from nodetune.model.gpu_rule import is_gpu
 from nodetune.model.machine import Core, Device, Irq, Machine
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux.hardware import PCI_PATH

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hmac
 import logging
-import os
 import socket
 import ssl
 import sys
@@ -15,10 +14,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl
 
-from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.profile import Metrics
 from nodetune.node.linux import files
+from nodetune.node.metrics.credentials import tls_files, token
 
 Route = Callable[[dict[str, str]], str]  # from the query; InputError means that it is bad
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -146,20 +145,6 @@ def serve(settings: Metrics, port: int, routes: Mapping[str, Route], root: str =
         log.warning("no metrics on %s port %s: %s", settings.address, port, error)
         return
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
-
-
-def tls_files(settings: Metrics, root: str = "") -> tuple[str, str] | None:
-    """Return the paths of the certificate and its key, if either is there."""
-    beside_token = [os.path.dirname(settings.token_file)] if settings.token_file else []
-    for folder in (*beside_token, root + os.path.dirname(paths.PLAN)):
-        pair = f"{folder}/tls.crt", f"{folder}/tls.key"
-        if any(map(os.path.lexists, pair)):
-            return pair
-    return None
-
-
-def token(settings: Metrics) -> str:
-    return files.read(settings.token_file).strip() if settings.token_file else ""
 
 
 def _authorized(settings: Metrics, header: str) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import glob
 import os
+from collections.abc import Callable
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.pod import uid_of_cgroup
 from nodetune.model.tiers import Setting
-from nodetune.node.linux import files
+from nodetune.node.linux import cgroup_files, files
 
 ROOT = "/sys/fs/cgroup"
 
@@ -21,10 +21,20 @@ class Cgroups:
         return os.path.isdir(f"{self.root}/{cgroup}")
 
     def of_pods(self) -> set[str]:
-        folders = glob.glob(f"{self.root}/kubepods*/*/")
-        qos_classes = [folder for folder in folders if not uid_of_cgroup(folder[:-1])]
-        folders += [pod for folder in qos_classes for pod in glob.glob(f"{folder}*/")]
-        return {f[len(self.root) + 1 : -1] for f in folders if uid_of_cgroup(f[:-1])}
+        return pod_cgroups(self.children)
+
+    def children(self, cgroup: str) -> list[str]:
+        """Return the names of the cgroups directly below one."""
+        try:
+            with os.scandir(f"{self.root}/{cgroup}") as entries:
+                return [entry.name for entry in entries if entry.is_dir()]
+        except OSError:
+            return []
+
+    def has_no_threads(self, cgroup: str) -> bool:
+        """Return whether it is known to be empty. Threads cannot be listed under cgroup v1."""
+        is_v1 = os.path.exists(f"{self.root}/{cgroup}/tasks")
+        return not is_v1 and not self.threads(cgroup)
 
     def read(self, cgroup: str) -> Setting | None:
         weight = files.read(f"{self.root}/{cgroup}/cpu.weight")
@@ -45,8 +55,7 @@ class Cgroups:
         files.write_setting(f"{self.root}/{cgroup}/cpuset.cpus", str(cpus))
 
     def stat(self, cgroup: str) -> dict[str, int]:
-        rows = (line.split() for line in files.read(f"{self.root}/{cgroup}/cpu.stat").splitlines())
-        return {name: int(value) for name, value in rows}
+        return cgroup_files.cpu_stat(f"{self.root}/{cgroup}")
 
     def with_descendants(self, cgroup: str) -> list[str]:
         return [folder[len(self.root) + 1 :] for folder, _, _ in os.walk(f"{self.root}/{cgroup}")]
@@ -65,10 +74,27 @@ class Cgroups:
         ]
 
 
+def pod_cgroups(names_in: Callable[[str], list[str]]) -> set[str]:
+    """Return the cgroup of every pod, whether or not a runtime knows it or anything runs there.
+
+    `names_in` lists the folder of a cgroup. Paths are below the root, with no leading slash.
+    """
+    kubelets = []
+    for top in names_in(""):
+        if "kubepods" in top:
+            kubelets.append(top)
+        else:  # a cgroupRoot adds a level, as does a controller of cgroup v1
+            kubelets += [f"{top}/{name}" for name in names_in(top) if "kubepods" in name]
+    found = set()
+    for kubelet in kubelets:
+        for name in names_in(kubelet):
+            cgroup = f"{kubelet}/{name}"
+            if uid_of_cgroup(name):  # a Guaranteed pod is beside the other QoS classes
+                found.add(cgroup)
+            else:
+                found.update(f"{cgroup}/{pod}" for pod in names_in(cgroup) if uid_of_cgroup(pod))
+    return found
+
+
 def online_cpus(root: str = "") -> CpuSet:
     return CpuSet.parse(files.read(f"{root}/sys/devices/system/cpu/online"))
-
-
-def is_runnable(thread: int) -> bool:
-    # Reading its stat would wait for as long as it is starved inside exec.
-    return "\nState:\tR" in files.read(f"/proc/{thread}/status")

@@ -106,9 +106,21 @@ class CrioContainer(Container):
             return {}
 
 
-def bundles(tree: Tree) -> list[str]:
-    """Return the folder of each container."""
-    return [bundle for _, bundle in _bundles(tree)]
+class ContainerWatch:
+    """Tells when the containers must be read again, at the cost of listing their folders."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._listings: list[list[str]] = []
+
+    def has_changed(self) -> bool:
+        # Once more after a change, since a container's folder is there before its specification.
+        listing = [bundle for _, bundle in _bundles(self._tree)]
+        self._listings = [*self._listings[-2:], listing]
+        return self._listings != [listing] * 3
+
+    def forget(self) -> None:
+        self._listings = []
 
 
 def _bundles(tree: Tree) -> Iterator[tuple[type[Container], str]]:

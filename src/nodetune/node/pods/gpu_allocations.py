@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from nodetune.model import gpu_rule, paths
-from nodetune.model.gpu import is_gpu
 from nodetune.model.snapshot import Snapshot, to_text
 from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.flavour import DEFAULT_KUBELET_ROOT, KUBELET
@@ -70,6 +69,13 @@ class GpuAllocations:
             return named or _device_nodes(request) or _named_by_cdi(request)
         return named
 
+    def gpus_of_pod(self, uid: str, requests: Iterable[GpuRequest]) -> list[str]:
+        """Return the GPUs that a pod was allocated, and those that its containers name."""
+        names = self.gpus_of(uid)
+        for request in requests:
+            names |= self.gpus_of(uid, request)
+        return sorted(names)
+
     def _load(self, path: str, add: Callable[[Any], None]) -> bool:
         content = self._tree.read(path)
         if content is None:
@@ -95,7 +101,7 @@ class GpuAllocations:
     def _is_gpu(self, device_id: str) -> bool:
         """A site may offer its GPUs under any name, and then only the id tells."""
         if address := gpu_rule.pci_address(device_id, {}):
-            return is_gpu(*pci_kind(self._tree, f"{PCI_DEVICES}/{address}"))
+            return gpu_rule.is_gpu(*pci_kind(self._tree, f"{PCI_DEVICES}/{address}"))
         return gpu_rule.is_gpu_id(device_id)
 
     def _add_claims(self, root: str, data: Any) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 
-from nodetune.model.gpu import NVIDIA, is_gpu
+from nodetune.model.gpu_rule import NVIDIA, is_gpu
 from nodetune.node.linux.tree import Tree
 from nodetune.node.pods.container import Container, gpu_containers
 from nodetune.node.pods.gpu_allocations import PCI_DEVICES, pci_kind

@@ -1,4 +1,4 @@
-"""Finds running pods in the runtime's state on disk, for when NRI cannot tell us."""
+"""Lists the running pods by name, from the runtime's state on disk. It needs no agent."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import shutil
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.pod import Pod, is_static
+from nodetune.model.profile import Tiers
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.tiers import tier_of
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.container import Container, containers
-from nodetune.node.pods.gpu_allocations import GpuAllocations
+from nodetune.node.pods.gpu_allocations import GpuAllocations, GpuRequest
 
 
 def ctr() -> list[str]:
@@ -33,23 +35,30 @@ class PodFinder:
     def find(self, known: frozenset[str] = frozenset()) -> list[Pod]:
         """Return the running pods, except those whose UID is in `known`."""
         found = [c for c in containers(self._tree) if c.pod_uid not in known]
+        requests: dict[str, list[GpuRequest]] = {}
+        for container in found:
+            requests.setdefault(container.pod_cgroup, []).append(container.gpu_request)
         allocations = GpuAllocations(self._tree)
-        gpus: dict[str, set[str]] = {}
-        for each in found:
-            names = gpus.setdefault(each.pod_cgroup, allocations.gpus_of(each.pod_uid))
-            names |= allocations.gpus_of(each.pod_uid, each.gpu_request)
-        sandboxes = [c for c in found if c.is_sandbox]
-        self._labels = {
-            sandbox.id: self._labels.get(sandbox.id) or _labels_of(sandbox) for sandbox in sandboxes
-        }
-        return [_pod_of(s, self._labels[s.id], gpus[s.pod_cgroup]) for s in sandboxes]
+        pods, labels = [], {}
+        for sandbox in (container for container in found if container.is_sandbox):
+            # Asking containerd starts a process, so that is done once for each sandbox.
+            labels[sandbox.id] = self._labels.get(sandbox.id) or _labels_of(sandbox)
+            gpus = allocations.gpus_of_pod(sandbox.pod_uid, requests[sandbox.pod_cgroup])
+            pods.append(_pod_of(sandbox, labels[sandbox.id], gpus))
+        self._labels = labels
+        return pods
+
+    def with_tiers(
+        self, rules: Tiers, known: frozenset[str] = frozenset()
+    ) -> list[tuple[Pod, str]]:
+        """Return the same pods, each with its tier."""
+        return [(pod, tier_of(pod, rules)) for pod in self.find(known)]
 
 
-def _pod_of(sandbox: Container, labels: dict[str, str], gpus: set[str]) -> Pod:
+def _pod_of(sandbox: Container, labels: dict[str, str], gpus: list[str]) -> Pod:
     uid = sandbox.pod_uid
     namespace, name = sandbox.annotation("sandbox-namespace"), sandbox.annotation("sandbox-name")
-    static = is_static(uid)
-    return Pod(uid, namespace, name, sandbox.pod_cgroup, labels, static, bool(gpus), sorted(gpus))
+    return Pod(uid, namespace, name, sandbox.pod_cgroup, labels, is_static(uid), gpus)
 
 
 def _labels_of(sandbox: Container) -> dict[str, str]:

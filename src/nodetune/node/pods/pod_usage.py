@@ -6,7 +6,7 @@ import re
 import time
 from typing import Any
 
-from nodetune.node.linux import files
+from nodetune.node.linux import files, processes
 from nodetune.node.pods.cgroups import Cgroups
 
 
@@ -73,9 +73,9 @@ class PodUsage:
 
 def _read_thread(thread: int) -> tuple[int, ...] | None:
     """Return whether a thread is runnable, its run and wait times, and its forced switches."""
-    schedule = files.read(f"/proc/{thread}/schedstat").split()
+    schedule = processes.schedstat(f"/proc/{thread}")
     status = files.read(f"/proc/{thread}/status")
     switches = re.search(r"nonvoluntary_ctxt_switches:\s*(\d+)", status)
     if not (schedule and switches):
         return None
-    return int("\nState:\tR" in status), int(schedule[0]), int(schedule[1]), int(switches[1])
+    return processes.is_runnable_by(status), schedule.ran_ns, schedule.waited_ns, int(switches[1])

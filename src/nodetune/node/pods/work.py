@@ -13,11 +13,12 @@ from typing import Any, Protocol
 
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
-from nodetune.model.gpu import is_gpu
-from nodetune.model.pod import is_static, uid_of_cgroup
+from nodetune.model.gpu_rule import is_gpu
+from nodetune.model.pod import is_static, uid_above, uid_of_cgroup
 from nodetune.model.snapshot import to_text
-from nodetune.node.linux import slurm
+from nodetune.node.linux import processes, slurm
 from nodetune.node.linux.tree import Tree
+from nodetune.node.pods.cgroups import ROOT, pod_cgroups
 from nodetune.node.pods.container import Container, containers
 from nodetune.node.pods.gpu_allocations import PCI_DEVICES, GpuAllocations, pci_kind
 
@@ -26,11 +27,6 @@ UNKNOWN = "unknown work"
 # The DaemonSet controller puts both on its pods. A StatefulSet's have only the first.
 DAEMON_SET_LABELS = ("controller-revision-hash", "pod-template-generation")
 
-_CGROUPS = "/sys/fs/cgroup"
-# Guaranteed pods are one level above the others, and a cgroupRoot adds a level.
-_POD_CGROUPS = [
-    f"{_CGROUPS}/{root}*kubepods*/{qos}*pod*" for root in ("", "*/") for qos in ("", "*/")
-]
 _OWN_PODS = "/run/nodetune-session-*/pod-uid"
 _CONTAINER_CGROUP = re.compile(
     r"(?!.*-conmon-)(?:[\w-]+-)?([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?"
@@ -79,11 +75,11 @@ class Work:
     @classmethod
     def read(cls, tree: Tree, programs: Programs | None = None) -> Work:
         """Read a node's work. Whatever `programs` would have to rule out counts as work."""
-        processes, unknown = _gpu_processes(tree, programs)
-        pods = _Pods(tree, programs, computing=set(map(_pod_of, processes.values())))
+        on_gpus, unknown = _gpu_processes(tree, programs)
+        pods = _Pods(tree, programs, computing=set(map(uid_above, on_gpus.values())))
         workloads = [*pods.workloads(), *_slurm_jobs(tree), *_other_containers(tree), *unknown]
-        for pid, cgroup in processes.items():
-            if _pod_of(cgroup) not in pods.running and slurm.SCOPE not in cgroup:
+        for pid, cgroup in on_gpus.items():
+            if uid_above(cgroup) not in pods.running and slurm.SCOPE not in cgroup:
                 name = f"{pid} ({_text(tree, f'/proc/{pid}/comm') or 'unnamed'})"
                 workloads.append(Workload(GPU_PROCESS, pid, name))
         return cls(workloads, sorted(pods.running), sorted(pods.own), pods.gpu_problem)
@@ -140,12 +136,11 @@ class _Pods:
         self._containers = list(containers(tree))
         self.own = {uid for path in tree.glob(_OWN_PODS) for uid in _text(tree, path).split()}
         self.running: set[str] = set()
-        for pattern in _POD_CGROUPS:
-            for cgroup in tree.glob(pattern):
-                uid = uid_of_cgroup(cgroup)
-                # A GPU pod counts from the moment it has a cgroup, before anything runs there.
-                if uid and (allocations.gpus_of(uid) or not _is_empty(tree, cgroup)):
-                    self.running.add(uid)
+        for cgroup in pod_cgroups(lambda parent: tree.names(f"{ROOT}/{parent}")):
+            uid = uid_of_cgroup(cgroup)
+            # A GPU pod counts from the moment it has a cgroup, before anything runs there.
+            if uid and (allocations.gpus_of(uid) or not _is_empty(tree, f"{ROOT}/{cgroup}")):
+                self.running.add(uid)
         self._with_gpu = {
             uid for uid in self.running if uid in computing or allocations.gpus_of(uid)
         }
@@ -206,10 +201,10 @@ def _other_containers(tree: Tree) -> list[Workload]:
 def container_cgroups(tree: Tree, parent: str = "") -> dict[str, str]:
     """Return the name of each container that is no pod's, by its cgroup below the root."""
     found = {}
-    for name in tree.names(f"{_CGROUPS}/{parent}"):
+    for name in tree.names(f"{ROOT}/{parent}"):
         match = _CONTAINER_CGROUP.fullmatch(name)
         if match or _is_a_runtimes_scope(tree, name):
-            if not _is_empty(tree, f"{_CGROUPS}/{parent}{name}"):
+            if not _is_empty(tree, f"{ROOT}/{parent}{name}"):
                 found[parent + name] = next(filter(None, match.groups())) if match else name
         elif _HOLDS_CGROUPS.fullmatch(name):
             found |= container_cgroups(tree, f"{parent}{name}/")
@@ -234,11 +229,12 @@ def _gpu_processes(tree: Tree, programs: Programs | None) -> tuple[dict[str, str
         except NodetuneError as error:
             unknown.append(Workload(UNKNOWN, "cuda", f"CUDA is in use, and {error}"))
     computing = (pid for pid in sorted(pids) if _text(tree, f"/proc/{pid}/comm") != _MPS_SERVER)
-    return {pid: _text(tree, f"/proc/{pid}/cgroup") for pid in computing}, unknown
+    return {pid: _cgroups_of(tree, pid) for pid in computing}, unknown
 
 
-def _pod_of(cgroup: str) -> str | None:
-    return next(filter(None, map(uid_of_cgroup, cgroup.split("/"))), None)
+def _cgroups_of(tree: Tree, pid: str) -> str:
+    """Return its path in each hierarchy, joined, since under v1 only some of them name its pod."""
+    return "".join(processes.parse_cgroups(_text(tree, f"/proc/{pid}/cgroup")).values())
 
 
 def _is_empty(tree: Tree, cgroup: str) -> bool:

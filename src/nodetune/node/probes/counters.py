@@ -9,11 +9,11 @@ from typing import Any
 
 from nodetune.model.errors import NodetuneError
 from nodetune.node.linux import files
+from nodetune.node.linux.interrupts import KernelStat, parse_counts
 from nodetune.node.probes.threads import Thread
 
 _TICK_SOURCES = re.compile(r"^LOC$|^HVS$|arch_timer|riscv-timer")
 _IPI_ROWS = re.compile(r"RES|CAL|TLB|IWI|IPI\d+")
-_STEAL_COLUMN = 8
 _TENANTS = ("pod", "unconfined")  # the owners whose threads may use isolated CPUs
 
 
@@ -22,13 +22,13 @@ class Counters:
         self._interrupts = _read("/proc/interrupts")
         self.at = time.monotonic()
         self._softirqs = _read("/proc/softirqs")
-        self._stat = _read("/proc/stat")
+        self._stat = KernelStat(_read("/proc/stat"))
 
     def since(self, earlier: Counters, cpus: list[int]) -> dict[int, dict[str, Any]]:
         seconds = self.at - earlier.at
         interrupts = _growth(earlier._interrupts, self._interrupts, cpus)
         softirqs = _growth(earlier._softirqs, self._softirqs, cpus)
-        steal, steal_before = self._steal_s(), earlier._steal_s()
+        steal_s = {taken.cpu: taken.steal_s for taken in self._stat.taken_since(earlier._stat)}
         found = {}
         for cpu in cpus:
             rows = [(row, name, count[cpu]) for row, name, count in interrupts if count[cpu] > 0]
@@ -43,13 +43,9 @@ class Counters:
                 ],
                 "ipis": {row: count for row, _, count in rows if _IPI_ROWS.fullmatch(row)},
                 "softirqs": {row: count[cpu] for row, _, count in softirqs if count[cpu] > 0},
-                "steal_percent": round(100 * (steal[cpu] - steal_before[cpu]) / seconds, 1),
+                "steal_percent": round(100 * steal_s.get(cpu, 0.0) / seconds, 1),
             }
         return found
-
-    def _steal_s(self) -> dict[int, float]:
-        rows = (line.split() for line in re.findall(r"(?m)^cpu\d.*", self._stat))
-        return {int(row[0][3:]): int(row[_STEAL_COLUMN]) / os.sysconf("SC_CLK_TCK") for row in rows}
 
 
 def sharing(
@@ -88,21 +84,9 @@ def _read(path: str) -> str:
 
 
 def _growth(before: str, after: str, cpus: list[int]) -> list[tuple[str, str, dict[int, int]]]:
-    earlier = _table(before, cpus)
-    return [
-        (row, name, {cpu: counts[cpu] - earlier.get(row, ("", {}))[1].get(cpu, 0) for cpu in cpus})
-        for row, (name, counts) in _table(after, cpus).items()
-    ]
-
-
-def _table(text: str, cpus: list[int]) -> dict[str, tuple[str, dict[int, int]]]:
-    """Columns are the online CPUs, which need not be numbered 0 to n."""
-    header, *lines = text.splitlines()
-    column = {int(name[3:]): index for index, name in enumerate(header.split())}
-    rows = {}
-    for line in lines:
-        row, *cells = line.split()
-        if len(cells) >= len(column) and cells[len(column) - 1].isdigit():
-            name = cells[-1] if len(cells) > len(column) else ""
-            rows[row.rstrip(":")] = name, {cpu: int(cells[column[cpu]]) for cpu in cpus}
-    return rows
+    """Return each row's label, its device, and how often it fired on each of the CPUs."""
+    earlier, grown = parse_counts(before, cpus), []
+    for label, row in parse_counts(after, cpus).items():
+        old = earlier[label].counts if label in earlier else {}
+        grown.append((label, row.device, {cpu: row.counts[cpu] - old.get(cpu, 0) for cpu in cpus}))
+    return grown

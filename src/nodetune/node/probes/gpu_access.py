@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from nodetune.node.function import node_function
-from nodetune.node.linux import files
+from nodetune.node.linux import files, processes
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import gpu_containers
 
@@ -31,7 +31,7 @@ def probe() -> list[dict[str, Any]]:
     results = []
     for container, _ in found:
         for thread in cgroups.threads(container.cgroup)[:1]:
-            group = files.read(f"/proc/{thread}/cgroup").rpartition("0::")[2].strip()
+            group = processes.cgroup(f"/proc/{thread}")
             nodes = glob.glob(f"/proc/{thread}/root/dev/nvidia[0-9c]*")
             nodes = [node for node in nodes if not os.path.isdir(node)]
             if not (group and nodes):

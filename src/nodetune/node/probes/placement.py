@@ -121,8 +121,7 @@ def _exclusive_cpus(checkpoint: str) -> dict[str, CpuSet] | None:
 
 
 def _children(cgroups: Cgroups, cgroup: str) -> list[str]:
-    folders = sorted(glob.glob(f"{cgroups.root}/{cgroup}/*/"))
-    return [folder[len(cgroups.root) + 1 : -1] for folder in folders]
+    return [f"{cgroup}/{name}" for name in sorted(cgroups.children(cgroup))]
 
 
 def _look_like_a_sandbox(threads: list[int]) -> bool:

@@ -13,9 +13,9 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_POD_PREFIX
 from nodetune.node.function import node_function
-from nodetune.node.linux import files
+from nodetune.node.linux import files, processes
 from nodetune.node.pods import sandbox_image
-from nodetune.node.pods.cgroups import Cgroups, is_runnable
+from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import containers
 from nodetune.node.probes import placement, room
 from nodetune.node.probes.threads import affinity
@@ -131,7 +131,8 @@ def _measure() -> dict[str, Any]:
             if now["nr_throttled"] > ancestors_before.get(path, now)["nr_throttled"]
         ]
         for role, pod in pods.items():
-            pod["runnable"] = sum(map(is_runnable, cgroups.threads(container_of[role])))
+            threads = cgroups.threads(container_of[role])
+            pod["runnable"] = sum(processes.is_runnable(f"/proc/{thread}") for thread in threads)
     for group in groups:
         if not ("nr_throttled" in before[group] and "nr_throttled" in after[group]):
             raise NodetuneError(f"cannot read nr_throttled in {cgroups.root}/{group}/cpu.stat")

@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
-from nodetune.node.linux import files, slurm
+from nodetune.node.linux import processes, slurm
+from nodetune.node.linux.processes import ProcessStat, Schedstat
 
-_PF_KTHREAD = 0x00200000
 _STUCK_S = 1.0
-# Positions in /proc/PID/stat, counted from the field after the name.
-_STATE, _FLAGS, _PROCESSOR, _POLICY = 0, 6, 36, 38
 
 
 class Thread(NamedTuple):
@@ -31,7 +29,7 @@ class Thread(NamedTuple):
 
     @property
     def cgroup(self) -> str:
-        return files.read(f"/proc/{self.id}/cgroup").rpartition("0::/")[2].strip()
+        return (processes.cgroup(f"/proc/{self.id}") or "").lstrip("/")
 
     @property
     def owner(self) -> str:
@@ -53,26 +51,22 @@ def affinity(thread: int) -> CpuSet:
 
 def all_threads() -> dict[int, Thread]:
     found = {}
-    for line, counters in read_past_the_stuck(_thread_folders()):
-        head, _, tail = line.rpartition(") ")
-        stat, schedule = tail.split(), counters.split()
-        if stat and schedule:
-            thread, _, name = head.partition(" (")
-            found[int(thread)] = Thread(
-                id=int(thread),
-                name=name,
-                state=stat[_STATE],
-                cpu=int(stat[_PROCESSOR]),
-                kernel=bool(int(stat[_FLAGS]) & _PF_KTHREAD),
-                realtime=int(stat[_POLICY]) in (os.SCHED_FIFO, os.SCHED_RR),
-                ran_ns=int(schedule[0]),
-                slices=int(schedule[2]),
-            )
+    for stat, schedule in read_past_the_stuck(_thread_folders()):
+        found[stat.pid] = Thread(
+            id=stat.pid,
+            name=stat.name,
+            state=stat.state,
+            cpu=stat.last_cpu,
+            kernel=stat.is_kernel_thread,
+            realtime=stat.is_real_time,
+            ran_ns=schedule.ran_ns,
+            slices=schedule.slices,
+        )
     return found
 
 
-def read_past_the_stuck(folders: Iterable[str]) -> list[tuple[str, str]]:
-    """Each one's stat and schedstat.
+def read_past_the_stuck(folders: Iterable[str]) -> list[tuple[ProcessStat, Schedstat]]:
+    """Return the stat and schedstat of each thread that has not ended.
 
     Reading stat waits while its process is inside exec, where a starved one can stay for minutes.
     """
@@ -83,8 +77,9 @@ def read_past_the_stuck(folders: Iterable[str]) -> list[tuple[str, str]]:
             os.setpriority(os.PRIO_PROCESS, 0, priority)
         with contextlib.suppress(IndexError):
             while folder := due.popleft():
-                stat = files.read_line(f"{folder}/stat")
-                found.append((stat, files.read_line(f"{folder}/schedstat")))
+                stat, schedule = processes.stat(folder), processes.schedstat(folder)
+                if stat and schedule:
+                    found.append((stat, schedule))
 
     while due:
         reader, left = threading.Thread(target=read, daemon=True), None

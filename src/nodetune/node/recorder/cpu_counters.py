@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.node.linux import files
+from nodetune.node.linux.interrupts import KernelStat
 
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 # Below these a CPU is left alone: a share of its time, and one device's interrupts a second.
 _NOTABLE_SHARE, _NOTABLE_RATE = 0.04, 500
 _TYPICAL_INTERRUPT_S = 10e-6
@@ -42,38 +41,31 @@ class CpuCounters:
 
     def __init__(self, root: str = "") -> None:
         self._root = root
-        self._times: dict[str, list[str]] = {}
-        self._counts: list[str] = []
+        self._stat = KernelStat("")
         self._affinities: dict[int, list[int]] = {}
         self._affinities_age_s = 0.0
 
     def read(self, elapsed_s: float) -> Disturbances:
-        found, before, self._times = Disturbances(), self._times, {}
-        for line in files.read(f"{self._root}/proc/stat").splitlines()[1:]:
-            name, _, figures = line.partition(" ")
-            if name == "intr":
-                self._count_irqs(figures.split()[1:], elapsed_s, found)
-                break
-            now = self._times[name] = figures.split()[5:8]
-            if now != before.get(name, now):
-                hard, soft, steal = ((int(a) - int(b)) * _TICK_S for a, b in zip(now, before[name]))
-                if hard + soft >= _NOTABLE_SHARE * elapsed_s:
-                    found.interrupts_s[int(name[3:])] = hard + soft
-                if steal >= _NOTABLE_SHARE * elapsed_s:
-                    found.steal_s[int(name[3:])] = steal
+        before, self._stat = self._stat, KernelStat(files.read(f"{self._root}/proc/stat"))
+        found = Disturbances()
+        for taken in self._stat.taken_since(before):
+            if taken.interrupts_s >= _NOTABLE_SHARE * elapsed_s:
+                found.interrupts_s[taken.cpu] = taken.interrupts_s
+            if taken.steal_s >= _NOTABLE_SHARE * elapsed_s:
+                found.steal_s[taken.cpu] = taken.steal_s
+        self._count_irqs(before, elapsed_s, found)
         return found
 
     def name_of(self, irq: int) -> str:
         device = files.read_line(f"{self._root}/sys/kernel/irq/{irq}/actions").strip()
         return f"IRQ {irq} ({device})" if device else f"IRQ {irq}"
 
-    def _count_irqs(self, counts: list[str], elapsed_s: float, found: Disturbances) -> None:
-        before, self._counts = self._counts, counts
+    def _count_irqs(self, before: KernelStat, elapsed_s: float, found: Disturbances) -> None:
         self._affinities_age_s += elapsed_s
         if self._affinities_age_s > _AFFINITY_FRESH_S:
             self._affinities, self._affinities_age_s = {}, 0
-        for irq, (now, then) in enumerate(zip(counts, before)):
-            if now != then and (count := int(now) - int(then)) >= _NOTABLE_RATE * elapsed_s:
+        for irq, count in self._stat.irqs_since(before):
+            if count >= _NOTABLE_RATE * elapsed_s:
                 cpus = self._cpus_of(irq)
                 for cpu in cpus:
                     found.irqs.setdefault(cpu, {})[irq] = count / len(cpus)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from nodetune.model import paths
-from nodetune.model.pod import uid_of_cgroup
-from nodetune.node.linux import files
+from nodetune.model.pod import uid_above
+from nodetune.node.linux import files, processes
 from nodetune.node.recorder.attribution import causes as attribution
 from nodetune.node.recorder.attribution.causes import NOBODY, Culprit
 from nodetune.node.recorder.attribution.switches import IDLE, Task
@@ -18,7 +18,6 @@ from nodetune.node.recorder.pod_list import ListedPod, PodList
 from nodetune.node.recorder.switch_log import Births, SwitchLog
 
 _MOST_NAMED, _MOST_ANCESTORS = 24, 8
-_REAL_TIME_POLICIES = (os.SCHED_FIFO, os.SCHED_RR, 6)  # the last is SCHED_DEADLINE
 _KERNEL_THREADS = {
     attribution.INTERRUPTS: re.compile("ksoftirqd/|irq/|napi/"),
     attribution.MEMORY: re.compile("kswapd|kcompactd"),
@@ -64,7 +63,7 @@ class Owners:
         return Culprit(attribution.HOST_PROCESS, name)
 
     def _of_task(self, task: Task, victim: ListedPod) -> Culprit:
-        name, cgroup = _name(task.pid), _cgroup(task.pid)
+        name, cgroup = _name(task.pid), processes.cgroup(f"/proc/{task.pid}")
         if cgroup is None:
             name, cgroup = self._of_ended_process(task.pid)
         else:
@@ -91,7 +90,7 @@ class Owners:
             name = name or births.name(pid) or _name(pid)
             if before := self._ran_before.get(pid):
                 return name or before[0], before[1]
-            if (cgroup := _cgroup(pid)) is not None:
+            if (cgroup := processes.cgroup(f"/proc/{pid}")) is not None:
                 # What systemd starts leaves its cgroup at once.
                 return name, "" if pid == 1 else cgroup
             pid = births.parent(pid)
@@ -111,18 +110,11 @@ def _at_most(seconds: Mapping[Task, float], count: int) -> Mapping[Task, float]:
     return sample
 
 
-@lru_cache(maxsize=256)
-def _pod_of(cgroup: str) -> str | None:
-    return next(filter(None, map(uid_of_cgroup, cgroup.split("/"))), None)
+_pod_of = lru_cache(maxsize=256)(uid_above)
 
 
 def _name(pid: int) -> str:
     return files.read_line(f"/proc/{pid}/comm").rstrip("\n")
-
-
-def _cgroup(pid: int) -> str | None:
-    found = re.search(r"(?m)^0::(.*?)(?: \(deleted\))?$", files.read_line(f"/proc/{pid}/cgroup"))
-    return found[1] if found else None
 
 
 def _is_kernel_thread(pid: int) -> bool:
@@ -131,6 +123,6 @@ def _is_kernel_thread(pid: int) -> bool:
 
 def _is_real_time(tid: int) -> bool:
     try:
-        return os.sched_getscheduler(tid) & ~os.SCHED_RESET_ON_FORK in _REAL_TIME_POLICIES
+        return os.sched_getscheduler(tid) & ~os.SCHED_RESET_ON_FORK in processes.REAL_TIME_POLICIES
     except OSError:
         return False

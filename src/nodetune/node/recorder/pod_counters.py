@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.node.linux import files
-from nodetune.node.pods.cgroups import Cgroups, is_runnable
+from nodetune.node.linux import cgroup_files, files, processes
+from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.recorder.attribution.losses import Reading
 
 # Threads are read once one of them may have waited for this share of the time.
 _NOTABLE_PRESSURE, _NOTABLE_WHEN_LOOSE = 0.01, 0.03
 _THREADS_EVERY_S, _CGROUPS_EVERY_S, _CGROUPS_WHEN_LOOSE_EVERY_S = 60, 10, 600
 _MOST_LOCATED = 32
-_PROCESSOR = 36  # in a thread's stat, after its name
 
 
 class _Totals(NamedTuple):
@@ -44,7 +43,7 @@ class PodCounters:
         """Unless it is followed `closely`, only pressure makes it read more than the totals."""
         self._cgroups, self._cgroup = cgroups, cgroup
         self._folder = f"{cgroups.root}/{cgroup}"
-        self.has_pressure = bool(files.read_line(f"{self._folder}/cpu.pressure"))
+        self.has_pressure = cgroup_files.pressure_us(self._folder) is not None
         self._is_loose = self.has_pressure and not closely
         self._groups: list[str] = []
         self._throttled: dict[str, float] = {}
@@ -93,9 +92,8 @@ class PodCounters:
         active = sorted(reading.runs, key=lambda tid: -reading.runs[tid] - reading.waits[tid])
         found: dict[int, float] = {}
         for tid in active[:_MOST_LOCATED]:
-            if stat := files.read_line(f"/proc/{tid}/stat").rpartition(")")[2].split():
-                cpu = int(stat[_PROCESSOR])
-                found[cpu] = found.get(cpu, 0) + reading.runs[tid]
+            if stat := processes.stat(f"/proc/{tid}"):
+                found[stat.last_cpu] = found.get(stat.last_cpu, 0) + reading.runs[tid]
         return found
 
     def hit_memory_limit(self) -> bool:
@@ -126,13 +124,17 @@ class PodCounters:
         known, self._threads, growth = self._threads, {}, {}
         listed = (files.read(f"{group}/cgroup.threads").split() for group in self._groups)
         for tid in (int(tid) for group in listed for tid in group):
-            if not (counters := files.read_line(f"/proc/{tid}/schedstat").split()):
+            if not (counters := processes.schedstat(f"/proc/{tid}")):
                 continue
             last = known.get(tid) or _Thread(0, 0)
-            ran_s, waited_s = int(counters[0]) / 1e9, max(int(counters[1]) / 1e9, last.waited_s)
+            ran_s, waited_s = counters.ran_ns / 1e9, max(counters.waited_ns / 1e9, last.waited_s)
             active = ran_s > last.ran_s
             # The kernel counts a wait when it ends, so a thread that got no CPU shows none.
-            if not active and (last.active or every_sleeper) and is_runnable(tid):
+            if (
+                not active
+                and (last.active or every_sleeper)
+                and processes.is_runnable(f"/proc/{tid}")
+            ):
                 active, waited_s = True, waited_s + starved_s
             self._threads[tid] = _Thread(ran_s, waited_s, active)
             if active:
@@ -149,9 +151,8 @@ class PodCounters:
         self.cpus = CpuSet.parse(files.read_line(f"{self._folder}/cpuset.cpus.effective"))
         limits = {}
         for group in groups:
-            quota, _, period = files.read_line(f"{group}/cpu.max").partition(" ")
-            if quota.isdigit():
-                limits[group] = int(quota) / int(period)
+            if (limit := cgroup_files.cpu_limit(group)) is not None:
+                limits[group] = limit
         # Any throttling of a new container is recent, or its pressure would have had it listed.
         self._throttled = {group: self._throttled.get(group, 0) for group in limits}
         # From 1.33 the kubelet sets no limit on a pod that has CPUs to itself.
@@ -160,35 +161,27 @@ class PodCounters:
 
     def _read_throttling(self) -> float:
         before = self._throttled
-        self._throttled = {group: _cpu_stat(group, "throttled_usec") for group in before}
+        self._throttled = {group: _seconds(cgroup_files.throttled_us(group)) for group in before}
         grown = {group: max(0, self._throttled[group] - before[group]) for group in before}
         return max(grown.pop(self._folder, 0), sum(grown.values()))
 
     def _read_totals(self, now_s: float) -> _Totals:
-        used = _cpu_stat(self._folder, "usage_usec")
+        used = _seconds(cgroup_files.used_us(self._folder))
         if not self.has_pressure:
             return _Totals(now_s, used, 0, 0, 0)
-        cpu, memory, io = (
-            files.read_line(f"{self._folder}/{name}.pressure") for name in ("cpu", "memory", "io")
-        )
+        cpu = cgroup_files.pressure_us(self._folder, "cpu")
+        memory = cgroup_files.pressure_us(self._folder, "memory")
         # Loaders wait for a disk by design, so that counts only when nothing else of it runs.
-        all_waiting = io.partition("\n")[2]
-        return _Totals(
-            now_s, used, *(_seconds(text, "total=") for text in (cpu, memory, all_waiting))
-        )
+        io = cgroup_files.pressure_us(self._folder, "io", full=True)
+        return _Totals(now_s, used, _seconds(cpu), _seconds(memory), _seconds(io))
 
-    def _read_limit_events(self) -> float:
+    def _read_limit_events(self) -> int:
         events = files.read_line(f"{self._folder}/memory.events")
-        return _seconds(events, "high ") + _seconds(events, "max ")
+        return sum(cgroup_files.counter(events, name) or 0 for name in ("high", "max"))
 
 
-def _cpu_stat(folder: str, key: str) -> float:
-    return _seconds(files.read_line(f"{folder}/cpu.stat"), f"{key} ")
-
-
-def _seconds(text: str, before: str) -> float:
-    """Return the microseconds that follow `before` on their line, or 0."""
-    return int(text.partition(before)[2].partition("\n")[0] or 0) / 1e6
+def _seconds(microseconds: int | None) -> float:
+    return (microseconds or 0) / 1e6
 
 
 def _part(recent: float, whole: float) -> float:

@@ -8,11 +8,10 @@ from typing import NamedTuple
 from nodetune.model import paths
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
-from nodetune.model.tiers import tier_of
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
-from nodetune.node.pods.container import bundles
+from nodetune.node.pods.container import ContainerWatch
 from nodetune.node.tiers.agent.status_file import AgentStatus
 
 _SCAN_S = 5
@@ -38,7 +37,7 @@ class PodList:
         self._rules, self._root = rules, root
         self._finder = listing.PodFinder(root)
         self._status_stamp: tuple[int, int] | None = None
-        self._bundles: list[list[str]] = []
+        self._containers = ContainerWatch(Folder(root or "/"))
         self._scan_at = 0.0
         self.by_uid: dict[str, ListedPod] = {}
         self.by_name: dict[str, ListedPod] = {}
@@ -49,9 +48,10 @@ class PodList:
         if stamp and stamp == self._status_stamp:
             return False
         if stamp and (status := AgentStatus.load(files.read(self._root + paths.AGENT_STATUS))):
-            pods, self._status_stamp, self._bundles = status.pods, stamp, []
+            pods, self._status_stamp = status.pods, stamp
+            self._containers.forget()
         elif self._runtime_has_changed(now_s):
-            pods = [(pod, tier_of(pod, self._rules)) for pod in self._finder.find()]
+            pods = self._finder.with_tiers(self._rules)
             self._status_stamp = None
         else:
             return False
@@ -78,6 +78,4 @@ class PodList:
         if now_s < self._scan_at:
             return False
         self._scan_at = now_s + _SCAN_S
-        # Once more after a change, since a container's folder is there before its specification.
-        self._bundles = [*self._bundles[-2:], bundles(Folder(self._root or "/"))]
-        return self._bundles != [self._bundles[0]] * 3
+        return self._containers.has_changed()

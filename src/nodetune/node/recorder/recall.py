@@ -9,9 +9,9 @@ from typing import Any
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.function import node_function
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder.answer import answer, read_plan
 from nodetune.node.recorder.history import History
-from nodetune.node.recorder.status_file import RecorderStatus
 
 
 @node_function()

@@ -16,11 +16,11 @@ from nodetune.model.profile import Profile
 from nodetune.model.tiers import BATCH, CRITICAL
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.linux import files
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder.attribution.causes import CAUSES
 from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import Damaged, History
 from nodetune.node.recorder.recorder import Recorder, Tick
-from nodetune.node.recorder.status_file import RecorderStatus
 
 # A kill or a power cut loses at most this much, which then reads as not recorded.
 _SAVE_LOSSES_EVERY_S, _SAVE_QUIET_EVERY_S = 10, 30

@@ -8,14 +8,10 @@ from collections.abc import Collection
 from itertools import islice
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.node.linux import files
+from nodetune.node.linux import cgroup_files, files
 from nodetune.node.pods.cgroups import Cgroups
 
-_FIGURES = {
-    "cpu.stat": re.compile(r"usage_usec (\d+)"),
-    "io.stat": re.compile(r"[rw]bytes=(\d+)"),
-    "memory.current": re.compile(r"\d+"),
-}
+_BYTES = re.compile(r"[rw]bytes=(\d+)")
 # Figures from longer before a reading began say nothing about who was busy in it.
 _FRESH_S = 15
 # Every victim of a reading names them anew, so the smaller users are left out.
@@ -50,9 +46,8 @@ class Usage:
 
     def _ranked(self, name: str) -> list[tuple[str, int]]:
         if name not in self._figures:
-            texts = {c: files.read_line(f"{self._cgroups.root}/{c}/{name}") for c in self._listed()}
-            self.files_read += len(texts)
-            figures = {c: sum(map(int, _FIGURES[name].findall(text))) for c, text in texts.items()}
+            figures = {c: _figure(f"{self._cgroups.root}/{c}", name) for c in self._listed()}
+            self.files_read += len(figures)
             if name != "memory.current":
                 figures = self._growth(name, figures)
             used = [(cgroup, figure) for cgroup, figure in figures.items() if figure > 0]
@@ -87,3 +82,11 @@ class Usage:
             if allowed := CpuSet.union(map(CpuSet.parse, texts)):
                 return allowed
         return CpuSet()
+
+
+def _figure(folder: str, name: str) -> int:
+    """Return what one of a cgroup's files says that it has used."""
+    if name == "cpu.stat":
+        return cgroup_files.used_us(folder) or 0
+    text = files.read_line(f"{folder}/{name}")
+    return sum(map(int, _BYTES.findall(text))) if name == "io.stat" else int(text or 0)

@@ -13,16 +13,15 @@ from nodetune.model.errors import InputError
 from nodetune.model.pod import Pod
 from nodetune.model.tiers import BATCH, CRITICAL
 from nodetune.node.kubelet.cpu_weights import least_request
-from nodetune.node.linux import files
+from nodetune.node.linux import cgroup_files, files, processes
 from nodetune.node.linux.tree import Folder
-from nodetune.node.pods.cgroups import ROOT
+from nodetune.node.pods.cgroups import ROOT, online_cpus
 from nodetune.node.pods.gpu_allocations import kubelet_roots
 from nodetune.node.pods.gpu_locality import cpus_near
 from nodetune.node.tiers.policy.placement import Candidate, Placement, Pool, placements
 
 # A pod is far once this share of its CPU time or memory is, unless that is next to nothing.
 _FAR_SHARE, _LEAST_BYTES = 0.25, 64 << 20
-_PROCESSOR = 36  # in a thread's stat, after its name
 
 
 class Locality:
@@ -41,7 +40,7 @@ class Locality:
     def forget(self) -> None:
         roots = kubelet_roots(self._tree)
         self._checkpoints = [f"{self._root}{root}/cpu_manager_state" for root in roots]
-        self.online = CpuSet.parse(files.read(f"{self._root}/sys/devices/system/cpu/online"))
+        self.online = online_cpus(self._root)
         self._near = {names: cpus for names, cpus in self._near.items() if cpus}
         self._limits, self._checkpoint, self.pool = {}, "", None
         self.read_pool()
@@ -110,8 +109,7 @@ class Locality:
 
     def _limit(self, cgroup: str) -> float | None:
         if cgroup not in self._limits:
-            found = re.match(r"(\d+) (\d+)", files.read(f"{self._root}{ROOT}/{cgroup}/cpu.max"))
-            self._limits[cgroup] = int(found[1]) / int(found[2]) if found else None
+            self._limits[cgroup] = cgroup_files.cpu_limit(f"{self._root}{ROOT}/{cgroup}")
         return self._limits[cgroup]
 
     def _memory_by_node(self, pod: Pod) -> dict[str, int]:
@@ -134,8 +132,8 @@ def can_be_placed(pod: Pod, tier: str) -> bool:
 
 
 def _ran_outside(thread: int, cpus: CpuSet) -> bool:
-    stat = files.read_line(f"/proc/{thread}/stat").rpartition(")")[2].split()
-    return bool(stat) and int(stat[_PROCESSOR]) not in cpus
+    stat = processes.stat(f"/proc/{thread}")
+    return stat is not None and stat.last_cpu not in cpus
 
 
 def _written_at(path: str) -> float:

@@ -14,7 +14,7 @@ from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod, uid_of_cgroup
 from nodetune.model.profile import Tiers
-from nodetune.model.tiers import BATCH, CRITICAL, RAISE, tier_of
+from nodetune.model.tiers import BATCH, CRITICAL, RAISE
 from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
@@ -46,7 +46,9 @@ def observe_window(seconds: float = 2.0, root: str = "") -> dict[str, Any]:
     unseen = pods_before.intersection(Work.read(tree).pods)
     unseen -= {row["uid"] for row in observed["pods"]}
     cgroups = Cgroups(root + ROOT)
-    without_threads = {uid_of_cgroup(pod) for pod in cgroups.of_pods() if not cgroups.threads(pod)}
+    without_threads = {
+        uid_of_cgroup(pod) for pod in cgroups.of_pods() if cgroups.has_no_threads(pod)
+    }
     return {**observed, "unseen_pods": sorted(unseen - without_threads)}
 
 
@@ -105,7 +107,7 @@ class Observer:
         rules = plan.profile.tiers if plan else Tiers()
         originals = Originals(self._root + paths.AGENT_ORIGINALS, self._root)
         status = self._with_unlisted_pods(self._agent_status(), rules) if agent_running else None
-        pods = status.pods if status else self._find_pods(rules, frozenset())
+        pods = status.pods if status else self._finder.with_tiers(rules)
         live = {pod.cgroup: self._cgroups.read(pod.cgroup) for pod, _ in pods}
         weights = {key: originals.of(key, has).weight for key, has in live.items() if has}
         running = [
@@ -192,10 +194,7 @@ class Observer:
         if self._cgroups.of_pods() <= listed:
             return status
         uids = frozenset(uid_of_cgroup(cgroup) or "" for cgroup in listed)
-        return replace(status, pods=status.pods + self._find_pods(rules, uids))
-
-    def _find_pods(self, rules: Tiers, known: frozenset[str]) -> list[tuple[Pod, str]]:
-        return [(pod, tier_of(pod, rules)) for pod in self._finder.find(known)]
+        return replace(status, pods=status.pods + self._finder.with_tiers(rules, uids))
 
     def _rows(
         self, running: list[PodState], status: AgentStatus | None, reserved: CpuSet

@@ -13,7 +13,7 @@ from nodetune.model.snapshot import Snapshot
 from nodetune.model.tiers import LOWER_NO_IDLE, RAISE
 from nodetune.node.kubelet import cpu_weights
 from nodetune.node.kubelet.flavours import FLAVOURS, UNITS, collect
-from nodetune.node.linux import commands, files
+from nodetune.node.linux import commands, files, processes
 from nodetune.node.linux.service import parse_flags
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
@@ -111,8 +111,8 @@ class ModeDetector:
         return None
 
     def _start_ticks(self, pid: str) -> int | None:
-        fields = files.read(f"{self._root}/proc/{pid}/stat").rpartition(")")[2].split()
-        return int(fields[19]) if fields else None
+        stat = processes.stat(f"{self._root}/proc/{pid}")
+        return stat.start_ticks if stat else None
 
     def _names_gate(self, command: list[str]) -> bool:
         flags = parse_flags(command)

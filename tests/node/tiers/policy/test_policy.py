@@ -18,18 +18,18 @@ RULES = Tiers(
     ("namespace", "label", "traits", "tier"),
     [
         ("ml-a", "", {}, "normal"),
-        ("ml-a", "", {"has_gpu": True}, "critical"),
+        ("ml-a", "", {"gpus": ["GPU-a"]}, "critical"),
         ("ml-a", "Critical", {}, "critical"),
-        ("ml-a", "batch", {"has_gpu": True}, "batch"),
+        ("ml-a", "batch", {"gpus": ["GPU-a"]}, "batch"),
         ("ml-a", "system", {}, "normal"),
-        ("guest", "critical", {"has_gpu": True}, "normal"),
+        ("guest", "critical", {"gpus": ["GPU-a"]}, "normal"),
         ("serving", "", {}, "critical"),
-        ("jobs", "", {"has_gpu": True}, "batch"),
+        ("jobs", "", {"gpus": ["GPU-a"]}, "batch"),
         ("jobs", "normal", {}, "batch"),
         ("jobs", "", {"static": True}, "normal"),
         ("jobs", "batch", {"static": True}, "batch"),
         ("kube-system", "batch", {}, "system"),
-        ("gpu-operator", "", {"has_gpu": True}, "system"),
+        ("gpu-operator", "", {"gpus": ["GPU-a"]}, "system"),
     ],
 )
 def test_tiers_come_from_labels_namespaces_and_gpus(namespace, label, traits, tier):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.gpu import HARDWARE_REASONS, NVIDIA, Gpu
+from nodetune.model.gpu import HARDWARE_REASONS, Gpu
+from nodetune.model.gpu_rule import NVIDIA
 from nodetune.model.machine import Machine
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.gpu.health import xids

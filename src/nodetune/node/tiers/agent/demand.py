@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from nodetune.model.tiers import BATCH, CRITICAL, TieredPod
-from nodetune.node.linux import files
+from nodetune.node.linux import cgroup_files, files, processes
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.tiers.policy.feedback import next_kept
 from nodetune.node.tiers.policy.weights import least_kept
@@ -26,11 +26,11 @@ class Demand:
 
     def __init__(self, cgroups: Cgroups, root: str = "") -> None:
         self._cgroups, self._proc = cgroups, f"{root}/proc"
-        self._used = _Rates(cgroups, "cpu.stat", r"usage_usec (\d+)")
-        self._waited = _Rates(cgroups, "cpu.pressure", r"total=(\d+)")
+        self._used = _Rates(cgroups, cgroup_files.used_us)
+        self._waited = _Rates(cgroups, cgroup_files.pressure_us)
         self._contended_until = self._scan_threads_at = float("-inf")
         self._stopping_until: dict[str, float] = {}
-        self._run_times: dict[int, str] = {}  # of the batch threads that were runnable
+        self._run_times: dict[int, int] = {}  # of the batch threads that were runnable
         self.kept: dict[str, float] = {}
         self.starved_threads: dict[str, int] = {}
 
@@ -85,10 +85,10 @@ class Demand:
         for cgroup in waiting:
             starved = 0
             for thread in self._cgroups.threads(cgroup):
-                if "\nState:\tR" in files.read_line(f"{self._proc}/{thread}/status"):
-                    schedule = files.read_line(f"{self._proc}/{thread}/schedstat")
-                    self._run_times[thread] = schedule.partition(" ")[0]
-                    starved += self._run_times[thread] == before.get(thread)
+                folder = f"{self._proc}/{thread}"
+                if processes.is_runnable(folder) and (schedule := processes.schedstat(folder)):
+                    self._run_times[thread] = schedule.ran_ns
+                    starved += schedule.ran_ns == before.get(thread)
             if starved:
                 self.starved_threads[cgroup] = starved
 
@@ -101,8 +101,8 @@ class Demand:
 class _Rates:
     """The growth of one counter of microseconds in each cgroup, in seconds a second."""
 
-    def __init__(self, cgroups: Cgroups, name: str, pattern: str) -> None:
-        self._root, self._name, self._pattern = cgroups.root, name, re.compile(pattern)
+    def __init__(self, cgroups: Cgroups, read: Callable[[str], int | None]) -> None:
+        self._root, self._read = cgroups.root, read
         self._before: dict[str, int] = {}
         self._counts: dict[str, int] = {}
         self._began_at = self._window_s = 0.0
@@ -113,10 +113,10 @@ class _Rates:
 
     def of(self, cgroup: str) -> float | None:
         """Return None unless the counter can be read, and was in the last round too."""
-        found = self._pattern.search(files.read_line(f"{self._root}/{cgroup}/{self._name}"))
-        if found is None:
+        count = self._read(f"{self._root}/{cgroup}")
+        if count is None:
             return None
-        self._counts[cgroup] = int(found[1])
+        self._counts[cgroup] = count
         if cgroup not in self._before:
             return None
         return (self._counts[cgroup] - self._before[cgroup]) / 1e6 / self._window_s

@@ -139,7 +139,7 @@ class Enforcer:
             return False
         known = self.pods.get(pod.cgroup)
         if known and known.has_gpu:  # its other containers, which have none, change nothing
-            pod = replace(pod, has_gpu=True, gpus=sorted({*known.gpus, *pod.gpus}))
+            pod = replace(pod, gpus=sorted({*known.gpus, *pod.gpus}))
         label = self._rules.label
         pod = replace(pod, labels={label: pod.labels[label]} if label in pod.labels else {})
         if pod != known:

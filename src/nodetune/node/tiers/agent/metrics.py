@@ -7,7 +7,7 @@ from typing import Any
 from nodetune.model.profile import Metrics
 from nodetune.node.metrics import serving
 from nodetune.node.metrics.exposition import family
-from nodetune.node.recorder.status_file import RecorderStatus
+from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.tiers.observation import Observer
 
 # Name, the key in a pod's row, and help.

@@ -132,5 +132,4 @@ def _gpu_request(container: Message) -> GpuRequest:
 
 
 def _with_gpu(pod: Pod, requests: list[GpuRequest], allocations: GpuAllocations) -> Pod:
-    gpus = {name for each in [None, *requests] for name in allocations.gpus_of(pod.uid, each)}
-    return replace(pod, has_gpu=bool(gpus), gpus=sorted(gpus))
+    return replace(pod, gpus=allocations.gpus_of_pod(pod.uid, requests))

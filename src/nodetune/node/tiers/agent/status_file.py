@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
 
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError
 from nodetune.model.pod import Pod
-from nodetune.model.tiers import RAISE
 from nodetune.node.tiers.tier_mode import Mode
-
-# An agent that writes no mode has only the one.
-_UNSTATED_MODE = Mode(RAISE, "the agent is from a release that always raises weights")
 
 
 @dataclass(frozen=True)
@@ -30,13 +27,13 @@ class AgentStatus:
         """Return None if the file is empty or damaged."""
         try:
             stored = documents.load(text, paths.AGENT_STATUS)
-            tiers = [row.pop("tier") for row in stored["pods"]]
             return cls(
                 stored["attached"],
-                list(zip([Pod(**row) for row in stored["pods"]], tiers)),
-                Mode(*stored.get("mode", _UNSTATED_MODE)),
-                list(stored.get("resizing", [])),
-                list(stored.get("warnings", [])),
+                [(_pod_of(row), row["tier"]) for row in stored["pods"]],
+                Mode(*stored["mode"]),
+                list(stored["resizing"]),
+                list(stored["warnings"]),
+                # The last release's agent, which runs until an apply, writes neither.
                 list(stored.get("stopping", [])),
                 dict(stored.get("starved_threads", {})),
             )
@@ -44,5 +41,9 @@ class AgentStatus:
             return None
 
     def dump(self) -> str:
-        pods = [{**asdict(pod), "tier": tier} for pod, tier in self.pods]
+        pods = [{**asdict(pod), "has_gpu": pod.has_gpu, "tier": tier} for pod, tier in self.pods]
         return json.dumps({"version": documents.VERSION, **vars(self), "pods": pods})
+
+
+def _pod_of(row: dict[str, Any]) -> Pod:
+    return Pod(**{each.name: row[each.name] for each in fields(Pod)})

@@ -1,4 +1,4 @@
-"""The recorder's status.json, with its totals for the metrics, and whatever limits it."""
+"""The recorder's status.json: its totals, which the agent serves, and whatever limits it."""
 
 from __future__ import annotations
 
