@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _KERNEL_SETTINGS = ("kernel.sysctls.", "kernel.sysfs.")
 
 
-class Difference(NamedTuple):
+class ProfileDifference(NamedTuple):
     key: str  # dotted, down to one entry of a table
     before: Any
     after: Any
@@ -30,13 +30,13 @@ class Difference(NamedTuple):
         return str(value) if self.key.startswith(_KERNEL_SETTINGS) else json.dumps(value)
 
 
-def compare(before: object, after: object, key: str = "") -> Iterator[Difference]:
+def compare(before: object, after: object, key: str = "") -> Iterator[ProfileDifference]:
     """Compare two profiles, or their values for `key`."""
     if before == after:
         return
     old, new = _entries(before), _entries(after)
     if old is None or new is None or not (old or new):
-        yield Difference(key, before, after)
+        yield ProfileDifference(key, before, after)
         return
     for name in old | new:
         yield from compare(old.get(name), new.get(name), f"{key}.{name}" if key else name)

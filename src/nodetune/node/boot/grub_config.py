@@ -35,17 +35,17 @@ def _require_the_same_other_arguments(tree: Tree, old: str, new: str, wanted: li
     collect_boot(snapshot, tree)
     for start in BootPath(**snapshot.facts["boot"]).grub_starts:
         try:
-            before = grub_menu.follow(_Files(tree, old), start, one_shot=False)
+            before = grub_menu.follow(_FilesWithConfig(tree, old), start, one_shot=False)
         except InputError:  # only a rollback gets here, and the old file has no entry to keep
             continue
-        after = grub_menu.follow(_Files(tree, new), start, one_shot=False)
+        after = grub_menu.follow(_FilesWithConfig(tree, new), start, one_shot=False)
         for was, now in zip(before, after):
             problem = grub_arguments.changed_by_regenerating(was.arguments, now.arguments, wanted)
             if problem:
                 raise NodetuneError(f"{grub_files.CONFIG} is unchanged: {problem}")
 
 
-class _Files:
+class _FilesWithConfig:
     """The node's files as GRUB would find them with this grub.cfg, and with no trial boot."""
 
     def __init__(self, tree: Tree, config: str) -> None:

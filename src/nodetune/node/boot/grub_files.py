@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 from nodetune.node.boot import grub_script
-from nodetune.node.boot.grub_script import Command
+from nodetune.node.boot.grub_script import GrubCommand
 from nodetune.node.linux import cmdline
 
 CONFIG = "/boot/grub/grub.cfg"
@@ -17,22 +17,22 @@ _SECTION = re.compile(r"(?s)### BEGIN (\S+) ###.*?### END")
 _RECOVERY = {"single", "recovery"}
 
 
-def generator_of(config: str, command: Command) -> str:
+def generator_of(config: str, command: GrubCommand) -> str:
     """Return the script in /etc/grub.d that wrote a command, or "" if none did."""
     position = command.spans[0][0]
     return next((m[1] for m in _SECTION.finditer(config) if m.start() < position < m.end()), "")
 
 
-def is_own(config: str, command: Command) -> bool:
+def is_own(config: str, command: GrubCommand) -> bool:
     """Return whether the generator wrote a `linux` command for a kernel of this system."""
     return "/10_linux" in generator_of(config, command)
 
 
-def is_recovery(command: Command) -> bool:
+def is_recovery(command: GrubCommand) -> bool:
     return bool(_RECOVERY & set(cmdline.arguments(" ".join(command.words))))
 
 
-def own_commands(config: str) -> list[Command]:
+def own_commands(config: str) -> list[GrubCommand]:
     """Return the `linux` commands of this system's own entries, except those for recovery."""
     found = grub_script.linux_commands(config)
     return [command for command in found if is_own(config, command) and not is_recovery(command)]
@@ -66,6 +66,6 @@ def environment(block: str) -> dict[str, str]:
     return {name: re.sub(r"(?s)\\(.)", r"\1", value) for name, value in found}
 
 
-def _titled(config: str, titles: Collection[str]) -> list[Command]:
+def _titled(config: str, titles: Collection[str]) -> list[GrubCommand]:
     found = grub_script.linux_commands(config)
     return [c for c in found if c.entry in titles and not is_own(config, c)]

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from nodetune.model.errors import InputError
 from nodetune.node.boot import bls, grub_files, grub_script
-from nodetune.node.boot.grub_script import Command
+from nodetune.node.boot.grub_script import GrubCommand
 from nodetune.node.linux import cmdline
 
 # Stands in a value that GRUB would get from the hardware.
@@ -56,12 +56,12 @@ class Start:
 
 
 @dataclass
-class Entry:
+class MenuEntry:
     title: str
     id: str
     file: str
     body: str
-    commands: list[Command]
+    commands: list[GrubCommand]
     is_submenu: bool = False
     is_bls: bool = False
     version: str = ""
@@ -71,12 +71,12 @@ class Entry:
 class Boot:
     """What one run found."""
 
-    entry: Entry | None = None
+    entry: MenuEntry | None = None
     file: str = ""  # that has the `linux` command
-    linux: Command | None = None
+    linux: GrubCommand | None = None
     kernel: str = ""  # its file, as GRUB names it
     arguments: list[str] = field(default_factory=list)  # as the kernel gets them, with init's
-    entries: list[Entry] = field(default_factory=list)  # of every menu that was shown
+    entries: list[MenuEntry] = field(default_factory=list)  # of every menu that was shown
     # Each variable's last value, and the file that set it.
     variables: dict[str, tuple[str, str]] = field(default_factory=dict)
     scripts: list[str] = field(default_factory=list)  # the files that were run
@@ -96,11 +96,14 @@ def follow(files: Files, start: Start, *, one_shot: bool = True) -> list[Boot]:
     runs = 0
     while pending:
         given = pending.pop()
-        run = _Run(files, start, dict(given), one_shot)
-        boot, runs = run.boot(), runs + 1
+        run = _Interpreter(files, start, dict(given), one_shot)
+        boot = run.boot()
+        runs += 1
+        # A run takes each condition that is new to it as true. Try each as false, too.
         guesses = list(run.guesses.items())
         for index in range(len(given), len(guesses)):
-            pending.append({**dict(guesses[:index]), guesses[index][0]: False})
+            condition, _ = guesses[index]
+            pending.append({**dict(guesses[:index]), condition: False})
         earlier = boots.setdefault((boot.file, boot.linux and boot.linux.entry), boot)
         same_cpus = cmdline.owned(earlier.arguments) == cmdline.owned(boot.arguments)
         all_edited = len(boots) == 1 or all(_is_generated(files, each) for each in boots.values())
@@ -124,17 +127,19 @@ class _Return(Exception):
 
 
 @dataclass
-class _Context:
+class _Scope:
     variables: dict[str, str]
     exported: set[str]
-    menu: list[Entry] = field(default_factory=list)
+    menu: list[MenuEntry] = field(default_factory=list)
 
-    def child(self) -> _Context:
+    def child(self) -> _Scope:
         kept = {name: value for name, value in self.variables.items() if name in self.exported}
-        return _Context(kept, set(self.exported))
+        return _Scope(kept, set(self.exported))
 
 
-class _Run:
+class _Interpreter:
+    """One pass through the configuration. The method `_do_NAME` acts out the command NAME."""
+
     def __init__(
         self, files: Files, start: Start, guesses: dict[str, bool], one_shot: bool
     ) -> None:
@@ -144,8 +149,8 @@ class _Run:
         given = {f"feature_{name}": "y" for name in _FEATURES.split()}
         given.update(prefix=prefix, cmdpath=prefix, fw_path=prefix, root="first")
         given.update(grub_platform=start.platform, grub_cpu=UNKNOWN)
-        self._context = _Context(given, {*given, "config_directory", "config_file"})
-        self._functions: dict[str, tuple[str, list[Command]]] = {}
+        self._context = _Scope(given, {*given, "config_directory", "config_file"})
+        self._functions: dict[str, tuple[str, list[GrubCommand]]] = {}
         self._parameters: list[str] = []
         self._status: bool | str = True  # or the text of a command whose result is unknown
         self._file, self._missing = start.config, ""
@@ -170,9 +175,9 @@ class _Run:
         if not menu:
             return
         self._found.entries += menu
-        for submenu in (entry for entry in menu if entry.is_submenu):
-            inner = (c for c in grub_script.walk(submenu.commands) if c.words[0] == "menuentry")
-            self._found.entries += [_entry(c, c.words[1:], submenu.file) for c in inner if c.blocks]
+        for submenu in menu:
+            if submenu.is_submenu:
+                self._found.entries += _entries_in(submenu)
         default = variables.get("default", "")
         if UNKNOWN in default:
             raise InputError(f"{self._file} takes its default entry from the hardware")
@@ -187,7 +192,7 @@ class _Run:
             self._show_menu()
         raise _Return
 
-    def _run_in(self, file: str, commands: list[Command], parameters: list[str]) -> None:
+    def _run_in(self, file: str, commands: list[GrubCommand], parameters: list[str]) -> None:
         outer = self._file, self._parameters
         self._file, self._parameters = file, parameters
         try:
@@ -195,7 +200,7 @@ class _Run:
         finally:
             self._file, self._parameters = outer
 
-    def _run(self, commands: list[Command]) -> None:
+    def _run(self, commands: list[GrubCommand]) -> None:
         self._depth += 1
         try:
             self._steps += 1 + len(commands)
@@ -206,13 +211,11 @@ class _Run:
         finally:
             self._depth -= 1
 
-    def _execute(self, command: Command) -> None:
+    def _execute(self, command: GrubCommand) -> None:
         words, blocks = grub_script.expand(command.words, self._value), command.blocks
         name, *arguments = words or ["true"]
         if name == "if" and blocks:
-            branches = zip(blocks[::2], blocks[1::2])
-            otherwise = blocks[-1] if len(blocks) % 2 else []
-            self._run(next((body for test, body in branches if self._holds(test)), otherwise))
+            self._run(self._branch(blocks))
         elif name in ("while", "until") and blocks:
             while self._holds(blocks[0]) == (name == "while"):
                 self._run(blocks[1])
@@ -260,7 +263,15 @@ class _Run:
             self._set(variable, UNKNOWN)
         return _STATUS.get(name, " ".join([name, *arguments]))
 
-    def _holds(self, condition: list[Command]) -> bool:
+    def _branch(self, blocks: list[list[GrubCommand]]) -> list[GrubCommand]:
+        """Return the branch that an `if` takes. Its blocks are conditions and branches in turn."""
+        for condition, branch in zip(blocks[::2], blocks[1::2]):
+            if self._holds(condition):
+                return branch
+        has_else = len(blocks) % 2 == 1
+        return blocks[-1] if has_else else []
+
+    def _holds(self, condition: list[GrubCommand]) -> bool:
         self._run(condition)
         return self._decide(self._status)
 
@@ -274,11 +285,11 @@ class _Run:
             return "".join(self._parameters[int(name) - 1 : int(name)])
         if name == "?":
             return "0" if self._decide(self._status) else "1"
-        special = {
-            "#": str(len(self._parameters)),
-            **dict.fromkeys("@*", " ".join(self._parameters)),
-        }
-        return special.get(name, self._context.variables.get(name, ""))
+        if name == "#":
+            return str(len(self._parameters))
+        if name in ("@", "*"):
+            return " ".join(self._parameters)
+        return self._context.variables.get(name, "")
 
     def _set(self, name: str, value: str, file: str = "") -> bool:
         if len(value) > _MAX_VALUE:
@@ -299,10 +310,18 @@ class _Run:
         places = ["".join(rest.partition("/boot/")[1:]), "/boot" + rest, rest]
         if esp := self._start.esp:
             on_first = (device.strip("()") or self._value("root")) == "first"
-            places.insert(0 if on_first and self._start.config.startswith(esp) else 3, esp + rest)
+            if on_first and self._start.config.startswith(esp):
+                places.insert(0, esp + rest)
+            else:
+                places.append(esp + rest)
         places = [posixpath.normpath(place) for place in places if place]
-        in_a_folder = (p for p in places if self._files.exists(posixpath.dirname(p)))
-        return next(filter(self._files.exists, places), None) or next(in_a_folder, rest)
+        for place in places:
+            if self._files.exists(place):
+                return place
+        for place in places:
+            if self._files.exists(posixpath.dirname(place)):
+                return place
+        return rest
 
     def _note_custom(self, path: str) -> None:
         if path.endswith("/custom.cfg"):
@@ -376,7 +395,7 @@ class _Run:
                 self._context.menu.append(self._bls_entry(path, keys))
         return True
 
-    def _bls_entry(self, path: str, keys: Mapping[str, list[str]]) -> Entry:
+    def _bls_entry(self, path: str, keys: Mapping[str, list[str]]) -> MenuEntry:
         # Variables are expanded as the entry is read, not as it starts.
         options = keys.get("options", [self._value("default_kernelopts")])[0]
         options = re.sub(r"\$(\w*) ?", lambda match: f"{self._value(match[1])} ", options)
@@ -386,7 +405,7 @@ class _Run:
                 body += f"\t{key} {' '.join(f'($root){word}' for word in found)}\n"
         title, version = keys.get("title", keys["linux"])[0], keys.get("version", [""])[0]
         name = posixpath.basename(path).removesuffix(".conf")
-        return Entry(title, name, path, body, _parse(body, path), is_bls=True, version=version)
+        return MenuEntry(title, name, path, body, _parse(body, path), is_bls=True, version=version)
 
     def _do_test(self, arguments: list[str]) -> bool:
         words = arguments[:-1] if arguments[-1:] == ["]"] else arguments
@@ -396,7 +415,9 @@ class _Run:
 
     def _expression(self, words: list[str]) -> bool:
         """Evaluate `test`'s words, using them up. With no words, it is true."""
-        earlier, group, negate = False, True, False
+        earlier = False  # whether an alternative before the last `-o` holds
+        group = True  # whether every term since then holds
+        negate = False
         while words:
             word = words.pop(0)
             if len(words) > 1 and (words[0] in _COMPARISONS or words[0] in _NUMERIC):
@@ -411,8 +432,10 @@ class _Run:
             elif word == "!":
                 negate = not negate
                 continue
-            elif word in ("-a", "-o"):
-                earlier, group = (earlier or group, True) if word == "-o" else (earlier, group)
+            elif word == "-o":
+                earlier, group = earlier or group, True
+                continue
+            elif word == "-a":
                 continue
             else:
                 value = self._expression(words) if word == "(" else bool(word)
@@ -420,19 +443,29 @@ class _Run:
         return earlier or group
 
 
-def _parse(text: str, path: str) -> list[Command]:
+def _parse(text: str, path: str) -> list[GrubCommand]:
     try:
         return grub_script.parse(text)
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
 
 
-def _entry(command: Command, words: list[str], file: str) -> Entry:
+def _entry(command: GrubCommand, words: list[str], file: str) -> MenuEntry:
     title, name = grub_script.title_and_id(grub_script.expand(words))
-    return Entry(title, name, file, command.body, command.blocks[0], command.words[0] == "submenu")
+    return MenuEntry(
+        title, name, file, command.body, command.blocks[0], command.words[0] == "submenu"
+    )
 
 
-def _chosen(menu: list[Entry], default: str) -> Entry:
+def _entries_in(submenu: MenuEntry) -> list[MenuEntry]:
+    found = []
+    for command in grub_script.walk(submenu.commands):
+        if command.words[0] == "menuentry" and command.blocks:
+            found.append(_entry(command, command.words[1:], submenu.file))
+    return found
+
+
+def _chosen(menu: list[MenuEntry], default: str) -> MenuEntry:
     named = [entry for entry in menu if default in (entry.title, entry.id)]
     # Whatever begins with a digit is a number, except that Red Hat's GRUB tries names first.
     if (number := re.match(r"\s*([0-9]{1,30})", default)) and not (named and named[0].is_bls):

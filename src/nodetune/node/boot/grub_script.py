@@ -23,12 +23,12 @@ _IN_QUOTES = re.compile(rf'\\\n|\\(?P<escaped>[$"\\])|{_VARIABLE}')
 
 
 @dataclass
-class Command:
+class GrubCommand:
     words: list[str]  # as written
     spans: list[tuple[int, int]]
     entry: str  # the title of the menu entry that it is in, or is
     # Of `if`: conditions and branches in turn. Of a loop: its condition, and its body.
-    blocks: list[list[Command]] = field(default_factory=list)
+    blocks: list[list[GrubCommand]] = field(default_factory=list)
     body: str = ""  # the text between its braces
 
     @property
@@ -38,22 +38,22 @@ class Command:
 
 
 @lru_cache(maxsize=32)
-def parse(text: str) -> list[Command]:
+def parse(text: str) -> list[GrubCommand]:
     return _Parser(text).block((), "", 0)[0]
 
 
-def walk(commands: list[Command]) -> Iterator[Command]:
+def walk(commands: list[GrubCommand]) -> Iterator[GrubCommand]:
     for command in commands:
         yield command
         for block in command.blocks:
             yield from walk(block)
 
 
-def linux_commands(text: str) -> list[Command]:
+def linux_commands(text: str) -> list[GrubCommand]:
     return [c for c in walk(parse(text)) if c.words[0] in LINUX_COMMANDS and c.words[1:]]
 
 
-def rewrite(text: str, commands: list[Command], edit: Callable[[str], str]) -> str:
+def rewrite(text: str, commands: list[GrubCommand], edit: Callable[[str], str]) -> str:
     """Return the script with `edit` applied to the arguments of these `linux` commands."""
     for command in reversed(commands):
         start, end = command.arguments_span
@@ -61,7 +61,7 @@ def rewrite(text: str, commands: list[Command], edit: Callable[[str], str]) -> s
     return text
 
 
-def arguments_of(text: str, command: Command) -> str:
+def arguments_of(text: str, command: GrubCommand) -> str:
     """Return the arguments of a `linux` command as written, on one line."""
     start, end = command.arguments_span
     return re.sub(r"\\\r?\n", "", text[start:end]).strip()
@@ -102,11 +102,11 @@ class _Parser:
         self._tokens = [match for match in _TOKEN.finditer(text) if match.lastgroup][::-1]
         self._position = 0
 
-    def block(self, ends: tuple[str, ...], entry: str, depth: int) -> tuple[list[Command], str]:
+    def block(self, ends: tuple[str, ...], entry: str, depth: int) -> tuple[list[GrubCommand], str]:
         """Parse up to one of the words `ends`. Return the commands, and that word."""
         if depth > _MAX_DEPTH:
             raise self._error(f"blocks are nested over {_MAX_DEPTH} deep")
-        commands: list[Command] = []
+        commands: list[GrubCommand] = []
         while self._tokens:
             word = self._take()[0]
             if word in ends:
@@ -119,8 +119,8 @@ class _Parser:
             raise self._error(f"`{ends[-1]}` is missing")
         return commands, ""
 
-    def _command(self, name: str, entry: str, depth: int) -> Command:
-        command = Command([name], [(self._position - len(name), self._position)], entry)
+    def _command(self, name: str, entry: str, depth: int) -> GrubCommand:
+        command = GrubCommand([name], [(self._position - len(name), self._position)], entry)
 
         def add_block(*ends: str) -> str:
             block, end = self.block(ends, command.entry, depth)

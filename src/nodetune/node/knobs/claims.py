@@ -13,7 +13,7 @@ from nodetune.model.snapshot import Snapshot, setting_in, text_digest
 from nodetune.node.knobs.syntax import Syntax
 
 
-class Node(Protocol):
+class ClaimedNode(Protocol):
     snapshot: Snapshot
     boot_id: str
 
@@ -26,7 +26,7 @@ class Claims:
 
     def __init__(
         self,
-        node: Node,
+        node: ClaimedNode,
         knob: str,
         *,
         read_by: Sequence[str] = (),

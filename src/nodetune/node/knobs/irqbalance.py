@@ -7,7 +7,7 @@ from nodetune.model.cpuset import CpuSet
 from nodetune.node.knobs import units
 from nodetune.node.knobs.claims import Claims
 from nodetune.node.knobs.knob import DesiredState, Knob
-from nodetune.node.knobs.syntax import Variables
+from nodetune.node.knobs.syntax import EnvironmentFile
 from nodetune.node.linux import envfile
 from nodetune.node.linux.reads import Reads
 from nodetune.node.linux.service import Service
@@ -20,7 +20,7 @@ _MASK, _LIST = "IRQBALANCE_BANNED_CPUS", "IRQBALANCE_BANNED_CPULIST"
 
 def changes(node: Platform, desired: DesiredState) -> list[Change]:
     # Its environment file, not a unit drop-in, which would call for a daemon-reload.
-    claims = Claims(node, KNOB.name, read_by=[IRQBALANCE], syntax=Variables())
+    claims = Claims(node, KNOB.name, read_by=[IRQBALANCE], syntax=EnvironmentFile())
     plan, path = desired.live_partition, _environment_file(node)
     if plan and path:
         site = envfile.parse(claims.text_without_our_keys(path))

@@ -19,7 +19,7 @@ class Syntax(Protocol):
         """Return the text with the key set, or without the key if the value is None."""
 
 
-class Variables:
+class EnvironmentFile:
     def get(self, text: str, key: str) -> str | None:
         return envfile.parse(text).get(key)
 

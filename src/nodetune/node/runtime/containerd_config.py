@@ -32,7 +32,7 @@ _STRING = r"""\"\"\"\s*.*?\"\"\"|'''\s*.*?'''|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _IMPORTS = r"""(?im)^\W?[ \t]*["']?imports["']?[ \t]*=[ \t]*\["""
 
 
-class Setting(NamedTuple):
+class ConfigValue(NamedTuple):
     value: Any
     path: str  # the file that decides it
     key: str  # as `knobs.syntax.Toml` names it
@@ -69,20 +69,20 @@ class ContainerdConfig:
         """Return the name of a plugin's table. In format 1, release 1.7 knows only short names."""
         return uri.rpartition(".")[2] if (self.release, self.format) == (V1_7, 1) else uri
 
-    def tables(self, uri: str) -> list[Setting]:
+    def tables(self, uri: str) -> list[ConfigValue]:
         """Return the plugin's tables that count. In 1.7 each replaces the one before it whole."""
         name, found = self.plugin_name(uri), []
         for path in self.files:
             plugins = self._top(path, "plugins", dict)
             if name in plugins.value:
-                table = Setting(plugins.value[name], path, f"{plugins.key}/{name}")
+                table = ConfigValue(plugins.value[name], path, f"{plugins.key}/{name}")
                 found.append(_of_type(table, dict))
         return found[-1:] if self.release == V1_7 else found
 
-    def setting(self, uri: str, name: str, kind: type) -> Setting | None:
+    def setting(self, uri: str, name: str, kind: type) -> ConfigValue | None:
         return self._last(self.tables(uri), name, kind)
 
-    def lists_naming(self, key: str, uri: str) -> list[tuple[Setting, list[str]]]:
+    def lists_naming(self, key: str, uri: str) -> list[tuple[ConfigValue, list[str]]]:
         """Return each file's list that names the plugin, and that list without it."""
         found = []
         for path in self.files:
@@ -119,14 +119,14 @@ class ContainerdConfig:
                     hint="give both the same version",
                 )
 
-    def _top(self, path: str, name: str, kind: type) -> Setting:
-        found = self._last([Setting(self.files[path], path, "")], name, kind)
-        return found or Setting(kind(), path, name)
+    def _top(self, path: str, name: str, kind: type) -> ConfigValue:
+        found = self._last([ConfigValue(self.files[path], path, "")], name, kind)
+        return found or ConfigValue(kind(), path, name)
 
-    def _last(self, tables: list[Setting], name: str, kind: type) -> Setting | None:
+    def _last(self, tables: list[ConfigValue], name: str, kind: type) -> ConfigValue | None:
         """Find a key as Go's decoders do: 1.7's also in capitals, and 2's in any case."""
         found = {
-            key: Setting(value, table.path, f"{table.key}/{key}".lstrip("/"))
+            key: ConfigValue(value, table.path, f"{table.key}/{key}".lstrip("/"))
             for table in tables
             for key, value in table.value.items()
             if key in (name, name.upper()) or (self.release == V2 and key.lower() == name)
@@ -193,7 +193,7 @@ def _beside(parent: str, name: str) -> str:
     return "/" + posixpath.normpath(posixpath.join(posixpath.dirname(parent), name)).lstrip("/")
 
 
-def _of_type(setting: Setting, kind: type) -> Setting:
+def _of_type(setting: ConfigValue, kind: type) -> ConfigValue:
     items = setting.value if isinstance(setting.value, list) else []
     if type(setting.value) is not kind or not all(isinstance(item, str) for item in items):
         raise NodetuneError(f"{setting.path}: {setting.key} has a type that containerd rejects")

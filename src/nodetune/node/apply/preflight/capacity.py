@@ -8,7 +8,7 @@ from collections import Counter
 from nodetune.model.changes import Change, Remove, Set, Write, flatten
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import to_bytes
-from nodetune.node.knobs import irqs, slices
+from nodetune.node.knobs import host_units, irqs
 from nodetune.node.linux import slurm
 from nodetune.node.platform import Platform
 from nodetune.node.pods import container_units
@@ -23,7 +23,7 @@ _MARGIN = 1.1
 def load_problems(node: Platform, plan: Plan) -> list[str]:
     """Refuse a split that the host's own load would fill by over half."""
     # Such a host loses nothing, and its load may only be what the present split lets it be.
-    if any(len(cpus) <= len(plan.housekeeping) for cpus in slices.confined_to(node)):
+    if any(len(cpus) <= len(plan.housekeeping) for cpus in host_units.confined_to(node)):
         return []
     measured = node.snapshot.facts.get("host_load", {})
     loads = {when: _to_be_confined(node, plan, load) for when, load in measured.items()}
