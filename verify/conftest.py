@@ -1,4 +1,4 @@
-"""Options and fixtures of the suite. docs/verify.md says what each check proves."""
+"""Options and fixtures of the suite. Each check's docstring says what it proves."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path

@@ -11,7 +11,7 @@ from nodetune.checking import runner
 from nodetune.cli.verify.check_summary import CAUSES
 from nodetune.cli.verify.html import report_page
 from nodetune.cli.verify.report import show_checks
-from nodetune.files.resources import PACKAGE, shipped
+from nodetune.files.resources import shipped
 from nodetune.fleet.interrupt import Interrupted
 
 IDS = ["node_can_be_examined", "irqs_are_on_housekeeping_cpus", "kubelet_is_healthy"]
@@ -34,7 +34,7 @@ def text(results):
     return out.file.getvalue()
 
 
-def test_every_check_is_explained_and_documented():
+def test_every_check_is_explained():
     sources = "".join(path.read_text() for path in shipped("verify").glob("test_*.py"))
     docstrings = {
         function.name.removeprefix("test_"): ast.get_docstring(function) or ""
@@ -42,10 +42,8 @@ def test_every_check_is_explained_and_documented():
         if getattr(function, "name", "").startswith("test_")
     }
     ids = set(docstrings)
-    docs = "".join((PACKAGE.parents[1] / f"docs/{p}.md").read_text() for p in ("verify", "images"))
     assert [name for name in ids if "\n\nFix: " not in docstrings[name]] == []
     assert set(CAUSES) <= ids
-    assert [name for name in ids if f"| `{name}`" not in docs] == []
 
 
 @pytest.mark.parametrize("report", [text, report_page])
