@@ -4,14 +4,15 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import tenacity
 
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.reclaim.idleness import PREFIX
 from nodetune.cluster.reclaim.reclaimer import Reclaimer
 from nodetune.cluster.sources import NodeSamplers
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.kube import client as kube
 from nodetune.kube import retry
+from nodetune.kube.client import Client
 from nodetune.model.gpu import Gpu, GpuPod, Sample
 from tests.stand_ins.api_server import StandInApiServer
 from tests.stand_ins.proxy import http_server
@@ -69,8 +70,8 @@ class SmallCluster:
         return {"version": 1, "now_s": now, "columns": Sample._fields, "gpus": gpus}
 
     def start(self, source=None):
-        client = kube.Client(self.api)
-        cache = Cache(client.http, "nodetune")
+        client = Client(self.api)
+        cache = Cache(client, "nodetune")
         cache.start()
         telemetry = Telemetry(cache, source or NodeSamplers(self.port, None), 15)
         reclaimer = Reclaimer(client, cache, telemetry, "nodetune", 0, evicts=True)
@@ -92,7 +93,7 @@ class SmallCluster:
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(retry, "pause_s", lambda failures: 0.01)
+    monkeypatch.setattr(retry, "BACKOFF", tenacity.wait_fixed(0.01))
     cluster = SmallCluster()
     with http_server(lambda handler: cluster.answer(handler)) as server:
         cluster.port = server.server_port

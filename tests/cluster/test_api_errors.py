@@ -1,26 +1,27 @@
-from unittest.mock import Mock
-
 import httpx2
 import pytest
 from aiohttp.web import HTTPNotFound
-from lightkube import ApiError
-from lightkube.resources.coordination_v1 import Lease
-from lightkube.resources.core_v1 import PersistentVolume, PersistentVolumeClaim
 
 from nodetune.cluster.objects import ApiPod, Requirement
 from nodetune.cluster.reclaim.reclaimer import Reclaimer
 from nodetune.cluster.reclaim.record import Record
 from nodetune.cluster.scale.scaler import Scaler
+from nodetune.kube.client import Client
 from nodetune.model.errors import NodetuneError
 
 POD = ApiPod("jobs", "a", volume_claims=("data",))
 
 
+def answering(status, *bodies):
+    """Return a client whose requests get these answers, in turn."""
+    left = iter(bodies)
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(status, json=next(left)))
+    transport.url = "http://stand-in"
+    return Client(transport)
+
+
 def refusing(code):
-    request = httpx2.Request("GET", "http://127.0.0.1")
-    response = httpx2.Response(code, json={"code": code, "message": "refused"}, request=request)
-    call = Mock(side_effect=ApiError(request=request, response=response))
-    return Mock(get=call, replace=call)
+    return answering(code, {"code": code, "message": "refused"})
 
 
 def reclaimer(client):
@@ -30,8 +31,7 @@ def reclaimer(client):
 def test_a_pod_is_confined_to_the_nodes_of_its_volume():
     term = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}
     spec = {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
-    claim = PersistentVolumeClaim.from_dict({"spec": {"volumeName": "disk"}})
-    client = Mock(get=Mock(side_effect=[claim, PersistentVolume.from_dict({"spec": spec})]))
+    client = answering(200, {"spec": {"volumeName": "disk"}}, {"spec": spec})
     assert reclaimer(client)._with_volumes(POD).terms == (Requirement.equal({"zone": "a"}),)
 
 
@@ -42,8 +42,8 @@ def test_a_missing_claim_is_unbound_and_a_forbidden_one_is_an_error():
 
 
 def test_a_conflict_loses_the_lease_and_any_other_refusal_is_an_error():
-    lease = Lease.from_dict({"metadata": {"name": "lease"}})
-    assert reclaimer(Mock())._claim(lease, Record())
+    lease = {"metadata": {"name": "lease", "namespace": "nodetune"}}
+    assert reclaimer(answering(200, lease))._claim(lease, Record())
     assert not reclaimer(refusing(409))._claim(lease, Record())
     with pytest.raises(NodetuneError, match="cannot write the Lease"):
         reclaimer(refusing(404))._claim(lease, Record())

@@ -10,7 +10,7 @@ from nodetune.model.errors import NodetuneError
 def short_watches(monkeypatch):
     for name in ("WATCH_S", "_FIRST_WATCH_S"):
         monkeypatch.setattr(informer, name, 0.05)
-    monkeypatch.setattr(informer, "GRACE_S", 1)
+    monkeypatch.setattr(informer, "GRACE_S", 0.3)
 
 
 def test_nothing_is_evicted_until_a_dead_watch_works_again(small, short_watches):

@@ -2,16 +2,17 @@ import base64
 import json
 import time
 from email.utils import formatdate
-from types import SimpleNamespace
 
 import httpx2
 import pytest
 import yaml
 
 from nodetune.fleet.rollout.cluster import Cluster
-from nodetune.kube import client as kube
-from nodetune.kube import config, retry, transport
+from nodetune.kube import client, config, transport
+from nodetune.kube.errors import RequestFailed
+from nodetune.kube.resources import NODES
 from nodetune.model.errors import NodetuneError
+from tests.stand_ins.pauses import skip_pauses
 from tests.stand_ins.proxy import http_server
 
 
@@ -26,19 +27,14 @@ def connect(tmp_path):
             "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
         }
         (tmp_path / "config").write_text(json.dumps(content))
-        return kube.connect(tmp_path / "config", "a")
+        return client.connect(tmp_path / "config", "a")
 
     return to
 
 
 @pytest.fixture
 def slept(monkeypatch):
-    """The transport's pauses, which pass at once."""
-    pauses = []
-    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append, time=time.time)
-    for module in (transport, retry):
-        monkeypatch.setattr(module, "time", clock)
-    return pauses
+    return skip_pauses(monkeypatch)
 
 
 def answering(*answers):
@@ -57,10 +53,10 @@ def test_a_request_is_sent_again_after_the_pause_that_was_asked_for(connect, sle
 )
 def test_no_request_is_sent_during_a_long_pause(connect, slept, asked):
     with answering((429, "", ("Retry-After", asked()))) as server:
-        client = connect(server)
-        assert [client.http.get(path).status_code for path in ("/a", "/b")] == [429, 429]
+        api = connect(server)
+        assert [api.http.get(path).status_code for path in ("/a", "/b")] == [429, 429]
         slept.append(120)
-        assert client.http.get("/a").status_code == 200
+        assert api.http.get("/a").status_code == 200
 
 
 @pytest.mark.parametrize("method", ["GET", "PATCH"])
@@ -92,9 +88,40 @@ def test_a_rollout_lists_the_nodes_again_when_its_list_has_expired(connect, slep
 
 def test_a_refused_eviction_is_not_sent_again_and_pauses_no_other(connect, slept):
     with answering((429, '{"code": 429, "message": "budget"}', ("Retry-After", "10"))) as server:
-        client = connect(server)
-        first, again, other = (kube.evict(client, "jobs", name, "uid") for name in "aab")
+        api = connect(server)
+        first, again, other = (api.evict("jobs", name, "uid") for name in "aab")
     assert (first, "pause" in again, other, sum(slept)) == ("budget", True, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause", "status", "may_take_effect"),
+    [
+        ((403, '{"kind": "Status", "message": "not yours"}'), "not yours", 403, False),
+        ((403, "<html>" + "x" * 999), "HTTP 403 <html>x{194}", 403, False),
+        ((504, ""), "HTTP 504", 504, True),
+        ((200, "<html>"), "the answer is damaged: .*", None, True),
+        (None, ".*disconnected.*", None, True),
+    ],
+    ids=["a Status", "a proxy's page", "a gateway's timeout", "no JSON", "no answer"],
+)
+def test_every_failure_is_one_kind_of_error(connect, slept, answer, cause, status, may_take_effect):
+    with http_server(lambda _: answer) as server, pytest.raises(RequestFailed) as raised:
+        connect(server).get(NODES, "a")
+    assert raised.match(f"^{cause}$")
+    assert (raised.value.status, raised.value.may_take_effect) == (status, may_take_effect)
+
+
+def test_selectors_reach_the_server_as_they_were_written(connect):
+    queries = []
+
+    def answer(handler):
+        queries.append(dict(httpx2.URL(handler.path).params))
+        return 200, json.dumps({"metadata": {"resourceVersion": "7"}, "items": []})
+
+    labels, fields = "pool in (a,b),!spot", "spec.unschedulable!=true,metadata.name=a"
+    with http_server(answer) as server:
+        assert connect(server).list_all(NODES, dict, labels=labels, fields=fields) == ([], "7")
+    assert queries == [{"limit": "500", "labelSelector": labels, "fieldSelector": fields}]
 
 
 def test_a_rotated_token_file_is_read_again(connect, tmp_path):
@@ -103,10 +130,10 @@ def test_a_rotated_token_file_is_read_again(connect, tmp_path):
 
     (tmp_path / "token").write_text("old")
     with http_server(answer) as server:
-        client = connect(server, {"tokenFile": "token"})
-        assert client.http.get("/").status_code == 401
+        api = connect(server, {"tokenFile": "token"})
+        assert api.http.get("/").status_code == 401
         (tmp_path / "token").write_text("new\n")
-        assert client.http.get("/").status_code == 200
+        assert api.http.get("/").status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -137,8 +164,8 @@ def test_an_expired_oidc_token_is_refreshed_once_and_stored(connect, tmp_path):
         issuer = f"http://127.0.0.1:{server.server_port}"
         settings = {"idp-issuer-url": issuer, "client-id": "a", "refresh-token": "first"}
         provider = {"name": "oidc", "config": {**settings, "id-token": token(1)}}
-        client = connect(server, {"auth-provider": provider})
-        assert [client.http.get("/").json()["sent"] for _ in range(2)] == [f"Bearer {new}"] * 2
+        api = connect(server, {"auth-provider": provider})
+        assert [api.http.get("/").json()["sent"] for _ in range(2)] == [f"Bearer {new}"] * 2
     stored = yaml.safe_load((tmp_path / "config").read_text())["users"][0]["user"]
     assert stored["auth-provider"]["config"]["refresh-token"] == "second"
     assert forms == [b"grant_type=refresh_token&refresh_token=first"]
@@ -193,7 +220,7 @@ def test_a_refreshed_oidc_token_leaves_the_rest_of_the_kubeconfig_as_it_was(tmp_
         ]
         tokens = [f"        {stale}", "        refresh-token: first"]
         (tmp_path / "config").write_text("\n".join(lines + tokens))
-        kube.connect(tmp_path / "config", "a").http.get("/")
+        client.connect(tmp_path / "config", "a").http.get("/")
     text = (tmp_path / "config").read_text()
     assert text.startswith("\n".join(lines))
     stored = yaml.safe_load(text)["users"][0]["user"]["auth-provider"]["config"]
@@ -212,9 +239,9 @@ def test_an_oidc_refresh_token_is_not_sent_in_clear_text(connect):
     with http_server(answer) as server:
         issuer = f"http://127.0.0.1:{server.server_port}"
         settings = {"idp-issuer-url": issuer, "client-id": "a", "refresh-token": "first"}
-        client = connect(server, {"auth-provider": {"name": "oidc", "config": settings}})
+        api = connect(server, {"auth-provider": {"name": "oidc", "config": settings}})
         with pytest.raises(NodetuneError, match="clear text"):
-            client.http.get("/")
+            api.http.get("/")
     assert posted == []
 
 

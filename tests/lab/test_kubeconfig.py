@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from nodetune.kube import client as kube
+from nodetune.kube.client import connect
+from nodetune.kube.errors import asking, translated
 from nodetune.lab.tools import install
 from nodetune.model.errors import NodetuneError
 from tests.lab.control_plane import ControlPlane
@@ -92,8 +93,8 @@ def by_kubectl(plane):
 
 def by_us(client=None):
     try:
-        with kube.asking("ask"):
-            answer = (client or kube.connect(None, None)).http.post(REVIEWS, json={})
+        with asking("ask"), translated():
+            answer = (client or connect(None, None)).http.post(REVIEWS, json={})
             return answer.raise_for_status().json()["status"]["userInfo"]
     except NodetuneError as error:
         print(error)
@@ -199,7 +200,7 @@ def test_a_plugin_is_told_what_kubectl_tells_it(plane, monkeypatch, tmp_path):
 def test_a_plugin_is_run_again_only_on_expiry_or_refusal(plane, monkeypatch, tmp_path):
     status = tmp_path / "status"
     use(plane, monkeypatch, {"config": kubeconfig(plane, plugin("v1", args=[str(status)]))})
-    client, expires_s = kube.connect(None, None), int(time.time()) + 6
+    client, expires_s = connect(None, None), int(time.time()) + 6
     expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expires_s))
     status.write_text(json.dumps({"token": "revoked"}))
     assert by_us(client) is None

@@ -3,11 +3,9 @@
 tests/lab/test_probe_cordon.py covers the same ground on a real API server and scheduler.
 """
 
-import contextlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
+
+from tests.stand_ins.loopback_api import JsonHandler, StandInLoopbackApi
 
 _NODE_INFO = (
     "architecture containerRuntimeVersion kernelVersion kubeProxyVersion kubeletVersion "
@@ -15,11 +13,11 @@ _NODE_INFO = (
 )
 
 
-class StandInNodeApi(ThreadingHTTPServer):
+class StandInNodeApi(StandInLoopbackApi):
     """`before_patch(patch)` may wait, or return a status with which the patch is refused."""
 
     def __init__(self, folder, name, boot_id):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(folder, _Handler)
         self.node = {
             "metadata": {"name": name, "resourceVersion": "1", "annotations": {}},
             "spec": {},
@@ -28,23 +26,6 @@ class StandInNodeApi(ThreadingHTTPServer):
         self.pods, self.patches = [], []
         self.claims = {}  # by path: a ResourceClaim, or the status with which it is refused
         self.before_patch = lambda patch: None
-        self.kubeconfig = folder / "kubeconfig"
-        server = f"http://127.0.0.1:{self.server_port}"
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": server}}],
-            "users": [{"name": "c", "user": {"token": "t"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "current-context": "c",
-        }
-        self.kubeconfig.write_text(json.dumps(config))
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     @property
     def cordoned(self):
@@ -76,16 +57,13 @@ def _merge(target, patch):
             target[key] = value
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
+class _Handler(JsonHandler):
     def do_GET(self):
         api = self.server
         if "/resourceclaims/" in self.path:
             claim = api.claims.get(self.path, 404)
             if isinstance(claim, int):
-                return self._answer(claim, {"kind": "Status", "code": claim, "message": "refused"})
+                return self._answer(claim, message="refused")
             return self._answer(200, claim)
         lists = {"nodes": [api.node], "pods": api.pods}
         last = urlsplit(self.path).path.rpartition("/")[2]
@@ -93,19 +71,12 @@ class _Handler(BaseHTTPRequestHandler):
         return self._answer(200, body)
 
     def do_PATCH(self):
-        api, patch = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        api, patch = self.server, self._body()
         status, version = api.before_patch(patch), api.node["metadata"]["resourceVersion"]
         if not status and patch["metadata"].get("resourceVersion", version) != version:
             status = 409
         if status:
-            return self._answer(status, {"kind": "Status", "code": status, "message": "refused"})
+            return self._answer(status, message="refused")
         api.patches.append(patch)
         api.merge(patch)
         return self._answer(200, api.node)
-
-    def _answer(self, status, body):
-        with contextlib.suppress(OSError):
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())

@@ -3,46 +3,29 @@
 A pod runs as soon as it is created. Its `exec` runs nothing, and says that each command succeeded.
 """
 
-import contextlib
 import json
 import threading
 import uuid
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 from wsproto import events
 from wsproto.connection import Connection, ConnectionType
 
+from tests.stand_ins.loopback_api import JsonHandler, StandInLoopbackApi
 
-class StandInPodApi(ThreadingHTTPServer):
+
+class StandInPodApi(StandInLoopbackApi):
     """`nodes` has each Node's labels. `before(method, pod_name)` may wait, or return a status.
 
     Nodes are listed two to a page. Before each, `before` is called with "LIST" and its offset.
     """
 
     def __init__(self, folder, nodes):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(folder, _Handler)
         self.nodes, self.pods, self.created, self.greeted = nodes, {}, [], []
         self.before = lambda method, name: None
         self.deleting = threading.Event()
         self.streams = set()  # those that are open
-        self.kubeconfig = folder / "kubeconfig"
-        server = f"http://127.0.0.1:{self.server_port}"
-        config = {
-            "clusters": [{"name": "c", "cluster": {"server": server}}],
-            "users": [{"name": "c", "user": {"token": "t"}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "current-context": "c",
-        }
-        self.kubeconfig.write_text(json.dumps(config))
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def add_pod(self, name, node, phase, labels):
         metadata = {"name": name, "uid": str(uuid.uuid4()), "labels": labels}
@@ -51,11 +34,8 @@ class StandInPodApi(ThreadingHTTPServer):
         return pod
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(JsonHandler):
     protocol_version = "HTTP/1.1"
-
-    def log_message(self, *_):
-        pass
 
     def do_GET(self):
         api, url = self.server, urlsplit(self.path)
@@ -103,19 +83,6 @@ class _Handler(BaseHTTPRequestHandler):
         if uid not in (None, api.pods[name]["metadata"]["uid"]):
             return self._answer(409)
         return self._answer(200, api.pods.pop(name))
-
-    def _body(self):
-        return json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-
-    def _answer(self, status, body=None):
-        content = json.dumps(
-            body or {"kind": "Status", "code": status, "message": f"status {status}"}
-        ).encode()
-        with contextlib.suppress(OSError):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content)
 
     def _exec(self):
         self.send_response(101)

@@ -189,7 +189,7 @@ def test_each_format_is_judged_recorded_and_replayed(judged, diagnose, tmp_path,
     expected = {name.format(0): 90, name.format(1): 20}
     assert means(judged(text, "--record", tmp_path / "copy.csv")) == expected
     assert means(diagnose(tmp_path / "copy.csv")["gpus"]) == expected
-    assert read_demand(tmp_path / "recording", 4, None)[0] == pytest.approx(2.2, abs=0.15)
+    assert read_demand(tmp_path / "recording", 4, None, print)[0] == pytest.approx(2.2, abs=0.15)
 
 
 @pytest.mark.parametrize("kind", ["smi", "dmon", "scrapes", "range", "grafana", "smi, no header"])

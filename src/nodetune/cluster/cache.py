@@ -4,30 +4,33 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import httpx2
-
-from nodetune.cluster import claims
+from nodetune.cluster.claims import Claim
 from nodetune.cluster.informer import Informer
 from nodetune.cluster.objects import ApiNode, ApiPod, DisruptionBudget
 from nodetune.cluster.reclaim.idleness import Policy
 from nodetune.cluster.reclaim.record import LEASE, Record
+from nodetune.kube import resources
+from nodetune.kube.client import Client
 
 _UNENDED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class Cache:
-    def __init__(self, http: httpx2.Client, namespace: str) -> None:
-        self.nodes = Informer(http, ["/api/v1/nodes"], ApiNode.read)
+    def __init__(self, client: Client, namespace: str) -> None:
+        self.nodes = Informer(client, [resources.NODES], ApiNode.read)
         self.pods = Informer(
-            http, ["/api/v1/pods"], ApiPod.read, fields=_UNENDED, unreadable=ApiPod.unknown
+            client, [resources.PODS], ApiPod.read, fields=_UNENDED, unreadable=ApiPod.unknown
         )
-        self.policies = Informer(http, ["/apis/scheduling.k8s.io/v1/priorityclasses"], Policy.read)
-        self.budgets = Informer(
-            http, ["/apis/policy/v1/poddisruptionbudgets"], DisruptionBudget.read
+        self.policies = Informer(client, [resources.PRIORITY_CLASSES], Policy.read)
+        self.budgets = Informer(client, [resources.DISRUPTION_BUDGETS], DisruptionBudget.read)
+        self._claims = Informer(client, resources.RESOURCE_CLAIMS, Claim.read, optional=True)
+        self._leases = Informer(
+            client,
+            [resources.LEASES],
+            Record.read,
+            namespace=namespace,
+            fields=f"metadata.name={LEASE}",
         )
-        self._claims = Informer(http, claims.PATHS, claims.Claim.read, optional=True)
-        leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-        self._leases = Informer(http, [leases], Record.read, fields=f"metadata.name={LEASE}")
         self._informers = (
             *(self.nodes, self.policies, self.budgets),
             *(self._claims, self._leases, self.pods),

@@ -2,11 +2,8 @@
 
 from typing import NamedTuple
 
-from nodetune.cluster.objects import Raw
-from nodetune.kube.claims import GROUPS
+from nodetune.kube.resources import Raw
 from nodetune.model.gpu_rule import claimed_gpus
-
-PATHS = [f"{group}/resourceclaims" for group in GROUPS]
 
 
 class Claim(NamedTuple):

@@ -17,7 +17,8 @@ from pydantic import ValidationError
 from nodetune.cluster.objects import MALFORMED
 from nodetune.files.text_files import read_text
 from nodetune.kube import tls, tokens
-from nodetune.kube.transport import proxy_of_environment, retry_after_s
+from nodetune.kube.retry import Pauses
+from nodetune.kube.transport import proxy_of_environment
 from nodetune.model.errors import InputError, NodetuneError
 
 Key = TypeVar("Key")
@@ -47,7 +48,7 @@ class Fetcher:
     ) -> None:
         self._token_file, self._ca_file, self._server_name = token_file, ca_file, server_name
         self._proxied, self._deadline_s, self._limit_mib = proxied, deadline_s, limit_mib
-        self._paused_until: dict[str, float] = {}
+        self._pauses = Pauses()
 
     def would_expose_token(self, url: str) -> bool:
         return bool(self._token_file) and not tokens.may_travel_to(url)
@@ -73,9 +74,7 @@ class Fetcher:
     async def _get(self, url: str, query: Mapping[str, str | float]) -> Answer:
         if self.would_expose_token(url):
             raise NodetuneError("it is not asked, since the token would travel in clear text")
-        now = time.monotonic()
-        self._paused_until = {at: until for at, until in self._paused_until.items() if until > now}
-        if url in self._paused_until:
+        if self._pauses.left_s(url):
             raise NodetuneError("it asked for a pause")
         try:
             async with asyncio.timeout(self._deadline_s):
@@ -101,8 +100,7 @@ class Fetcher:
             ) as response,
         ):
             made_s = (started + time.time()) / 2
-            if pause_s := retry_after_s(response.status, response.headers):
-                self._paused_until[url] = time.monotonic() + pause_s
+            self._pauses.note(url, response.status, response.headers)
             if response.status != 200:
                 raise NodetuneError(f"it answered with status {response.status}")
             async for chunk in response.content.iter_any():

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nodetune.cluster.objects import GPU, ApiNode, ApiPod, Raw, Requirement, Taint, Term, text
+from nodetune.cluster.objects import GPU, ApiNode, ApiPod, Requirement, Taint, Term, text
+from nodetune.kube.resources import Raw
 from nodetune.model.gpu_rule import counts_gpus
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 

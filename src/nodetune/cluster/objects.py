@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from nodetune.kube import client
+from nodetune.kube import quantities
+from nodetune.kube.resources import Raw
 from nodetune.model.gpu_rule import NVIDIA_GPU, counts_gpus
 
-Raw = Mapping[str, Any]
 ANTI_AFFINITY = "pod anti-affinity"
 GPU = NVIDIA_GPU
 NAME_FIELD = "metadata.name"
@@ -27,7 +27,9 @@ def text(value: object) -> str:
 
 
 def milli(amounts: Raw | None) -> dict[str, int]:
-    return {name: math.ceil(1000 * client.amount(value)) for name, value in (amounts or {}).items()}
+    return {
+        name: math.ceil(1000 * quantities.amount(value)) for name, value in (amounts or {}).items()
+    }
 
 
 class Requirement(NamedTuple):
@@ -142,7 +144,7 @@ class ApiPod:
             uid=metadata.get("uid", ""),
             labels=metadata.get("labels") or {},
             requests=milli(
-                {name: client.pod_request(spec, name) for name in sorted(asked)} | {"pods": 1}
+                {name: quantities.pod_request(spec, name) for name in sorted(asked)} | {"pods": 1}
             ),
             terms=tuple(
                 Requirement.equal(spec.get("nodeSelector")) + term

@@ -7,8 +7,6 @@ import time
 from dataclasses import replace
 from typing import NoReturn
 
-from lightkube.resources.core_v1 import ConfigMap
-
 from nodetune.cluster import http
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.extender.extender import Extender
@@ -18,7 +16,8 @@ from nodetune.cluster.scale.queues import Queues
 from nodetune.cluster.scale.scaler import DISCOVERY, KINDS, METRIC, METRICS_API, Scaler
 from nodetune.cluster.sources import NodeSamplers, Prometheus
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.kube import client as kube
+from nodetune.kube.client import Client
+from nodetune.kube.resources import CONFIG_MAPS
 from nodetune.model.documents import VERSION
 from nodetune.model.errors import NodetuneError
 from nodetune.node.metrics.exposition import family
@@ -30,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    client: kube.Client,
+    client: Client,
     source: NodeSamplers | Prometheus,
     config: http.ServerConfig,
     *,
@@ -41,7 +40,7 @@ def serve(
     scheme: str,
     queue_wait: float,
 ) -> NoReturn:
-    cache = Cache(client.http, namespace)
+    cache = Cache(client, namespace)
     telemetry, extender = Telemetry(cache, source, interval), Extender(cache, scheme)
     cache.on_gpu_pods_changed, telemetry.on_reading = extender.update, extender.take
     reclaimer = Reclaimer(client, cache, telemetry, namespace, cooldown, evicts=evict)
@@ -80,11 +79,11 @@ def serve(
         time.sleep(max(0, due - time.monotonic()))
 
 
-def with_aggregator(client: kube.Client, config: http.ServerConfig) -> http.ServerConfig:
+def with_aggregator(client: Client, config: http.ServerConfig) -> http.ServerConfig:
     """Also accept the API server's proxy certificate, with which it forwards the HPA's requests."""
     settings = patiently(
         f"read the ConfigMap kube-system/{AGGREGATOR_SETTINGS}",
-        lambda: client.get(ConfigMap, AGGREGATOR_SETTINGS, namespace="kube-system").data or {},
+        lambda: client.get(CONFIG_MAPS, AGGREGATOR_SETTINGS, "kube-system").get("data", {}),
     )
     if not (authority := settings.get("requestheader-client-ca-file")):
         raise NodetuneError("--hpa needs an API server with --requestheader-client-ca-file")

@@ -1,34 +1,201 @@
-"""Kubernetes API calls that the rollout and the cluster process share."""
+"""Every call to the API server. Objects go in and come out as plain JSON."""
 
-import contextlib
-from collections.abc import Container, Iterator, Mapping
-from decimal import Decimal
+import json
+from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import httpx2
 import lightkube
-from lightkube import ApiError
+import tenacity
 from lightkube.config.models import Cluster, User
+from lightkube.core.exceptions import NotReadyError
 from lightkube.models.meta_v1 import DeleteOptions, ObjectMeta, Preconditions
+from lightkube.operators import BinaryOperator
 from lightkube.resources.core_v1 import Pod
-from lightkube.utils.quantity import parse_quantity
+from lightkube.types import PatchType
 
-from nodetune.kube import config
+from nodetune.kube import config, retry
+from nodetune.kube.errors import RequestFailed, asking, has_status, translated
+from nodetune.kube.exec_stream import ExecStream
+from nodetune.kube.resources import PODS, Raw, Resource
 from nodetune.kube.transport import Transport
-from nodetune.model.errors import InputError, NodetuneError
+from nodetune.model.errors import InputError
 
-FORBIDDEN, GONE, CONFLICT = 403, 404, 409
+Item = TypeVar("Item")
+_PAGE_SIZE = 500
 
 
-class Client(lightkube.Client):
-    """lightkube's typed calls, and `http` for lists and watches of plain JSON."""
+class Listing(NamedTuple, Generic[Item]):
+    items: list[Item]
+    version: str  # from which a watch continues
 
-    def __init__(self, transport: Transport) -> None:
-        url, timeout = str(transport.url), httpx2.Timeout(30)
+
+class WatchEvent(NamedTuple):
+    type: str  # ADDED, MODIFIED, DELETED or BOOKMARK
+    object: Raw
+
+
+class Client:
+    """Each call raises RequestFailed, unless it says otherwise.
+
+    The calls are lightkube's, but for those that need what it lacks: a delete with a precondition,
+    a watch with bookmarks and a deadline, and an exec that stays open. Those use `http`.
+    """
+
+    def __init__(self, transport: Transport, timeout_s: float = 30) -> None:
+        url, timeout = str(transport.url), httpx2.Timeout(timeout_s)
         server = lightkube.KubeConfig.from_one(cluster=Cluster(server=url), user=User())
-        super().__init__(server, timeout=timeout, transport=transport, trust_env=False)
+        self._transport = transport
+        self._api = lightkube.Client(server, timeout=timeout, transport=transport, trust_env=False)
         self.http = httpx2.Client(base_url=url, timeout=timeout, transport=transport)
+
+    def with_timeout(self, seconds: float) -> "Client":
+        """Return a client with another timeout, and the same connections and credentials."""
+        return Client(self._transport, seconds)
+
+    def get(self, resource: Resource, name: str, namespace: str | None = None) -> Raw:
+        with translated():
+            return dict(self._api.get(resource.model, name, namespace=namespace))
+
+    def find(self, resource: Resource, name: str, namespace: str | None = None) -> Raw | None:
+        """Return an object, or None where it does not exist."""
+        try:
+            return self.get(resource, name, namespace)
+        except RequestFailed as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        return None
+
+    def replicas(self, resource: Resource, name: str, namespace: str) -> int:
+        """Return how many replicas a workload asks for."""
+        with translated():
+            scale = self._api.get(resource.model.Scale, name, namespace=namespace).to_dict()
+        return int(scale.get("spec", {}).get("replicas", 0))
+
+    def list_all(
+        self,
+        resource: Resource,
+        read: Callable[[Raw], Item],
+        *,
+        namespace: str | None = None,
+        labels: str = "",
+        fields: str = "",
+    ) -> Listing[Item]:
+        """List objects a page at a time, and keep only what `read` returns for each.
+
+        `labels` and `fields` are selectors, as kubectl takes them. A list that expires before its
+        last page begins again, so `read` can be given an object twice.
+        """
+
+        def read_pages() -> Listing[Item]:
+            pages = self._api.list(
+                resource.model,
+                namespace=(namespace or lightkube.ALL_NS) if resource.namespaced else None,
+                chunk_size=_PAGE_SIZE,
+                labels=_selector(labels),
+                fields=_selector(fields),
+            )
+            items = [read(raw) for raw in _translating(pages)]
+            try:
+                return Listing(items, pages.resourceVersion)
+            except NotReadyError:  # the list names none
+                return Listing(items, "")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: has_status(error, HTTPStatus.GONE)),
+            wait=retry.BACKOFF,
+            stop=tenacity.stop_after_attempt(retry.ATTEMPTS),
+            reraise=True,
+        )
+        return retrying(read_pages)
+
+    def watch(
+        self,
+        resource: Resource,
+        version: str,
+        *,
+        namespace: str | None,
+        fields: str,
+        seconds: int,
+        grace_s: float,
+    ) -> Iterator[WatchEvent]:
+        """Yield the changes since `version`, until the server ends the watch after `seconds`.
+
+        A watch that stays silent for `grace_s` longer than that has failed.
+        """
+        query: dict[str, str | int] = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": version,
+            "timeoutSeconds": seconds,
+        }
+        if fields:
+            query["fieldSelector"] = fields
+        path, timeout_s = resource.path(namespace), seconds + grace_s
+        with translated(), self.http.stream("GET", path, params=query, timeout=timeout_s) as answer:
+            if not answer.is_success:
+                answer.read()
+                answer.raise_for_status()
+            for line in _lines(answer):
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise RequestFailed(event["object"]["message"])
+                yield WatchEvent(event["type"], event["object"])
+
+    def create(self, resource: Resource, manifest: Raw, namespace: str) -> Raw:
+        with translated():
+            return dict(self._api.create(resource.model(manifest), namespace=namespace))
+
+    def replace(self, resource: Resource, changed: Raw) -> None:
+        """Write an object back. It is a conflict if the object has changed since it was read."""
+        with translated():
+            self._api.replace(resource.model(changed))
+
+    def merge_patch(self, resource: Resource, name: str, patch: Raw) -> None:
+        with translated():
+            self._api.patch(resource.model, name, dict(patch), patch_type=PatchType.MERGE)
+
+    def delete_pod(self, namespace: str, name: str, uid: str) -> bool:
+        """Delete a pod at once, and return whether it existed. With a UID, spare any other pod."""
+        options: dict[str, Any] = {"gracePeriodSeconds": 0}
+        if uid:
+            options["preconditions"] = {"uid": uid}
+        with translated():
+            answer = self.http.request("DELETE", f"{PODS.path(namespace)}/{name}", json=options)
+            is_another_pod = bool(uid) and answer.status_code == HTTPStatus.CONFLICT
+            if is_another_pod or answer.status_code == HTTPStatus.NOT_FOUND:
+                return False
+            answer.raise_for_status()
+        return True
+
+    def evict(self, namespace: str, name: str, uid: str) -> str | None:
+        """Evict a pod. Return the reason for a refusal that may be retried, or else None.
+
+        Any other failure is a NodetuneError that names the pod.
+        """
+        eviction = Pod.Eviction(
+            metadata=ObjectMeta(name=name, namespace=namespace),
+            deleteOptions=DeleteOptions(preconditions=Preconditions(uid=uid)),
+        )
+        already_gone = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+        with asking(f"evict {namespace}/{name}", ignoring=already_gone):
+            try:
+                with translated():
+                    self._api.create(eviction, name, namespace=namespace)
+            except RequestFailed as error:
+                if error.status is None or error.status in already_gone:
+                    raise
+                if error.status == HTTPStatus.FORBIDDEN and "being terminated" not in str(error):
+                    raise
+                return str(error)
+        return None
+
+    def execute(self, namespace: str, name: str, command: list[str]) -> ExecStream:
+        """Start a command in a pod, and return its standard streams."""
+        with translated():
+            return ExecStream(self.http, f"{PODS.path(namespace)}/{name}", command)
 
 
 def connect(kubeconfig: Path | None, context: str | None) -> Client:
@@ -41,50 +208,22 @@ def connect(kubeconfig: Path | None, context: str | None) -> Client:
         raise InputError("the kubeconfig's server or proxy-url is not a usable URL") from None
 
 
-@contextlib.contextmanager
-def asking(to: str, *, ignoring: Container[int | None] = ()) -> Iterator[None]:
-    """Report a failed call as "cannot {to}". A status that is ignored only ends the block."""
-    try:
-        yield
-    except (httpx2.HTTPError, OSError) as error:
-        if not (isinstance(error, ApiError) and error.status.code in ignoring):
-            raise NodetuneError(f"cannot {to}: {error or type(error).__name__}") from None
+def _selector(text: str) -> dict[str, Any] | None:
+    """lightkube joins a selector from keys, operators and values. This is one key, and no more."""
+    return {text: BinaryOperator("equal", "", "")} if text else None
 
 
-def evict(client: lightkube.Client, namespace: str, name: str, uid: str) -> str | None:
-    """Evict a pod. Return the reason for a refusal that may be retried, or else None."""
-    eviction = Pod.Eviction(
-        metadata=ObjectMeta(name=name, namespace=namespace),
-        deleteOptions=DeleteOptions(preconditions=Preconditions(uid=uid)),
-    )
-    with asking(f"evict {namespace}/{name}"):
-        try:
-            client.create(eviction, name, namespace=namespace)
-        except ApiError as error:
-            if error.status.code == FORBIDDEN and "being terminated" not in str(error):
-                raise
-            return None if error.status.code in (GONE, CONFLICT) else str(error)
-    return None
+def _translating(objects: Iterable[Raw]) -> Iterator[Raw]:
+    """Translate the errors of fetching the objects, and not those of whoever reads them."""
+    with translated():
+        yield from objects
 
 
-def pod_request(spec: Mapping[str, Any], resource: str) -> Decimal:
-    """Return a pod's effective request, with init containers, sidecars and overhead."""
-    sidecars = peak = Decimal(0)
-    for container in spec.get("initContainers") or []:
-        peak = max(peak, sidecars + request(container, resource))
-        if container.get("restartPolicy") == "Always":
-            sidecars += request(container, resource)
-    running = sidecars + sum(request(container, resource) for container in spec["containers"])
-    overhead = amount((spec.get("overhead") or {}).get(resource))
-    return (request(spec, resource, by_limit=False) or max(peak, running)) + overhead
-
-
-def request(holder: Mapping[str, Any], resource: str, *, by_limit: bool = True) -> Decimal:
-    """Return a container's or a pod's request. It defaults to the limit if `by_limit`."""
-    resources = holder.get("resources") or {}
-    limit = (resources.get("limits") or {}).get(resource) if by_limit else None
-    return amount((resources.get("requests") or {}).get(resource, limit))
-
-
-def amount(quantity: object) -> Decimal:
-    return Decimal(0) if quantity is None else parse_quantity(str(quantity).strip()) or Decimal(0)
+def _lines(response: httpx2.Response) -> Iterator[bytes]:
+    """Split at newlines alone. `iter_lines` also splits at U+0085, which an annotation may hold."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from filter(None, lines)
+    if rest:
+        yield rest

@@ -1,50 +1,59 @@
-"""The pauses between tries of anything that goes through the API server."""
+"""How long to wait before a request is sent again: by our own choice, or as a server asks."""
 
-import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from typing import TypeVar
 
-import httpx2
+import tenacity
 
-Items = TypeVar("Items")
 ATTEMPTS = 6
-FIRST_PAUSE_S, _LONGEST_PAUSE_S, _GROWTH = 0.5, 8, 1.5
+# From 0.5 s up to 8 s, give or take a quarter, so that a fleet's nodes do not all retry at once.
+BACKOFF = tenacity.wait_combine(
+    tenacity.wait_exponential(multiplier=0.375, exp_base=1.5, max=6),
+    tenacity.wait_random_exponential(multiplier=0.25, exp_base=1.5, max=4),
+)
+_LONGEST_PAUSE_S = 600
 
 
-def pause_s(failures: int) -> float:
-    """Return the pause after a failure that had this many before it.
+class Pauses:
+    """The pauses that a server has asked for, which hold for later requests too.
 
-    It varies by a quarter, so that the nodes of a fleet do not all try again at one moment.
+    A scope is any name for the requests that one pause applies to.
     """
-    usual_s = min(FIRST_PAUSE_S * _GROWTH ** min(failures, 20), _LONGEST_PAUSE_S)
-    return usual_s * random.uniform(0.75, 1.25)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._ends: dict[str, float] = {}
+
+    def left_s(self, scope: str) -> float:
+        return max(0, self._ends.get(scope, 0) - time.monotonic())
+
+    def note(self, scope: str, status: int, headers: Mapping[str, str]) -> None:
+        """Begin the pause that an answer asks for, if it asks for one."""
+        if seconds := retry_after_s(status, headers):
+            with self._lock:
+                now = time.monotonic()
+                ends = {name: end for name, end in self._ends.items() if end > now}
+                ends[scope] = max(ends.get(scope, 0), now + seconds)
+                self._ends = ends
 
 
-class Backoff:
-    """The pauses of one series of tries, which ends after `patience_s`."""
-
-    def __init__(self, patience_s: float) -> None:
-        self._deadline = time.monotonic() + patience_s
-        self._failures = 0
-
-    def pause(self) -> bool:
-        """Wait before another try. Return False, at once, where the time is up."""
-        if time.monotonic() >= self._deadline:
-            return False
-        time.sleep(pause_s(self._failures))
-        self._failures += 1
-        return True
+def may_pass(status: int) -> bool:
+    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
-def whole_list(read_pages: Callable[[], Items]) -> Items:
-    """Read a list from its first page again where it expires before its last."""
-    for failures in range(ATTEMPTS - 1):
-        try:
-            return read_pages()
-        except httpx2.HTTPStatusError as error:
-            if error.response.status_code != HTTPStatus.GONE:
-                raise
-        time.sleep(pause_s(failures))
-    return read_pages()
+def retry_after_s(status: int, headers: Mapping[str, str]) -> float:
+    """Return the pause that a refusal asks for, in seconds or by a date, or else 0."""
+    asked = headers.get("Retry-After", "").strip()
+    if not may_pass(status):
+        return 0
+    try:
+        if asked.isdecimal():
+            seconds = float(asked)
+        else:
+            seconds = parsedate_to_datetime(asked).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
+    return min(max(seconds, 0), _LONGEST_PAUSE_S)

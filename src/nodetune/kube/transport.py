@@ -5,19 +5,20 @@ import ipaddress
 import threading
 import time
 import urllib.request
-from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from urllib.parse import quote
 
 import httpx2
+import tenacity
 
 from nodetune.kube import credentials, retry, tls, tokens
 from nodetune.kube.config import Target, User
 from nodetune.kube.credentials import Credentials
 from nodetune.model.errors import InputError, NodetuneError
 
-_PATIENCE_S, _LONGEST_PAUSE_S = 30, 600
+_PATIENCE_S = 30
+# The scope of a pause for every request. That of an eviction's pause is its path.
+_ALL = ""
 
 
 class Transport(httpx2.BaseTransport):
@@ -35,50 +36,66 @@ class Transport(httpx2.BaseTransport):
         self._proxy = cluster.proxy_url or proxy_of_environment(self.url)
         self._credentials = Credentials(expires_s=0)
         self._pool = self._connect(b"")
-        self._paused_until: dict[str, float] = {}  # by an eviction's path, or "" for all requests
+        self._pauses = retry.Pauses()
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        if request.url.path.endswith("/eviction"):
+            # It is never sent late, and a budget that refuses it holds up nothing else.
+            return self._send_after_pause(request, request.url.path, patience_s=0)
         if not _may_be_repeated(request):
-            return self._send_when_allowed(request)
-        backoff = retry.Backoff(_PATIENCE_S)
-        for attempts_left in reversed(range(retry.ATTEMPTS)):
-            try:
-                response = self._send_when_allowed(request)
-                response.read()  # an answer can be cut short too
-            except httpx2.TransportError as error:
-                if "CERTIFICATE" in str(error) or not (attempts_left and backoff.pause()):
-                    raise
-                continue
-            # A pause that the server asked for has been kept to already.
-            failed = _may_pass(response.status_code) and not self._is_paused()
-            if not (failed and attempts_left and backoff.pause()):
-                break
+            return self._send_until_accepted(request)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing) | tenacity.retry_if_result(self._failed),
+            wait=retry.BACKOFF,
+            stop=tenacity.stop_after_attempt(retry.ATTEMPTS)
+            | tenacity.stop_after_delay(_PATIENCE_S),
+            retry_error_callback=_last_response,
+        )
+        return retrying(self._send_and_read, request)
+
+    def _failed(self, response: httpx2.Response) -> bool:
+        # A pause that the server asked for has been kept to already.
+        return retry.may_pass(response.status_code) and not self._pauses.left_s(_ALL)
+
+    def _send_and_read(self, request: httpx2.Request) -> httpx2.Response:
+        response = self._send_until_accepted(request)
+        response.read()  # an answer can be cut short too
         return response
 
-    def _send_when_allowed(self, request: httpx2.Request) -> httpx2.Response:
-        """Send a request, with new credentials after a 401, and after the server's Retry-After."""
-        # An eviction is never sent late, and a budget that refuses one holds up nothing else.
-        eviction = request.url.path if request.url.path.endswith("/eviction") else ""
-        renewed = False
-        for attempts_left in reversed(range(retry.ATTEMPTS)):
-            until = max(self._paused_until.get(scope, 0) for scope in ("", eviction))
-            wait_s = max(0, until - time.monotonic())
-            if wait_s > (0 if eviction else _PATIENCE_S):
-                message = f"the API server asked for a pause, which lasts {wait_s:.0f} s more"
-                return httpx2.Response(429, json={"code": 429, "message": message})
-            if wait_s:
-                time.sleep(wait_s)
-            used, response = self._send(request)
-            if response.status_code == HTTPStatus.UNAUTHORIZED and not renewed:
-                again = renewed = self._renew(used)[0][:2] != used[:2]
-            elif pause_s := retry_after_s(response.status_code, response.headers):
-                self._pause(eviction, pause_s)
-                again = not eviction
-            else:
-                again = False
-            if not (again and attempts_left):
-                break
-            response.close()
+    def _send_until_accepted(self, request: httpx2.Request) -> httpx2.Response:
+        """Send any request again where the server has put it off with Retry-After."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(_asks_for_a_pause),
+            stop=tenacity.stop_after_attempt(retry.ATTEMPTS),
+            before_sleep=lambda state: _last_response(state).close(),
+            retry_error_callback=_last_response,
+        )
+        return retrying(self._send_after_pause, request, _ALL, _PATIENCE_S)
+
+    def _send_after_pause(
+        self, request: httpx2.Request, scope: str, patience_s: float
+    ) -> httpx2.Response:
+        """Wait for the end of the server's pause, or answer with a 429 if that is too long."""
+        wait_s = max(self._pauses.left_s(_ALL), self._pauses.left_s(scope))
+        if wait_s > patience_s:
+            message = f"the API server asked for a pause, which lasts {wait_s:.0f} s more"
+            return httpx2.Response(429, json={"code": 429, "message": message})
+        if wait_s:
+            time.sleep(wait_s)
+        response = self._send_with_fresh_credentials(request)
+        self._pauses.note(scope, response.status_code, response.headers)
+        return response
+
+    def _send_with_fresh_credentials(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request, and once more after a 401 if there are other credentials by now."""
+        used, response = self._send(request)
+        if response.status_code != HTTPStatus.UNAUTHORIZED:
+            return response
+        renewed, _ = self._renew(used)
+        if renewed[:2] == used[:2]:
+            return response
+        response.close()
+        _, response = self._send(request)
         return response
 
     def close(self) -> None:
@@ -124,15 +141,6 @@ class Transport(httpx2.BaseTransport):
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
         return httpx2.HTTPTransport(verify=context, proxy=self._proxy, limits=limits)
 
-    def _is_paused(self) -> bool:
-        return self._paused_until.get("", 0) > time.monotonic()
-
-    def _pause(self, scope: str, seconds: float) -> None:
-        with self._lock:
-            now = time.monotonic()
-            paused = {key: until for key, until in self._paused_until.items() if until > now}
-            self._paused_until = {**paused, scope: max(paused.get(scope, 0), now + seconds)}
-
 
 def _may_be_repeated(request: httpx2.Request) -> bool:
     """Reads and our merge patches do no harm twice. A watch or an exec has a retry of its own."""
@@ -140,24 +148,19 @@ def _may_be_repeated(request: httpx2.Request) -> bool:
     return request.method in ("GET", "PATCH") and not is_stream
 
 
-def _may_pass(status: int) -> bool:
-    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, httpx2.TransportError) and "CERTIFICATE" not in str(error)
 
 
-def retry_after_s(status: int, headers: Mapping[str, str]) -> float:
-    """Return the pause that a refusal asks for, in seconds or by a date, or else 0."""
-    asked = headers.get("Retry-After", "").strip()
-    if not _may_pass(status):
-        return 0
-    try:
-        seconds = (
-            float(asked)
-            if asked.isdecimal()
-            else parsedate_to_datetime(asked).timestamp() - time.time()
-        )
-    except (ValueError, OverflowError):
-        return 0
-    return min(max(seconds, 0), _LONGEST_PAUSE_S)
+def _asks_for_a_pause(response: httpx2.Response) -> bool:
+    return retry.retry_after_s(response.status_code, response.headers) > 0
+
+
+def _last_response(state: tenacity.RetryCallState) -> httpx2.Response:
+    """Return the last attempt's response, or raise its error."""
+    assert state.outcome
+    response: httpx2.Response = state.outcome.result()
+    return response
 
 
 def _impersonation(user: User) -> list[tuple[bytes, bytes]]:

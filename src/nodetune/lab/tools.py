@@ -5,9 +5,10 @@ import os
 import platform
 import shutil
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
+
+import tenacity
 
 from nodetune.lab.qemu import Board
 from nodetune.model.errors import NodetuneError
@@ -58,18 +59,20 @@ def ensure_installed(board: Board, progress: Progress, *, may_install: bool) -> 
 def apt_get(progress: Progress, *arguments: str) -> None:
     """Run apt-get, and wait for its locks, which a new machine's own updates often hold."""
     command = [*_SUDO, "env", "DEBIAN_FRONTEND=noninteractive", "LC_ALL=C", "apt-get", "-qq"]
-    started = time.monotonic()
-    # DPkg::Lock::Timeout would cover neither the package lists' lock nor the archives'.
-    while True:
-        try:
-            run(*command, *arguments)
-            return
-        except NodetuneError as error:
-            waited_s = time.monotonic() - started
-            if "Could not get lock" not in str(error) or waited_s > _APT_TIMEOUT_S:
-                raise
+
+    def say_waiting(state: tenacity.RetryCallState) -> None:
+        waited_s = state.seconds_since_start
         progress(f"  waiting for another program to release apt's lock ({waited_s:.0f} s)")
-        time.sleep(_APT_RETRY_S)
+
+    # DPkg::Lock::Timeout would cover neither the package lists' lock nor the archives'.
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: "Could not get lock" in str(error)),
+        wait=tenacity.wait_fixed(_APT_RETRY_S),
+        stop=tenacity.stop_after_delay(_APT_TIMEOUT_S),
+        before_sleep=say_waiting,
+        reraise=True,
+    )
+    retrying(run, *command, *arguments)
 
 
 def install(prefix: Path, *packages: str) -> None:

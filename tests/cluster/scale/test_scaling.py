@@ -63,12 +63,12 @@ def test_replay_draws_a_chart(nodetune, tmp_path):
 def test_a_spreadsheets_serial_dates_fall_in_the_same_steps(tmp_path):
     rows = "".join(f"{45376 + minute / 1440:.10f},15\n" for minute in range(610, 660))
     (tmp_path / "trace.csv").write_text(f"timestamp,requests\n{rows}")
-    assert read_demand(tmp_path / "trace.csv", 4, 1) == [1, 0, 0, 0] * 49 + [1]
+    assert read_demand(tmp_path / "trace.csv", 4, 1, print) == [1, 0, 0, 0] * 49 + [1]
 
 
 @outside_data.needs(outside_data.REQUESTS)
 def test_a_production_trace_of_requests_is_replayed():
-    demand = read_demand(outside_data.REQUESTS, 4, None)
+    demand = read_demand(outside_data.REQUESTS, 4, None, print)
     theirs, mine = (simulate(demand, rule, 4, 64, 240) for rule in (naive, Ours()))
     assert sum(demand) / len(demand) == pytest.approx(2)
     assert 5 * mine.changes < theirs.changes
@@ -87,7 +87,7 @@ def test_a_production_trace_of_requests_is_replayed():
 def test_a_trace_that_cannot_be_replayed_is_refused(tmp_path, text, cause):
     (tmp_path / "trace.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
-        read_demand(tmp_path / "trace.csv", 4, None)
+        read_demand(tmp_path / "trace.csv", 4, None, print)
 
 
 @pytest.mark.parametrize("short", [1, 11, 12, 40, 170])

@@ -15,8 +15,9 @@ RUN = """
 import gevent, json, sys
 from nodetune.fleet import pyinfra_inventory, interrupt, parallel
 from nodetune.fleet.connectors import created_pod
-from nodetune.kube.client import retry
-created_pod.REMOVAL_S, retry.FIRST_PAUSE_S = float(sys.argv[2]), 0.05
+from nodetune.kube import retry
+import tenacity
+created_pod.REMOVAL_S, retry.BACKOFF = float(sys.argv[2]), tenacity.wait_fixed(0.02)
 def tell():
     interrupt.requested.wait()
     print("interrupted", flush=True)
@@ -136,7 +137,7 @@ def test_a_signal_lets_the_post_finish_and_then_removes_the_pod(api):
     with start() as running:
         interrupt(running, arrived)
         # A DELETE that did not wait for the POST would come at once, and find nothing.
-        too_early = api.deleting.wait(2)
+        too_early = api.deleting.wait(0.5)
         released.set()
         assert finish(running) == (["interrupted"], "")
     assert (too_early, len(api.created), api.pods) == (False, 1, {})

@@ -135,8 +135,9 @@ LIMITED = """
 import sys
 from nodetune.fleet import pyinfra_inventory
 from nodetune.model.errors import NodetuneError
-from nodetune.kube.client import retry
-retry.FIRST_PAUSE_S = 0
+from nodetune.kube import retry
+import tenacity
+retry.BACKOFF = tenacity.wait_none()
 for source, *limits in map(str.split, sys.argv[1:]):
     try:
         print(*(remote.name for remote in pyinfra_inventory.load(source, limits)))

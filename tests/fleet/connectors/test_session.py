@@ -7,9 +7,9 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import tenacity
 
 from nodetune.fleet import bundle
 from nodetune.fleet.connectors import session as client
@@ -18,6 +18,7 @@ from nodetune.kube import retry
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.node import session as node_side
 from nodetune.node.apply import lock
+from tests.stand_ins.pauses import skip_pauses
 
 SOURCE = Path(node_side.__file__).read_text()
 
@@ -50,7 +51,7 @@ class StandInRoute:
 
 @pytest.fixture
 def start(monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.05)
+    monkeypatch.setattr(retry, "BACKOFF", tenacity.wait_fixed(0.02))
     started = []
     # A socket's path must be short.
     with tempfile.TemporaryDirectory() as root:
@@ -78,6 +79,10 @@ def once_it_exists(path, then):
     threading.Thread(target=wait, daemon=True).start()
 
 
+def until_it_exists(path):
+    return f"until [ -e {path} ]; do sleep 0.02; done"
+
+
 def take_lock(session, root):
     command = bundle.command(lock.acquire.bind(str(root)))
     done = session.run(command.replace(bundle.NODE_PYTHON, sys.executable, 1))
@@ -92,8 +97,9 @@ def test_any_bytes_and_the_exit_status_come_through(start):
 
 def test_a_command_whose_stream_is_cut_runs_once_and_gives_its_result(start, tmp_path):
     session, route = start()
-    once_it_exists(tmp_path / "runs", route.cut)
-    assert session.run(f"echo ran >> {tmp_path}/runs; sleep 1; echo done").stdout == b"done\n"
+    once_it_exists(tmp_path / "runs", lambda: (route.cut(), (tmp_path / "cut").touch()))
+    command = f"echo ran >> {tmp_path}/runs; {until_it_exists(tmp_path / 'cut')}; echo done"
+    assert session.run(command).stdout == b"done\n"
     assert ((tmp_path / "runs").read_text(), len(route.streams)) == ("ran\n", 2)
 
 
@@ -137,7 +143,7 @@ def test_the_node_knows_each_pod_of_the_run_before_a_command_runs(start):
 
 
 def test_a_daemon_does_not_hold_up_its_command(start, tmp_path):
-    done = start()[0].run(f"(until [ -e {tmp_path}/end ]; do sleep 0.1; done) & echo started")
+    done = start()[0].run(f"({until_it_exists(tmp_path / 'end')}) & echo started")
     (tmp_path / "end").touch()
     assert done.stdout == b"started\n"
 
@@ -202,10 +208,7 @@ class StandInCuttingProxy:
 
 @pytest.fixture
 def slept(monkeypatch):
-    pauses = []
-    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr(retry, "time", clock)
-    return pauses
+    return skip_pauses(monkeypatch)
 
 
 def test_a_stream_that_is_cut_at_each_command_is_opened_ever_more_slowly_and_given_up(slept):

@@ -3,75 +3,45 @@
 import json
 
 import pytest
-from lightkube.resources.core_v1 import Node, Pod
 
 from nodetune.fleet.rollout.cluster import ANNOTATION, Cluster
-from nodetune.kube import client as kube
+from tests.stand_ins.node_api import StandInNodeApi
 
 KARPENTER = "karpenter.sh/do-not-disrupt"
 AUTOSCALER = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 
 
-class StandInClient:
-    """Holds one Node, and patches it as RFC 7386 says."""
-
-    http = None  # only a pod with a resource claim needs it
-
-    def __init__(self):
-        self.annotations, self.patches = {}, []
-        metadata = {"name": "a", "resourceVersion": "1", "annotations": self.annotations}
-        self.node = {"metadata": metadata, "spec": {}}
-
-    def get(self, kind, name):
-        return Node.from_dict(json.loads(json.dumps(self.node)))
-
-    def patch(self, kind, name, patch, patch_type):
-        self.patches.append(patch)
-        merge_patch(self.node, patch)
-
-
-def merge_patch(target, patch):
-    for key, value in patch.items():
-        if value is None:
-            target.pop(key, None)
-        elif isinstance(value, dict):
-            merge_patch(target.setdefault(key, {}), value)
-        else:
-            target[key] = value
-
-
 @pytest.fixture
-def client(monkeypatch):
-    client = StandInClient()
-    monkeypatch.setattr(kube, "connect", lambda kubeconfig, context: client)
-    return client
+def api(tmp_path):
+    with StandInNodeApi(tmp_path, "a", "boot") as api:
+        yield api
 
 
 @pytest.mark.parametrize("theirs", [{}, {KARPENTER: "true"}, {AUTOSCALER: "false"}], ids=str)
-def test_autoscalers_keep_a_cordoned_node_and_get_their_own_annotations_back(client, theirs):
-    client.annotations.update(theirs)
-    Cluster(None, None).cordon("a")
-    assert (client.annotations[KARPENTER], client.annotations[AUTOSCALER]) == ("true", "true")
-    assert len(client.patches) == 1
-    Cluster(None, None).cordon("a")
-    Cluster(None, None).uncordon("a")
-    assert (client.annotations, client.node["spec"]) == (theirs, {})
+def test_autoscalers_keep_a_cordoned_node_and_get_their_own_annotations_back(api, theirs):
+    api.annotations.update(theirs)
+    Cluster(api.kubeconfig, None).cordon("a")
+    assert (api.annotations[KARPENTER], api.annotations[AUTOSCALER]) == ("true", "true")
+    assert len(api.patches) == 1
+    Cluster(api.kubeconfig, None).cordon("a")
+    Cluster(api.kubeconfig, None).uncordon("a")
+    assert (api.annotations, api.node["spec"]) == (theirs, {})
 
 
 @pytest.mark.parametrize("resumed", [False, True])
-def test_a_cordon_whose_record_names_no_annotations_is_lifted(client, resumed):
+def test_a_cordon_whose_record_names_no_annotations_is_lifted(api, resumed):
     record = {"version": 1, "uncordon": True, "gpus": {}}
-    client.annotations.update({ANNOTATION: json.dumps(record), KARPENTER: "true"})
-    client.node["spec"]["unschedulable"] = True
+    api.annotations.update({ANNOTATION: json.dumps(record), KARPENTER: "true"})
+    api.node["spec"]["unschedulable"] = True
     if resumed:
-        Cluster(None, None).cordon("a")
-        assert client.annotations[AUTOSCALER] == "true"
-    Cluster(None, None).uncordon("a")
-    assert (client.annotations, client.node["spec"]) == ({KARPENTER: "true"}, {})
+        Cluster(api.kubeconfig, None).cordon("a")
+        assert api.annotations[AUTOSCALER] == "true"
+    Cluster(api.kubeconfig, None).uncordon("a")
+    assert (api.annotations, api.node["spec"]) == ({KARPENTER: "true"}, {})
 
 
-def test_a_pod_is_listed_whatever_its_name(client):
-    metadata = {"namespace": "n", "name": "nodetune-connector-x", "uid": "u"}
-    pod = Pod.from_dict({"metadata": metadata, "spec": {"containers": [{"name": "main"}]}})
-    client.list = lambda kind, namespace, fields: [pod]
-    assert list(map(str, Cluster(None, None).list_pods("a"))) == ["n/nodetune-connector-x"]
+def test_a_pod_is_listed_whatever_its_name(api):
+    api.bind("nodetune-connector-x")
+    assert list(map(str, Cluster(api.kubeconfig, None).list_pods("a"))) == [
+        "jobs/nodetune-connector-x"
+    ]

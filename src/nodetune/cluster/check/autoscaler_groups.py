@@ -22,7 +22,8 @@ from nodetune.cluster.check.group import (
 from nodetune.cluster.check.instances import EFA, TYPE_LABEL
 from nodetune.cluster.check.node_settings import STORAGE, NodeSettings, Room
 from nodetune.cluster.fit import ANYTHING, NodeShape
-from nodetune.cluster.objects import GPU, Raw, Taint, milli, text
+from nodetune.cluster.objects import GPU, Taint, milli, text
+from nodetune.kube.resources import Raw
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT, STARTUP_TAINTS
 
 _TEMPLATE_TAG = "k8s.io/cluster-autoscaler/node-template/"

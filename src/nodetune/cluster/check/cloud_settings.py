@@ -7,7 +7,8 @@ from typing import Any
 
 from nodetune.cluster.check.instances import EFA, TYPES
 from nodetune.cluster.check.node_settings import STORAGE, NodeSettings
-from nodetune.cluster.objects import Raw, text
+from nodetune.cluster.objects import text
+from nodetune.kube.resources import Raw
 
 _EKSCTL_VOLUME_GIB = 80
 _EKSCTL_SCRIPTS = ("preBootstrapCommands", "overrideBootstrapCommand", "bottlerocket")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from nodetune.cluster.check.group import OS, ZONE, ZONE_ID
 from nodetune.cluster.check.instances import EFA, InstanceType
 from nodetune.cluster.check.node_settings import STORAGE, NodeSettings
-from nodetune.cluster.objects import Raw, Requirement, Term, text
+from nodetune.cluster.objects import Requirement, Term, text
+from nodetune.kube.resources import Raw
 
 EC2, AUTO_MODE = "EC2NodeClass", "NodeClass"
 CAPACITY_TYPE = "karpenter.sh/capacity-type"

@@ -6,7 +6,8 @@ from pathlib import Path
 from nodetune.cluster.check import autoscaler_groups, documents, node_classes, node_pools
 from nodetune.cluster.check.group import NodeGroup
 from nodetune.cluster.fit import ANYTHING, NodeShape
-from nodetune.cluster.objects import GPU, ApiNode, Raw, text
+from nodetune.cluster.objects import GPU, ApiNode, text
+from nodetune.kube.resources import Raw
 from nodetune.model.documents import VERSION
 from nodetune.model.errors import InputError
 

@@ -19,7 +19,8 @@ from nodetune.cluster.check.group import (
 from nodetune.cluster.check.instances import TYPE_LABEL
 from nodetune.cluster.check.node_classes import CAPACITY_TYPE, NodeClass
 from nodetune.cluster.fit import NodeShape, by_label, satisfiable
-from nodetune.cluster.objects import GPU, Raw, Requirement, Term, milli, text
+from nodetune.cluster.objects import GPU, Requirement, Term, milli, text
+from nodetune.kube.resources import Raw
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINTS
 
 Classes = dict[str, dict[str, NodeClass]]  # by kind and name

@@ -9,7 +9,8 @@ from typing import Any
 
 from nodetune.cluster.check import documents
 from nodetune.cluster.check.group import OS
-from nodetune.cluster.objects import ANTI_AFFINITY, ApiPod, Raw, Requirement, text
+from nodetune.cluster.objects import ANTI_AFFINITY, ApiPod, Requirement, text
+from nodetune.kube.resources import Raw
 from nodetune.model.errors import InputError
 
 _POD_KINDS = ("Pod", "Deployment", "ReplicaSet", "Job", "CronJob", "StatefulSet", "DaemonSet")

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from aiohttp.web import HTTPBadRequest
 
@@ -19,6 +19,16 @@ from nodetune.cluster.usage import UsageSpan
 from nodetune.model.gpu_rule import counts_gpus
 
 _PROFILE_KEPT_MINUTES = 24 * 60
+
+
+class ExtenderFilterResult(TypedDict):
+    NodeNames: list[str]
+    FailedAndUnresolvableNodes: dict[str, str]  # each with its reason
+
+
+class HostPriority(TypedDict):
+    Host: str
+    Score: int
 
 
 @dataclass
@@ -39,7 +49,7 @@ class Extender:
         self._gpus: dict[str, dict[str, _SharedGpu]] = {}
         self._slots: dict[str, Slot | int] = {}  # or a score that is the same for every pod
 
-    def filter(self, body: bytes) -> dict[str, Any]:
+    def filter(self, body: bytes) -> ExtenderFilterResult:
         """Reject only nodes reserved for another pod: the autoscaler cannot see a rejection."""
         (pod, names), refused = _read_arguments(body), {}
         for name, coming in self._cache.expected(self._cache.record).items():
@@ -54,9 +64,10 @@ class Extender:
         allowed = [name for name in names if name not in refused]
         return {"NodeNames": allowed, "FailedAndUnresolvableNodes": refused}
 
-    def prioritize(self, body: bytes) -> list[dict[str, Any]]:
+    def prioritize(self, body: bytes) -> list[HostPriority]:
         pod, names = _read_arguments(body)
-        demand, scores = self._demand(pod), []
+        demand = self._demand(pod)
+        scores: list[HostPriority] = []
         for name in names if pod.gpus else ():
             slot = self._slots.get(name, placement.UNUSED_NODE)
             score = slot if isinstance(slot, int) else placement.score(self._scheme, demand, slot)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nodetune.cluster.objects import ApiPod, Raw
+from nodetune.cluster.objects import ApiPod
 from nodetune.cluster.usage import UsageSpan, adjoins, average, other_bottleneck, verdict_of
+from nodetune.kube.resources import Raw
 from nodetune.node.gpu.diagnosis.diagnosing import CPU_BOUND, IDLE, IDLE_PEAK, STARVED_WAIT
 
 PREFIX = "reclaim-idle-resource.scheduling.x-k8s.io/"

@@ -5,13 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
-
-from lightkube import Client
-from lightkube.models.core_v1 import EventSource, ObjectReference
-from lightkube.models.meta_v1 import ObjectMeta
-from lightkube.resources import coordination_v1, core_v1
-from lightkube.resources.core_v1 import PersistentVolume, PersistentVolumeClaim
+from http import HTTPStatus
+from typing import TypedDict
 
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.objects import ApiNode, ApiPod, terms_of
@@ -19,7 +14,9 @@ from nodetune.cluster.reclaim import idleness, victims
 from nodetune.cluster.reclaim.record import ANNOTATION, LEASE, Record
 from nodetune.cluster.reclaim.victims import Choice
 from nodetune.cluster.telemetry import Telemetry
-from nodetune.kube import client as kube
+from nodetune.kube.client import Client
+from nodetune.kube.errors import asking
+from nodetune.kube.resources import EVENTS, LEASES, VOLUME_CLAIMS, VOLUMES, Raw
 from nodetune.model.errors import NodetuneError
 
 # Shorter quiet periods are not counted as idle GPU-hours.
@@ -28,6 +25,21 @@ _SHORTEST_QUIET_S = 600
 _CONFIRMED_S = 20
 
 log = logging.getLogger(__name__)
+
+
+class PodIdleness(TypedDict):
+    idle: bool
+    reason: str | None  # why it is not
+    idle_gpu_hours: float
+
+
+class ReclaimReport(TypedDict):
+    """The last cycle, as `GET /reclaim` gives it. A pod's key is its namespace and name."""
+
+    dry_run: bool
+    idle_gpu_hours: float
+    pods: dict[str, PodIdleness]
+    waiting: dict[str, str]  # what was done for each pod, or why nothing was
 
 
 class Reclaimer:
@@ -43,7 +55,7 @@ class Reclaimer:
     ) -> None:
         self._client, self._cache, self._telemetry = client, cache, telemetry
         self._namespace, self._cooldown_s, self._evicts = namespace, cooldown_s, evicts
-        self.report: dict[str, Any] = self._report([], {}, {})
+        self.report = self._report([], {}, {})
         self.evictions = 0
 
     def cycle(self) -> None:
@@ -108,7 +120,7 @@ class Reclaimer:
             return f"would evict {choice}", record
         # The Lease is read before the validation and written after it, so only one replica wins.
         deadline, lease = time.monotonic() + _CONFIRMED_S, self._lease()
-        record = Record.read(lease.to_dict())
+        record = Record.read(lease)
         if reason := self._why_blocked(preemptor, record):
             return reason, record
         if not self._revalidate(choice, record) or time.monotonic() > deadline:
@@ -162,31 +174,26 @@ class Reclaimer:
 
     def _with_volumes(self, pod: ApiPod) -> ApiPod | None:
         """Add the node affinity of the pod's volumes. Return None if a claim is unbound."""
-        with kube.asking(f"read the volumes of {pod}", ignoring=[kube.GONE]):
+        with asking(f"read the volumes of {pod}", ignoring=[HTTPStatus.NOT_FOUND]):
             for name in pod.volume_claims:
-                claim = self._client.get(PersistentVolumeClaim, name, namespace=pod.namespace)
-                if not (bound := claim.to_dict()["spec"].get("volumeName")):
+                claim = self._client.get(VOLUME_CLAIMS, name, pod.namespace)
+                if not (bound := claim["spec"].get("volumeName")):
                     return None
-                volume = self._client.get(PersistentVolume, bound).to_dict()
+                volume = self._client.get(VOLUMES, bound)
                 reach = terms_of((volume["spec"].get("nodeAffinity") or {}).get("required"))
                 pod = replace(pod, terms=tuple(own + more for own in pod.terms for more in reach))
             return pod
         return None
 
-    def _lease(self) -> coordination_v1.Lease:
-        with kube.asking(
-            f"read the Lease {self._namespace}/{LEASE}, which `cluster manifests` has"
-        ):
-            return self._client.get(coordination_v1.Lease, LEASE, namespace=self._namespace)
+    def _lease(self) -> Raw:
+        with asking(f"read the Lease {self._namespace}/{LEASE}, which `cluster manifests` has"):
+            return self._client.get(LEASES, LEASE, self._namespace)
 
-    def _claim(self, lease: coordination_v1.Lease, record: Record) -> bool:
-        assert lease.metadata
-        lease.metadata.annotations = {
-            **(lease.metadata.annotations or {}),
-            ANNOTATION: record.dump(),
-        }
-        with kube.asking(f"write the Lease {LEASE}", ignoring=[kube.CONFLICT]):
-            self._client.replace(lease)
+    def _claim(self, lease: Raw, record: Record) -> bool:
+        annotations = {**lease["metadata"].get("annotations", {}), ANNOTATION: record.dump()}
+        changed = {**lease, "metadata": {**lease["metadata"], "annotations": annotations}}
+        with asking(f"write the Lease {LEASE}", ignoring=[HTTPStatus.CONFLICT]):
+            self._client.replace(LEASES, changed)
             return True
         return False
 
@@ -194,7 +201,7 @@ class Reclaimer:
         if self._cache.stale or time.monotonic() > deadline:
             return "the API server was too slow to confirm the choice"
         for pod in choice.victims:
-            if refusal := kube.evict(self._client, pod.namespace, pod.name, pod.uid):
+            if refusal := self._client.evict(pod.namespace, pod.name, pod.uid):
                 return f"the eviction of {pod} was refused: {refusal}"
             self.evictions += 1
             # Tenants can read their own Events, so none names another's pod.
@@ -205,35 +212,40 @@ class Reclaimer:
         return f"evicted {choice}"
 
     def _event(self, pod: ApiPod, reason: str, message: str) -> None:
-        now = datetime.now(UTC).replace(microsecond=0)
-        event = core_v1.Event(
-            metadata=ObjectMeta(generateName=f"{pod.name[:200]}-", namespace=pod.namespace),
-            involvedObject=ObjectReference(
-                apiVersion="v1", kind="Pod", namespace=pod.namespace, name=pod.name, uid=pod.uid
-            ),
-            reason=reason,
-            message=message,
-            type="Normal",
-            source=EventSource(component="nodetune"),
-            firstTimestamp=now,
-            lastTimestamp=now,
-        )
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        event = {
+            "metadata": {"generateName": f"{pod.name[:200]}-", "namespace": pod.namespace},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": pod.namespace,
+                "name": pod.name,
+                "uid": pod.uid,
+            },
+            "reason": reason,
+            "message": message,
+            "type": "Normal",
+            "source": {"component": "nodetune"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        }
         try:
-            with kube.asking(f"record an Event for {pod}"):
-                self._client.create(event)
+            with asking(f"record an Event for {pod}"):
+                self._client.create(EVENTS, event, pod.namespace)
         except NodetuneError as error:  # the rest of the set must still go
             log.warning("%s", error)
 
     def _report(
         self, pods: list[ApiPod], kept: dict[str, str | None], waiting: dict[str, str]
-    ) -> dict[str, Any]:
-        rows: dict[str, Any] = {}
+    ) -> ReclaimReport:
+        rows: dict[str, PodIdleness] = {}
         for pod in pods:
             reason, hours = kept[pod.uid], self._hours(pod, kept[pod.uid])
             rows[str(pod)] = {"idle": reason is None, "reason": reason, "idle_gpu_hours": hours}
         hours = round(sum(row["idle_gpu_hours"] for row in rows.values()), 3)
-        summary = {"dry_run": not self._evicts, "idle_gpu_hours": hours}
-        return {**summary, "pods": rows, "waiting": waiting}
+        return ReclaimReport(
+            dry_run=not self._evicts, idle_gpu_hours=hours, pods=rows, waiting=waiting
+        )
 
     def _hours(self, pod: ApiPod, kept: str | None) -> float:
         """Return the GPU-hours of the pod's present quiet period, whatever its class."""

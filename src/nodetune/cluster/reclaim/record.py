@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass, field
 
-from nodetune.cluster.objects import Raw
 from nodetune.cluster.reclaim.idleness import LONGEST_WINDOW_S
 from nodetune.cluster.reclaim.victims import Choice
+from nodetune.kube.resources import Raw
 from nodetune.model import documents
 
 LEASE, ANNOTATION = "nodetune-reclaim", "nodetune.io/reclaim"

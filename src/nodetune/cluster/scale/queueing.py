@@ -178,4 +178,9 @@ def _smallest_pool(
             late += min(found.arrived, max(0, backlog - rate * wait_s))
         return late <= allowed
 
-    return 1 + bisect_left(range(1, _MOST_REPLICAS), True, key=enough)
+    # Most pools are small, so doubling finds a bound in fewer replays than halving the limit.
+    bound = 1
+    while bound < _MOST_REPLICAS and not enough(bound):
+        bound *= 2
+    sizes = range(bound // 2 + 1, min(bound, _MOST_REPLICAS))
+    return sizes.start + bisect_left(sizes, True, key=enough)

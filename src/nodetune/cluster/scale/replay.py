@@ -69,7 +69,7 @@ def simulate(
 
 
 def read_demand(
-    path: Path, replicas: int, request_gpu_s: float | None, say: Callable[[str], object] = print
+    path: Path, replicas: int, request_gpu_s: float | None, say: Callable[[str], object]
 ) -> list[float]:
     """Read each step's demand in GPUs. By default, requests keep `replicas` half busy."""
     from nodetune.traces import demand  # it loads pyarrow, which `cluster serve` has no use for

@@ -5,12 +5,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from http import HTTPStatus
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 from aiohttp.web import HTTPBadRequest, HTTPNotFound
-from lightkube import Client
-from lightkube.resources import apps_v1
 
 from nodetune.cluster.cache import Cache
 from nodetune.cluster.objects import ApiPod
@@ -19,15 +18,14 @@ from nodetune.cluster.scale.queues import Queues, Workload
 from nodetune.cluster.scale.scaling import STEP_S, STEPS, LastRise, Load, Signal
 from nodetune.cluster.telemetry import Telemetry
 from nodetune.cluster.usage import PodGpuUsage, UsageSpan, average, other_bottleneck
-from nodetune.kube import client as kube
+from nodetune.kube.client import Client
+from nodetune.kube.errors import asking
+from nodetune.kube.resources import DEPLOYMENTS, STATEFUL_SETS, Raw
 from nodetune.model.documents import VERSION
 from nodetune.node.gpu.diagnosis.diagnosing import CPU_STARVED
 
 METRICS_API, METRIC = "external.metrics.k8s.io/v1beta1", "gpu-wanted-replicas"
-KINDS: dict[str, Any] = {
-    "deployment": apps_v1.DeploymentScale,
-    "statefulset": apps_v1.StatefulSetScale,
-}
+KINDS = {"deployment": DEPLOYMENTS, "statefulset": STATEFUL_SETS}
 DISCOVERY = {
     "kind": "APIResourceList",
     "apiVersion": "v1",
@@ -45,6 +43,14 @@ DISCOVERY = {
 _DIAGNOSED_S, _KEPT_S = 180, (STEPS + 4) * STEP_S
 
 Replica = tuple[ApiPod, list[UsageSpan]]
+
+
+class ScaleReport(TypedDict):
+    """The answer to `GET /scale`."""
+
+    version: int
+    replicas: int
+    reason: str
 
 
 class Scaler:
@@ -116,10 +122,12 @@ class Scaler:
         present = self._cache.pods.items.get(pod.uid)
         return bool(present and present.serving)
 
-    def report(self, query: object, namespace: str, kind: str, name: str) -> dict[str, Any]:
-        return {"version": VERSION, **self.signal(namespace, kind, name)._asdict()}
+    def report(self, query: object, namespace: str, kind: str, name: str) -> ScaleReport:
+        wanted = self.signal(namespace, kind, name)
+        return ScaleReport(version=VERSION, replicas=wanted.replicas, reason=wanted.reason)
 
-    def external_metric(self, query: Mapping[str, str], namespace: str) -> dict[str, Any]:
+    def external_metric(self, query: Mapping[str, str], namespace: str) -> Raw:
+        """Answer the HPA with an ExternalMetricValueList."""
         selector = query.get("labelSelector", "")
         kind, _, name = selector.replace("==", "=").partition("=")
         if kind not in KINDS or not name.replace("-", "").replace(".", "").isalnum():
@@ -141,9 +149,9 @@ class Scaler:
 
     def _asked(self, namespace: str, kind: str, name: str) -> int:
         # Counting its pods would count a rolling update's surge, and scale up by that each time.
-        with kube.asking(f"read the scale of {kind} {namespace}/{name}", ignoring=[kube.GONE]):
-            scale = self._client.get(KINDS[kind], name, namespace=namespace).to_dict()
-            return int(scale.get("spec", {}).get("replicas", 0))
+        to = f"read the scale of {kind} {namespace}/{name}"
+        with asking(to, ignoring=[HTTPStatus.NOT_FOUND]):
+            return self._client.replicas(KINDS[kind], name, namespace)
         raise HTTPNotFound(text=f"there is no {kind} {namespace}/{name}")
 
 

@@ -1,8 +1,4 @@
-"""Reaches nodes through the Kubernetes API, for pyinfra and for testinfra.
-
-pyinfra loads every connector for every inventory, so the modules that it and pytest load import
-the rest late.
-"""
+"""How a user names a node that is reached through Kubernetes, and its cluster."""
 
 PREFIX = "@kubernetes/"
 CONTEXT_VARIABLE = "NODETUNE_KUBERNETES_CONTEXT"

@@ -1,84 +1,55 @@
-"""The connector's requests to the API server.
-
-A failure that may pass raises ConnectionError, and any other NodetuneError.
-"""
+"""The connector's client, and what its failures mean to a session and to the user."""
 
 import contextlib
-import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from http import HTTPStatus
-from typing import Any
-
-import httpx2
 
 from nodetune.files import rendering
 from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
-from nodetune.kube import client, retry
+from nodetune.kube import retry
+from nodetune.kube.client import Client, connect
+from nodetune.kube.errors import RequestFailed
 from nodetune.model.errors import NodetuneError
+
+_REMOVAL_TIMEOUT_S = 10
 
 
 class Unanswered(ConnectionError):
     """The request was sent and has no answer, so it may still take effect."""
 
 
-class Conflict(ConnectionError):
-    """The name is taken, or a precondition does not hold."""
+@cache
+def client() -> Client:
+    """One for all nodes, so that a credential plugin runs once."""
+    return connect(None, os.environ.get(CONTEXT_VARIABLE) or None)
 
 
 @cache
-def http() -> httpx2.Client:
-    """One for all nodes, so that a credential plugin runs once."""
-    return client.connect(None, os.environ.get(CONTEXT_VARIABLE) or None).http
-
-
-def call(method: str, path: str, namespace: str, absent_ok: bool = False, **options: Any) -> Any:
-    with _reporting(namespace):
-        response = http().request(method, path, **options)
-        if absent_ok and response.status_code == HTTPStatus.NOT_FOUND:
-            return None
-        return response.raise_for_status().json()
-
-
-def names(path: str, namespace: str, selector: str, wanted: Callable[[Any], bool]) -> list[str]:
-    """List the names of the objects that match a label selector and are `wanted`."""
-
-    def read_pages() -> list[str]:
-        found = []
-        query = {"labelSelector": selector, "limit": "500", "continue": ""}
-        while True:
-            page = http().get(path, params=query).raise_for_status().json()
-            found += [item["metadata"]["name"] for item in page["items"] if wanted(item)]
-            query["continue"] = page["metadata"].get("continue", "")
-            if not query["continue"]:
-                return found
-
-    with _reporting(namespace):
-        return retry.whole_list(read_pages)
+def removal_client() -> Client:
+    """Gives up sooner, since the end of a run waits for its pods' removal."""
+    return client().with_timeout(_REMOVAL_TIMEOUT_S)
 
 
 @contextlib.contextmanager
-def _reporting(namespace: str) -> Iterator[None]:
+def explaining(namespace: str, *, may_pass: bool = False) -> Iterator[None]:
+    """Raise a failure that may pass as ConnectionError, and any other as NodetuneError.
+
+    With `may_pass`, only a lack of rights is final.
+    """
     try:
         yield
-    except httpx2.HTTPStatusError as error:
-        expired = error.response.status_code == HTTPStatus.GONE
-        raise failure(error.response, namespace, may_pass=expired) from None
-    except httpx2.HTTPError as error:
-        unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
-        kind = ConnectionError if unsent else Unanswered
-        raise kind(f"the API server: {str(error) or type(error).__name__}") from None
+    except RequestFailed as error:
+        raise _explained(error, namespace, may_pass) from None
 
 
-def failure(response: httpx2.Response, namespace: str, may_pass: bool = False) -> Exception:
-    """Return the error for a refusal. With `may_pass`, only a lack of rights is final."""
-    status = response.status_code
-    try:
-        said = str(json.loads(response.text)["message"])
-    except (ValueError, KeyError, TypeError):
-        said = f"HTTP {status} {response.text[:200]}".strip()
+def _explained(error: RequestFailed, namespace: str, may_pass: bool) -> Exception:
+    status, said = error.status, str(error)
+    passing = Unanswered if error.may_take_effect else ConnectionError
+    if status is None:
+        return passing(f"the API server: {said}")
     if status == HTTPStatus.FORBIDDEN and "violates PodSecurity" in said:
         return NodetuneError(
             f"Pod Security admission allows no privileged pod in the namespace {namespace}",
@@ -88,12 +59,8 @@ def failure(response: httpx2.Response, namespace: str, may_pass: bool = False) -
     if status == HTTPStatus.FORBIDDEN and re.search(r"cannot \w+ resource", said):
         roles = rendering.render("cluster/connector-roles.yaml", namespace=namespace)
         return NodetuneError(f"{said}; have these bound to you:\n{roles}")
-    if status == HTTPStatus.GATEWAY_TIMEOUT:
-        return Unanswered(said)
-    if status == HTTPStatus.CONFLICT:
-        return Conflict(said)
-    refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-    passing = may_pass or response.is_server_error or status == HTTPStatus.TOO_MANY_REQUESTS
-    if passing and not refused:
-        return ConnectionError(said)
+    lacks_rights = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+    is_outdated = status in (HTTPStatus.CONFLICT, HTTPStatus.GONE)
+    if not lacks_rights and (may_pass or is_outdated or retry.may_pass(status)):
+        return passing(said)
     return NodetuneError(f"the API server refused: {said}")

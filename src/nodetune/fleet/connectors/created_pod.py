@@ -8,15 +8,16 @@ import contextlib
 import sys
 import threading
 from concurrent.futures import Future, wait
-from typing import Any
+
+import tenacity
 
 from nodetune.fleet.connectors import api
-from nodetune.kube.retry import Backoff
+from nodetune.kube import retry
+from nodetune.kube.resources import PODS, Raw
 from nodetune.model.errors import NodetuneError
 
 # How long a removal waits for a POST under way, and then how long it tries to delete the pod.
 REMOVAL_S = 20
-_DELETE_S = 10
 
 _may_remain: set["CreatedPod"] = set()
 
@@ -24,7 +25,6 @@ _may_remain: set["CreatedPod"] = set()
 class CreatedPod:
     def __init__(self, namespace: str, name: str) -> None:
         self.namespace, self.name = namespace, name
-        self.path = _path(namespace, name)
         self._uid = ""  # once it has been seen
         self._unanswered = False  # whether a POST went without an answer
         self._posts: list[Future[None]] = []
@@ -38,7 +38,7 @@ class CreatedPod:
         under_way = any(not post.done() for post in self._posts)
         return not self._uid and (under_way or self._unanswered)
 
-    def create(self, manifest: dict[str, Any]) -> None:
+    def create(self, manifest: Raw) -> None:
         """Send the POST. It goes on in a thread if a signal or a timeout interrupts the caller."""
         post: Future[None] = Future()
         self._posts.append(post)
@@ -46,13 +46,14 @@ class CreatedPod:
         threading.Thread(target=self._post, args=[manifest, post], daemon=True).start()
         post.result()
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> Raw | None:
         """Return the pod, or None where it does not exist."""
-        pod = api.call("GET", self.path, self.namespace, absent_ok=True)
+        with api.explaining(self.namespace):
+            pod = api.client().find(PODS, self.name, self.namespace)
         if pod is None or self._uid not in ("", pod["metadata"]["uid"]):
             return None
         self._uid = pod["metadata"]["uid"]
-        return dict(pod)
+        return pod
 
     def try_to_remove(self) -> bool:
         """Send one DELETE, and return whether the pod is gone."""
@@ -63,18 +64,22 @@ class CreatedPod:
     def remove(self) -> str | None:
         """Delete the pod, with retries. Return the problem where it may remain, or else None."""
         wait(self._posts, REMOVAL_S)
-        backoff = Backoff(REMOVAL_S)
-        while True:
-            try:
-                self._delete()
-                return None
-            except (OSError, NodetuneError) as error:
-                if isinstance(error, NodetuneError) or not backoff.pause():
-                    return f"its privileged pod {self} may remain: {error}"
-
-    def _post(self, manifest: dict[str, Any], post: "Future[None]") -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(OSError),
+            wait=retry.BACKOFF,
+            stop=tenacity.stop_after_delay(REMOVAL_S),
+            reraise=True,
+        )
         try:
-            pod = api.call("POST", self.path.rpartition("/")[0], self.namespace, json=manifest)
+            retrying(self._delete)
+        except (OSError, NodetuneError) as error:
+            return f"its privileged pod {self} may remain: {error}"
+        return None
+
+    def _post(self, manifest: Raw, post: "Future[None]") -> None:
+        try:
+            with api.explaining(self.namespace):
+                pod = api.client().create(PODS, manifest, self.namespace)
             self._uid = pod["metadata"]["uid"]
         except Exception as error:
             self._unanswered |= isinstance(error, api.Unanswered)
@@ -89,29 +94,11 @@ class CreatedPod:
             return
         # Read first, since a POST can finish while the DELETE is on its way back.
         may_yet_appear = self.may_yet_appear
-        existed = delete(self.namespace, self.name, self._uid, _DELETE_S)
+        with api.explaining(self.namespace):
+            existed = api.removal_client().delete_pod(self.namespace, self.name, self._uid)
         if may_yet_appear and not existed:
             raise ConnectionError("the API server did not answer the request to create it")
         _may_remain.discard(self)
-
-
-def delete(namespace: str, name: str, uid: str, timeout_s: float) -> bool:
-    """Delete a pod at once, and return whether it existed. With a UID, spare any other pod."""
-    options: dict[str, Any] = {"gracePeriodSeconds": 0}
-    if uid:
-        options["preconditions"] = {"uid": uid}
-    try:
-        path = _path(namespace, name)
-        found = api.call("DELETE", path, namespace, absent_ok=True, json=options, timeout=timeout_s)
-    except api.Conflict:
-        if uid:  # another pod has its name
-            return False
-        raise
-    return found is not None
-
-
-def _path(namespace: str, name: str) -> str:
-    return f"/api/v1/namespaces/{namespace}/pods/{name}"
 
 
 @atexit.register

@@ -4,17 +4,16 @@ import contextlib
 import os
 import re
 import secrets
-from typing import Any
 
-import httpx2
 import yaml
 
 from nodetune.files import rendering
 from nodetune.fleet.connectors import api, host_list
-from nodetune.fleet.connectors.created_pod import CreatedPod, delete
+from nodetune.fleet.connectors.created_pod import CreatedPod
 from nodetune.fleet.connectors.session import RELAY
 from nodetune.fleet.packing import NODE_PYTHON
 from nodetune.kube.exec_stream import ExecStream
+from nodetune.kube.resources import NODES, PODS, Raw
 from nodetune.model.errors import InputError, NodetuneError, Unreachable
 from nodetune.model.node_labels import is_unasked_control_plane
 from nodetune.node.session import UNIT_PREFIX
@@ -34,7 +33,6 @@ _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImag
 _WITHOUT_PYTHON = re.compile("Bottlerocket|Talos")
 # How the pod's own script ends where it finds no Python.
 _NO_PYTHON_STATUS = 39
-_SWEEP_S = 10
 _MOST_UIDS = 8
 
 # A run can connect to a node again while the kubelet is still stopping its last pod there.
@@ -54,14 +52,18 @@ def node_names(selector: str) -> list[str]:
             )
         return [selector.lower()]
 
-    def is_worker(node: dict[str, Any]) -> bool:
+    def name_if_worker(node: Raw) -> str | None:
         labels = node["metadata"].get("labels", {})
-        return not (_is_windows(node) or is_unasked_control_plane(labels, selector))
+        if _is_windows(node) or is_unasked_control_plane(labels, selector):
+            return None
+        return str(node["metadata"]["name"])
 
     try:
-        names = api.names("/api/v1/nodes", _namespace(None), selector, is_worker)
+        with api.explaining(_namespace(None)):
+            listing = api.client().list_all(NODES, name_if_worker, labels=selector)
     except OSError as error:
         raise Unreachable(f"cannot list the Nodes: {error}") from None
+    names = [name for name in listing.items if name]
     if not names:
         host_list.unmatched.add(selector)
     return names
@@ -74,7 +76,6 @@ class NodePod:
         self._node = node
         self._image = image or os.environ.get("NODETUNE_KUBERNETES_IMAGE") or IMAGE
         self._namespace = _namespace(namespace)
-        self._pods = f"/api/v1/namespaces/{self._namespace}/pods"
         self._created: list[CreatedPod] = []  # the last is the one in use
         self._closed = False
         self.pod_uids = _uids_by_node.setdefault(node, [])
@@ -94,12 +95,8 @@ class NodePod:
             self._replace(session)
             raise ConnectionError(f"its pod is starting{self._last_end}")
         self._require_running(status)
-        try:
-            stream = ExecStream(api.http(), self._created[-1].path, RELAY)
-        except httpx2.HTTPStatusError as error:
-            raise api.failure(error.response, self._namespace, may_pass=True) from None
-        except httpx2.HTTPError as error:
-            raise ConnectionError(f"the API server: {error or type(error).__name__}") from None
+        with api.explaining(self._namespace, may_pass=True):
+            stream = api.client().execute(self._namespace, self._created[-1].name, RELAY)
         self._has_run = True
         return stream
 
@@ -114,16 +111,24 @@ class NodePod:
 
     def _sweep(self) -> None:
         """Remove the ended pods that runs which died have left on this node."""
-        query = {"labelSelector": f"{_LABEL}=true", "fieldSelector": f"spec.nodeName={self._node}"}
         # They run nothing any more, and the next run tries again.
-        with contextlib.suppress(OSError, NodetuneError):
-            for pod in self._call("GET", self._pods, params=query, timeout=_SWEEP_S)["items"]:
+        with contextlib.suppress(NodetuneError):
+            client = api.removal_client()
+            listing = client.list_all(
+                PODS,
+                dict,
+                namespace=self._namespace,
+                labels=f"{_LABEL}=true",
+                fields=f"spec.nodeName={self._node}",
+            )
+            for pod in listing.items:
                 if pod["status"].get("phase") in _ENDED:
                     name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
-                    delete(self._namespace, name, uid, _SWEEP_S)
+                    client.delete_pod(self._namespace, name, uid)
 
     def _require_usable_node(self) -> None:
-        node = self._call("GET", f"/api/v1/nodes/{self._node}", absent_ok=True)
+        with api.explaining(self._namespace):
+            node = api.client().find(NODES, self._node)
         if node is None:
             raise NodetuneError(f"the cluster has no Node {self._node}", hint="check the context")
         system = node["status"].get("nodeInfo", {}).get("osImage", "")
@@ -137,7 +142,7 @@ class NodePod:
                 hint="this way in needs a working kubelet, so use SSH or the node's console",
             )
 
-    def _status(self) -> dict[str, Any] | None:
+    def _status(self) -> Raw | None:
         pod = self._created[-1].read() if self._created else None
         if not pod:
             return None
@@ -145,7 +150,7 @@ class NodePod:
             self.pod_uids[:] = [*self.pod_uids, uid][-_MOST_UIDS:]
         return dict(pod["status"])
 
-    def _require_running(self, status: dict[str, Any]) -> None:
+    def _require_running(self, status: Raw) -> None:
         waiting = _container_state(status).get("waiting", {})
         if waiting.get("reason") in _CANNOT_PULL and not self._has_run:
             raise NodetuneError(
@@ -157,7 +162,7 @@ class NodePod:
             pod = self._created[-1]
             raise ConnectionError(f"its pod {pod} is not running: {said}{self._last_end}")
 
-    def _why_it_ended(self, status: dict[str, Any]) -> NodetuneError:
+    def _why_it_ended(self, status: Raw) -> NodetuneError:
         ended = _container_state(status).get("terminated")
         if not ended:
             said = status.get("message") or status.get("reason")
@@ -189,9 +194,6 @@ class NodePod:
         )
         pod.create(yaml.safe_load(text))
 
-    def _call(self, method: str, path: str, **options: Any) -> Any:
-        return api.call(method, path, self._namespace, **options)
-
 
 def _namespace(chosen: str | None) -> str:
     name = chosen or os.environ.get("NODETUNE_KUBERNETES_NAMESPACE") or NAMESPACE
@@ -200,9 +202,9 @@ def _namespace(chosen: str | None) -> str:
     return name
 
 
-def _container_state(status: dict[str, Any]) -> dict[str, Any]:
+def _container_state(status: Raw) -> Raw:
     return dict((status.get("containerStatuses") or [{}])[0].get("state", {}))
 
 
-def _is_windows(node: dict[str, Any]) -> bool:
+def _is_windows(node: Raw) -> bool:
     return bool(node["status"].get("nodeInfo", {}).get("operatingSystem") == "windows")

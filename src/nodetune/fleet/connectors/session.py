@@ -8,15 +8,19 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import tenacity
 
 from nodetune.files.resources import PACKAGE
 from nodetune.fleet.packing import NODE_PYTHON
-from nodetune.kube.retry import Backoff
+from nodetune.kube import retry
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.node.session import GRACE_S, MOST_MIB, POLL_S
 
+Returned = TypeVar("Returned")
 # The first line of standard input is the program.
 _BOOTSTRAP = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
 # Leaves a privileged container that shares the host's process ids, with the host's own nsenter.
@@ -77,7 +81,7 @@ class Session:
             if first:
                 atexit.register(self._close_at_exit)
             self._suspended_at = None
-            self._attach(Backoff(CONNECT_S))
+            self._for_up_to(CONNECT_S, self._attach)
             if first:
                 threading.Thread(target=self._keep_alive, daemon=True).start()
 
@@ -135,44 +139,54 @@ class Session:
 
     def _result(self, job: dict[str, Any]) -> dict[str, Any]:
         self._jobs += 1
-        backoff = Backoff(_RECONNECT_S)
-        try:
-            # A stream that was cut while idle must not make a command seem lost.
-            if self._stream:
-                self._ask({})
-        except OSError as error:
-            self._pause(backoff, error)
-        self._attach(backoff)
+        self._for_up_to(_RECONNECT_S, self._confirm_stream)
         instance, request = self._instance, job
         while True:
-            try:
-                answer = self._ask({"job": self._jobs, **request})
-            except OSError as error:
-                self._pause(backoff, error)
-                self._attach(backoff)
-                if self._instance != instance:
-                    raise Unreachable("the node restarted or gave up during a command") from None
-                continue  # the server starts each number only once
+            # Only an answer starts the time again: a proxy can cut each stream at its command.
+            answer = self._for_up_to(_RECONNECT_S, partial(self._ask_about_job, instance, request))
             if "running" not in answer:
                 return answer
-            # Only now: a proxy can let a stream open, and cut it at each command.
-            request, backoff = {}, Backoff(_RECONNECT_S)
+            request = {}
 
-    def _attach(self, backoff: Backoff) -> None:
-        while self._stream is None:
-            try:
-                with self._dropping_on_failure():
-                    self._stream = self._route.open(self._name)
-                    self._stream.send(json.dumps(self._relay_program()).encode() + b"\n")
-                    greeting = self._ask({"pod_uids": self._route.pod_uids})
-                    self._instance, self.obstacle = greeting["instance"], ""
-            except OSError as error:
-                self._pause(backoff, error)
+    def _confirm_stream(self) -> None:
+        """A stream that was cut while idle must not make a command seem lost."""
+        if self._stream:
+            self._ask({})
+        self._attach()
 
-    def _pause(self, backoff: Backoff, error: OSError) -> None:
-        self.obstacle = str(error)
-        if not backoff.pause():
+    def _ask_about_job(self, instance: str, request: dict[str, Any]) -> dict[str, Any]:
+        """This is safe to repeat, since the server starts each job's number only once."""
+        self._attach()
+        if self._instance != instance:
+            raise Unreachable("the node restarted or gave up during a command")
+        return self._ask({"job": self._jobs, **request})
+
+    def _attach(self) -> None:
+        if self._stream:
+            return
+        with self._dropping_on_failure():
+            self._stream = self._route.open(self._name)
+            self._stream.send(json.dumps(self._relay_program()).encode() + b"\n")
+            greeting = self._ask({"pod_uids": self._route.pod_uids})
+            self._instance, self.obstacle = greeting["instance"], ""
+
+    def _for_up_to(self, seconds: float, step: Callable[[], Returned]) -> Returned:
+        """Repeat a step while it finds no way to the node, and in the end raise Unreachable."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(OSError),
+            wait=retry.BACKOFF,
+            stop=tenacity.stop_after_delay(seconds),
+            after=self._note_obstacle,
+            reraise=True,
+        )
+        try:
+            return retrying(step)
+        except OSError as error:
             raise Unreachable(f"no way to the node: {error}") from None
+
+    def _note_obstacle(self, state: tenacity.RetryCallState) -> None:
+        assert state.outcome
+        self.obstacle = str(state.outcome.exception())
 
     def _relay_program(self) -> str:
         source = (PACKAGE / "node/session.py").read_text(encoding="utf-8")
@@ -209,8 +223,8 @@ class Session:
                 if self._closed.is_set():
                     return
                 if self._suspended_at is None:
-                    self._attach(Backoff(0))
+                    self._for_up_to(0, self._attach)
                     self._ask({})
                 elif time.monotonic() - self._suspended_at > _SUSPENDED_S:
-                    self._attach(Backoff(0))
+                    self._for_up_to(0, self._attach)
                     self.suspend()

@@ -6,17 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from lightkube import ApiError
-from lightkube.operators import not_equal
-from lightkube.resources.core_v1 import Node, Pod
-from lightkube.types import PatchType
+import tenacity
 
 from nodetune.fleet.rollout.pods import PodInfo
-from nodetune.kube import client, retry
 from nodetune.kube.claims import claims_gpu
+from nodetune.kube.client import connect
+from nodetune.kube.errors import asking, has_status
+from nodetune.kube.resources import NODES, PODS, Raw
 from nodetune.model import documents
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.gpu_rule import counts_gpus
@@ -40,7 +40,7 @@ _POD_LISTS_AT_ONCE = 32
 class ClusterNode:
     """A Node, as the API server had it at one moment."""
 
-    raw: Mapping[str, Any]
+    raw: Raw
 
     @property
     def name(self) -> str:
@@ -103,7 +103,7 @@ class ClusterNode:
         return None if text is None else documents.load(text, f"{ANNOTATION} on {self.name}")
 
     @property
-    def _status(self) -> Mapping[str, Any]:
+    def _status(self) -> Raw:
         return dict(self.raw.get("status", {}))
 
 
@@ -138,29 +138,25 @@ def match(cluster_nodes: list[ClusterNode], node: Platform) -> ClusterNode:
 
 class Cluster:
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
-        self._client = client.connect(kubeconfig, context)
+        self._client = connect(kubeconfig, context)
         self._listing_pods = threading.BoundedSemaphore(_POD_LISTS_AT_ONCE)
 
     def nodes(self, selector: str = "") -> list[ClusterNode]:
-        def read_pages() -> list[ClusterNode]:
-            listed = self._client.list(Node, chunk_size=500, labels=_labels(selector))
-            return [ClusterNode(_without_large_fields(node).to_dict()) for node in listed]
-
-        with client.asking("list the Nodes"):
-            return retry.whole_list(read_pages)
+        labels = _simple_selector(selector)
+        with asking("list the Nodes"):
+            return self._client.list_all(NODES, _without_large_fields, labels=labels).items
 
     def node(self, name: str) -> ClusterNode:
-        with client.asking(f"read the Node {name}"):
-            return ClusterNode(self._client.get(Node, name).to_dict())
+        with asking(f"read the Node {name}"):
+            return ClusterNode(self._client.get(NODES, name))
 
     def list_pods(self, name: str) -> list[PodInfo]:
         """Return a Node's pods, without those that have ended."""
-        with self._listing_pods, client.asking(f"list the pods of {name}"):
-            listed = self._client.list(Pod, namespace="*", fields={"spec.nodeName": name})
-            pods = [pod.to_dict() for pod in listed]
+        with self._listing_pods, asking(f"list the pods of {name}"):
+            pods = self._client.list_all(PODS, dict, fields=f"spec.nodeName={name}").items
         ended = ("Succeeded", "Failed")
         running = [pod for pod in pods if pod.get("status", {}).get("phase") not in ended]
-        return [PodInfo.read(pod, claims_gpu=claims_gpu(self._client.http, pod)) for pod in running]
+        return [PodInfo.read(pod, claims_gpu=claims_gpu(self._client, pod)) for pod in running]
 
     def cordon(self, name: str) -> None:
         """Close the Node to new pods, and keep autoscalers from deleting it."""
@@ -173,27 +169,29 @@ class Cluster:
 
     def update(self, name: str, change: Callable[[ClusterNode], NodePatch | None], to: str) -> None:
         """Patch a Node as `change` decides from reading it. A failure is "cannot {to}"."""
-        with client.asking(to):
-            for attempts_left in reversed(range(_CORDON_ATTEMPTS)):
-                node = self.node(name)
-                if (patch := change(node)) is None:
-                    return
+
+        def read_and_patch() -> None:
+            node = self.node(name)
+            if patch := change(node):
                 # Unless the Node is as we read it, we could take someone's cordon for our own.
                 version = node.raw["metadata"]["resourceVersion"]
                 metadata = {"resourceVersion": version, "annotations": patch.annotations}
-                try:
-                    self._patch(name, metadata, patch.spec)
-                    return
-                except ApiError as error:
-                    if error.status.code != client.CONFLICT or not attempts_left:
-                        raise
+                self._patch(name, metadata, patch.spec)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: has_status(error, HTTPStatus.CONFLICT)),
+            stop=tenacity.stop_after_attempt(_CORDON_ATTEMPTS),
+            reraise=True,
+        )
+        with asking(to):
+            retrying(read_and_patch)
 
     def uncordon(self, name: str) -> None:
         """Undo what `cordon` changed. A cordon or an annotation that was there before it stays."""
         if record := self.node(name).rollout:
             annotations = {**record.get("annotations_before", {}), ANNOTATION: None}
             spec = {"unschedulable": None} if record["uncordon"] else {}
-            with client.asking(f"uncordon {name}"):
+            with asking(f"uncordon {name}"):
                 self._patch(name, {"annotations": annotations}, spec)
 
     def remove_taint(self, name: str, key: str) -> None:
@@ -201,16 +199,15 @@ class Cluster:
         # The list is replaced whole, so the patch must fail if another taint has come since.
         metadata = {"resourceVersion": node.raw["metadata"]["resourceVersion"]}
         others = [taint for taint in node.taints if taint["key"] != key]
-        with client.asking(f"remove the taint {key} from {name}"):
+        with asking(f"remove the taint {key} from {name}"):
             self._patch(name, metadata, {"taints": others})
 
     def evict(self, pod: PodInfo) -> str | None:
         """Evict a pod. Return why that was refused, where a later try may succeed."""
-        return client.evict(self._client, pod.namespace, pod.name, pod.uid)
+        return self._client.evict(pod.namespace, pod.name, pod.uid)
 
     def _patch(self, name: str, metadata: dict[str, Any], spec: dict[str, Any]) -> None:
-        patch = {"metadata": metadata, "spec": spec}
-        self._client.patch(Node, name, patch, patch_type=PatchType.MERGE)
+        self._client.merge_patch(NODES, name, {"metadata": metadata, "spec": spec})
 
 
 def _cordon_record(node: ClusterNode) -> str:
@@ -224,21 +221,22 @@ def _cordon_record(node: ClusterNode) -> str:
     return json.dumps({"version": documents.VERSION, **record})
 
 
-def _without_large_fields(node: Node) -> Node:
+def _without_large_fields(node: Raw) -> ClusterNode:
     """Drop the images and managed fields, which are most of a Node's size."""
-    if node.metadata and node.status:
-        node.metadata.managedFields = node.status.images = None
-    return node
+    node["metadata"].pop("managedFields", None)
+    node.get("status", {}).pop("images", None)
+    return ClusterNode(dict(node))
 
 
-def _labels(selector: str) -> dict[str, Any]:
-    labels: dict[str, Any] = {}
+def _simple_selector(selector: str) -> str:
+    """Return a label selector without its empty terms. Refuse any term but the simplest."""
+    terms: dict[str, str] = {}
     for term in filter(None, selector.split(",")):
-        found = re.fullmatch(r"\s*([\w./-]+)\s*(?:(!=|==?)\s*([\w.-]*)\s*)?", term)
-        if not found or found[1] in labels:
+        found = re.fullmatch(r"\s*([\w./-]+)\s*(?:(?:!=|==?)\s*[\w.-]*\s*)?", term)
+        if not found or found[1] in terms:
             raise InputError(
                 f"cannot read {term!r} in the selector",
                 hint="write each key once, as key, key=value or key!=value",
             )
-        labels[found[1]] = not_equal(found[3]) if found[2] == "!=" else found[3]
-    return labels
+        terms[found[1]] = "".join(term.split())
+    return ",".join(terms.values())

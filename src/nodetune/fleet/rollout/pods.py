@@ -2,13 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from nodetune.fleet.groups import first
-from nodetune.kube import client
+from nodetune.kube import quantities
+from nodetune.kube.resources import Raw
 from nodetune.model.errors import NodetuneError
 from nodetune.model.gpu_rule import holds_gpu
 from nodetune.node.knobs.boot.boot_args import huge_pages
@@ -34,23 +33,23 @@ class PodInfo:
     is_being_deleted: bool = False
 
     @classmethod
-    def read(cls, pod: Mapping[str, Any], *, claims_gpu: bool = True) -> "PodInfo":
+    def read(cls, pod: Raw, *, claims_gpu: bool = True) -> "PodInfo":
         """`claims_gpu` says whether its resource claims, if it has any, hold a GPU."""
         metadata, spec = pod["metadata"], pod["spec"]
         containers = [*spec.get("initContainers", []), *spec["containers"]]
         has_gpu_claim = claims_gpu and bool(spec.get("resourceClaims"))
         owners = [o["kind"] for o in metadata.get("ownerReferences", []) if o.get("controller")]
         guaranteed = pod.get("status", {}).get("qosClass") == "Guaranteed"
-        cpus = [client.request(container, "cpu") for container in containers]
+        cpus = [quantities.request(container, "cpu") for container in containers]
         whole = [int(count) for count in cpus if guaranteed and count % 1 == 0]
         return cls(
             metadata["namespace"],
             metadata["name"],
-            int(1000 * client.pod_request(spec, "cpu")),
+            int(1000 * quantities.pod_request(spec, "cpu")),
             metadata["uid"],
             has_gpu_claim or any(map(_has_gpu_limit, containers)),
             next(iter(owners), None),  # a static pod's is its Node
-            int(client.pod_request(spec, "memory")),
+            int(quantities.pod_request(spec, "memory")),
             tuple(whole),
             _local_data(pod),
             "deletionTimestamp" in metadata,
@@ -65,12 +64,12 @@ class PodInfo:
         return f"{self.namespace}/{self.name}"
 
 
-def _has_gpu_limit(container: Mapping[str, Any]) -> bool:
+def _has_gpu_limit(container: Raw) -> bool:
     limits = container.get("resources", {}).get("limits", {})
-    return any(holds_gpu(name) and client.amount(amount) for name, amount in limits.items())
+    return any(holds_gpu(name) and quantities.amount(amount) for name, amount in limits.items())
 
 
-def _local_data(pod: Mapping[str, Any]) -> tuple[str, ...]:
+def _local_data(pod: Raw) -> tuple[str, ...]:
     """Return the volumes on disk that are deleted with a pod, but for those it can do without."""
     annotations = pod["metadata"].get("annotations", {})
     if annotations.get(_SAFE_TO_EVICT) == "true":
