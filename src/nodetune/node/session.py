@@ -34,6 +34,8 @@ POLL_S = 5
 MOST_MIB = 64
 _SILENT_S = 4 * POLL_S
 _START_S = 60
+# How often a command's limits are checked, and whether the server is still needed.
+_CHECK_S = 1
 
 
 class ShellJob(threading.Thread):
@@ -67,7 +69,7 @@ class ShellJob(threading.Thread):
         waiter = threading.Thread(target=process.wait)
         waiter.start()
         while True:
-            waiter.join(1)
+            waiter.join(_CHECK_S)
             too_long = sum(os.fstat(f.fileno()).st_size for f in outputs.values()) > MOST_MIB << 20
             if too_long or (waiter.is_alive() and time.monotonic() > deadline):
                 with contextlib.suppress(ProcessLookupError):
@@ -102,7 +104,7 @@ class Server:
             threading.Thread(target=self._accept, args=[listener], daemon=True).start()
             with self._changed:
                 while self._is_needed():
-                    self._changed.wait(1)
+                    self._changed.wait(_CHECK_S)
 
     def _is_needed(self) -> bool:
         now = time.monotonic()

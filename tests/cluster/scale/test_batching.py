@@ -76,13 +76,14 @@ def test_the_signal_follows_a_queue_up_and_down():
 
 
 @outside_data.needs(outside_data.REQUESTS)
-@pytest.mark.parametrize("start", [2, 3])
-def test_a_production_trace_gets_about_the_replicas_that_it_needs_from_the_start(start):
+def test_a_production_trace_gets_about_the_replicas_that_it_needs_from_the_start():
     requests, length = batching.read(outside_data.REQUESTS, 1)
     again = [request._replace(time_s=request.time_s + length) for request in requests]
-    signal, needed = vllm.serve(requests + again, vllm.A100, start, "queue").signal, 3
-    assert vllm.needed(requests, vllm.A100) == needed
-    assert needed / 1.5 <= min(signal) <= max(signal) <= 1.5 * needed
+    needed = vllm.needed(requests, vllm.A100)
+    assert needed == 3
+    for start in (2, 3):
+        signal = vllm.serve(requests + again, vllm.A100, start, "queue").signal
+        assert needed / 1.5 <= min(signal) <= max(signal) <= 1.5 * needed, start
 
 
 @pytest.mark.parametrize(("every_s", "rises"), [(3600, False), (120, True)])

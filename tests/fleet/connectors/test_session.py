@@ -20,7 +20,7 @@ from nodetune.node import session as node_side
 from nodetune.node.apply import lock
 from tests.stand_ins.pauses import skip_pauses
 
-SOURCE = Path(node_side.__file__).read_text()
+SOURCE = Path(node_side.__file__).read_text().replace("_CHECK_S = 1", "_CHECK_S = 0.05")
 
 
 class StandInRoute:
@@ -160,7 +160,7 @@ def test_the_lock_outlasts_a_stream_and_ends_with_the_session(start):
     (first, route), (second, _) = start(), start()
     take_lock(first, route.root)
     route.cut()
-    first.run("sleep 1.5")
+    first.run("sleep 0.2")
     with pytest.raises(NodetuneError, match="another run is changing this node"):
         take_lock(second, route.root)
     first.close()
