@@ -3,7 +3,7 @@
 import time
 import tracemalloc
 
-from nodetune.cli.plan.report import PlanReport
+from nodetune.fleet.plans import PlanReport
 from nodetune.model import documents
 from nodetune.model.example import example_snapshot
 from nodetune.model.profile import Profile

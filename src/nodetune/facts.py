@@ -8,10 +8,10 @@ from pyinfra.api import FactBase
 from pyinfra.api.exceptions import FactProcessError
 from pyinfra.context import host
 
-from nodetune.cli.plan.report import PlanReport
-from nodetune.cli.status import report
 from nodetune.fleet import bundle
 from nodetune.fleet.host_config import HostConfig, require_root
+from nodetune.fleet.plans import PlanReport
+from nodetune.fleet.status import HostStatus
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.apply.reads import reads_for
@@ -90,7 +90,7 @@ class CpuPlan(_SnapshotFact):
 
     def describe(self, node: Platform) -> dict[str, Any]:
         plan = HostConfig.of(host, self._profile).plan(node)
-        return {**PlanReport.of(node, plan, []).as_json(), "stored": plan == node.readable_plan}
+        return {**PlanReport.of(node, plan).as_json(), "stored": plan == node.readable_plan}
 
 
 class Status(_SnapshotFact):
@@ -115,10 +115,14 @@ class Status(_SnapshotFact):
 
     def describe(self, node: Platform) -> dict[str, Any]:
         require_root(node)
-        found = report.Status.of(node, None)
+        found = HostStatus.of(node, None)
         shown = found.as_json()
         return {
-            **{key: shown[key] for key in ("state", "profile", "changes", "pending", "error")},
+            "state": shown["state"],
+            "profile": shown["profile"],
+            "changes": shown["changes"],
+            "pending": shown["pending"],
+            "error": shown["error"],
             "reboot_required": found.outcome.needs_reboot,
             "running_pods": node.work.pods,
             "running_gpu_pods": node.work.with_gpu,

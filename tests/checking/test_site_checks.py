@@ -11,7 +11,7 @@ from nodetune.cli.verify.report import junit
 from nodetune.model.errors import InputError, Unreachable
 from nodetune.node.probes import shell
 from nodetune.node.snapshots import live
-from tests.verify.test_reports import text
+from tests.cli.verify.test_report import text
 
 EXAMPLE = '''
 def test_loader_avoids_isolated_cpus(host, tuned_node):

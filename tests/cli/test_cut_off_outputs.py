@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from click.testing import CliRunner
 
-from nodetune.cli import shared
+from nodetune.cli import outputs
 from nodetune.cli.gpu.command import diagnose
 from nodetune.model.errors import InputError
 
@@ -32,7 +32,7 @@ def files_end_at(size):
 def test_a_saved_file_is_the_old_one_or_the_new_one(tmp_path):
     (tmp_path / "report").write_text("old")
     with pytest.raises(InputError, match="cannot write"), files_end_at(100):
-        shared.save(tmp_path / "report", bytes(1000))
+        outputs.save(tmp_path / "report", bytes(1000))
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
@@ -51,7 +51,7 @@ def test_saving_keeps_a_link_and_a_files_mode_and_heeds_the_umask(tmp_path):
     usual = os.umask(0o027)
     try:
         for name in ("link", "new"):
-            shared.save(tmp_path / name, b"text")
+            outputs.save(tmp_path / name, b"text")
     finally:
         os.umask(usual)
     assert ((tmp_path / "link").is_symlink(), (tmp_path / "target").read_text()) == (True, "text")
@@ -62,5 +62,5 @@ def test_saving_keeps_a_link_and_a_files_mode_and_heeds_the_umask(tmp_path):
 def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
-        shared.save(tmp_path / "pipe", b"text")
+        outputs.save(tmp_path / "pipe", b"text")
         assert reader.read() == "text"

@@ -9,11 +9,12 @@ import socket
 import pytest
 
 from nodetune.cluster import serve
-from nodetune.cluster.fetching import Fetcher, read_token
+from nodetune.cluster.fetching import Fetcher
 from nodetune.cluster.http import ServerConfig
 from nodetune.cluster.objects import ApiNode
 from nodetune.cluster.sources import NodeSamplers
 from nodetune.kube import client
+from nodetune.kube.tokens import read_token
 from nodetune.model.errors import InputError
 from tests.stand_ins.proxy import http_server
 

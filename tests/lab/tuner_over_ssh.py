@@ -8,17 +8,16 @@ import sys
 import time
 from pathlib import Path
 
-from nodetune.cli import shared
-from nodetune.cli.tuner import tuner_of
+from nodetune.cli import late, shared
 from nodetune.model.node_labels import STARTUP_TAINTS
 
 if __name__ == "__main__":
     inventory, kubeconfig, name, folder = sys.argv[1:]
-    [remote] = shared.connect(inventory, ())
+    [remote] = shared.connect(inventory, ()).remotes
     from nodetune.fleet.rollout.cluster import Cluster  # once gevent has patched the process
 
     cluster = Cluster(Path(kubeconfig), None)
-    tuner = tuner_of(remote, cluster, name, Path(folder))
+    tuner = late.gated.tuner_of(remote, cluster, name, Path(folder), shared.progress)
     for _ in range(4):
         tuner.reconcile()
         if not any(map(cluster.node(name).has_taint, STARTUP_TAINTS)):

@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from nodetune.cli.plan.command import plan as plan_command
-from nodetune.cli.plan.report import PlanReport
-from nodetune.cli.status.report import _drift
 from nodetune.fleet import baking
 from nodetune.fleet.host_config import HostConfig
+from nodetune.fleet.plans import PlanReport
 from nodetune.fleet.rollout.pods import fit_problem
+from nodetune.fleet.status import _drift
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot

@@ -18,7 +18,7 @@ from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.linux.slurm import SCOPE
 from nodetune.node.platform import Platform
 from nodetune.profiles import loading
-from tests.cli.test_bake import CAPTURE
+from tests.fleet.test_baking import CAPTURE
 from tests.stand_ins import boot_layouts
 from tests.stand_ins.node import CHECKPOINT, StandInNode
 

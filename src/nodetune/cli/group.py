@@ -10,7 +10,7 @@ from nodetune.cli.terminal import console, plain
 from nodetune.fleet import interrupt
 from nodetune.model.errors import NodetuneError
 
-# Each is imported when it is run: some patch the process with gevent, and all are slow to load.
+# Only the command that is run is imported, since each is slow to load.
 _MODULES = {
     "plan": "plan.command",
     "capture": "plan.command",

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import click
 
-from nodetune.cli import shared
+from nodetune.cli import outputs, shared
 from nodetune.model.profile import Profile
-from nodetune.monitoring import secrets
 from nodetune.monitoring.generation import Monitoring
 from nodetune.profiles import loading
 
@@ -38,16 +37,12 @@ def monitoring(
     if any("=" not in label for label in labels):
         raise click.UsageError("--label takes KEY=VALUE")
     pairs = dict(label.split("=", 1) for label in labels)
-    settings, private = loading.load(profile) or Profile(), out / "secrets"
-    asked = Monitoring(settings, private, targets, selector, namespace, pairs)
-    # Bad input is refused before anything is written.
-    for name in asked.files({"token": "", "ca.crt": ""}):
-        shared.require_apart(out / name, [profile] if profile else [])
-    for name, text in asked.files(secrets.ensure(private)).items():
-        if (out / name).parent == private:
-            secrets.save(out / name, text)
-        else:
-            shared.save(out / name, text.encode())
+    settings = loading.load(profile) or Profile()
+    asked = Monitoring(settings, out / "secrets", targets, selector, namespace, pairs)
+    for name in asked.file_names():
+        outputs.require_apart(out / name, [profile] if profile else [])
+    for name, text in asked.generate().items():
+        outputs.save(out / name, text.encode())
 
     def at(name: str) -> str:
         return shlex.quote(str(out / name))

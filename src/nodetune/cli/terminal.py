@@ -1,6 +1,8 @@
 """Prints to a terminal, without interpreting markup or control characters in names."""
 
+import importlib.metadata
 import re
+from datetime import UTC, datetime
 
 from rich.console import Console
 from rich.text import Text
@@ -15,6 +17,12 @@ def console(*, stderr: bool = False) -> Console:
     if not out.is_terminal:
         out.width = _WIDTH_OF_A_PIPE
     return out
+
+
+def heading() -> str:
+    """Return the first line of a report."""
+    version = importlib.metadata.version("nodetune")
+    return f"nodetune {version}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def plain(text: object, style: str = "") -> Text:

@@ -84,7 +84,7 @@ class Fetcher:
 
     async def _read(self, url: str, query: Mapping[str, str | float]) -> Answer:
         started, body = time.time(), bytearray()
-        token = self._token_file and read_token(self._token_file)
+        token = self._token_file and tokens.read_token(self._token_file)
         async with (
             aiohttp.ClientSession() as session,
             session.get(
@@ -119,14 +119,6 @@ def cause_of(error: Exception) -> str:
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc'])):.100}: {first['msg']}".removeprefix(": ")
     return str(error).partition("\n")[0][:300] or type(error).__name__
-
-
-def read_token(path: Path) -> str:
-    """Read a bearer token. Call it for each request, since Secrets are rotated."""
-    token = read_text(path, 1, "token").strip()
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError(f"{path} must hold a token, on one line of ASCII")
-    return token
 
 
 def read_authority(path: Path) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from nodetune.cluster.fetching import read_token
+from nodetune.kube.tokens import read_token
 from nodetune.model.errors import InputError, NodetuneError
 
 # Takes the body of a POST or the query of a GET, and the path's variables by name. It returns

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nodetune.compare.shapes import Shape, group
+from nodetune.compare.shapes import HardwareShape, group
 from nodetune.compare.sharing import SET, hidden
 from nodetune.compare.traits import JITTER, MEMORY, Traits
 
@@ -19,7 +19,7 @@ _ANOTHER = "another value"
 
 
 @dataclass(frozen=True)
-class Difference:
+class TraitDifference:
     key: str
     usual: Any  # None: most of them lack this argument or setting
     hosts: dict[str, Any]
@@ -28,8 +28,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    shapes: list[Shape]
-    differences: list[Difference]
+    shapes: list[HardwareShape]
+    differences: list[TraitDifference]
 
 
 def compare(nodes: Mapping[str, Traits]) -> Comparison:
@@ -38,7 +38,7 @@ def compare(nodes: Mapping[str, Traits]) -> Comparison:
     return Comparison(shapes, list(found))
 
 
-def _differences(shape: str, nodes: Mapping[str, Traits]) -> Iterator[Difference]:
+def _differences(shape: str, nodes: Mapping[str, Traits]) -> Iterator[TraitDifference]:
     """A node that does not report a trait, as an old capture may not, is left out for that one."""
     odd = {key: _outliers(key, values) for key, values in _columns(nodes)}
     for key, (usual, hosts) in odd.items():
@@ -46,7 +46,7 @@ def _differences(shape: str, nodes: Mapping[str, Traits]) -> Iterator[Difference
             name for cause in _FOLLOWS.get(key, ()) if cause in odd for name in odd[cause][1]
         }
         if hosts := {name: value for name, value in hosts.items() if name not in explained}:
-            yield Difference(key, usual, hosts, shape)
+            yield TraitDifference(key, usual, hosts, shape)
 
 
 def _columns(nodes: Mapping[str, Traits]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -15,29 +15,29 @@ _MILD = 0.75  # of the CPUs or GPUs are left
 
 
 @dataclass
-class Shape:
+class HardwareShape:
     name: str
     usual: dict[str, Any]
     founders: int  # how many nodes have just these values
     hosts: list[str] = field(default_factory=list)
 
 
-def group(nodes: Mapping[str, Traits]) -> list[Shape]:
+def group(nodes: Mapping[str, Traits]) -> list[HardwareShape]:
     alike: dict[tuple[Any, ...], list[str]]
     alike = map_reduce(nodes, lambda name: tuple(map(nodes[name].get, _KEYS)))
-    shapes: list[Shape] = []
+    shapes: list[HardwareShape] = []
     # The largest first, and of equals the one that has lost nothing.
     for values, hosts in sorted(alike.items(), key=lambda g: (-len(g[1]), -g[0][0], -g[0][1])):
         own = {key: value for key, value in zip(_KEYS, values, strict=True) if value is not None}
         near = [shape for shape in shapes if _belongs(own, len(hosts), shape)]
         if not near:
-            near.append(Shape(_name(own, shapes), own, len(hosts)))
+            near.append(HardwareShape(_name(own, shapes), own, len(hosts)))
             shapes += near
         min(near, key=lambda shape: _distance(own, shape.usual)).hosts += hosts
     return shapes
 
 
-def _belongs(own: dict[str, Any], count: int, shape: Shape) -> bool:
+def _belongs(own: dict[str, Any], count: int, shape: HardwareShape) -> bool:
     unequal = _unequal(own, shape.usual)
     if not unequal or (unequal == [_GPUS] and own[_GPUS] + 1 == shape.usual[_GPUS] >= 4):
         return True
@@ -65,7 +65,7 @@ def _distance(own: dict[str, Any], usual: dict[str, Any]) -> tuple[int, float]:
     return len(unequal), -math.fsum(_share(own, usual, key) for key in unequal)
 
 
-def _name(own: dict[str, Any], others: list[Shape]) -> str:
+def _name(own: dict[str, Any], others: list[HardwareShape]) -> str:
     counts = f"{own[_CPUS]} CPUs, {own[_GPUS]} GPU{'' if own[_GPUS] == 1 else 's'}"
     name = f"{own['product']} ({counts})" if "product" in own else counts
     namesakes = sum(other.name.partition(" #")[0] == name for other in others)

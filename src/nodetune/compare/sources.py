@@ -1,4 +1,4 @@
-"""Gets nodes' traits from captures, from live hosts' answers, and from a saved verify."""
+"""Gets nodes' traits from captures, and from live hosts' answers."""
 
 import multiprocessing
 from collections.abc import Sequence

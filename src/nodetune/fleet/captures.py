@@ -34,6 +34,11 @@ _MANIFEST = "/nodetune-capture.json"
 _CPU_FOLDER = "/sys/devices/system/cpu"
 
 
+def file_name(host: str) -> str:
+    """Return a safe file name that no other host's name maps to."""
+    return re.sub(r"[^\w@.-]|^\.", lambda match: f"%{ord(match[0]):02X}", host)
+
+
 def machine_name(path: Path) -> str:
     """Return the name by which reports call the machine saved at this path."""
     if _is_example(path):

@@ -1,14 +1,10 @@
 """Groups hosts, so that a report on a fleet says each thing once."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from more_itertools import map_reduce
-from rich.console import Console
-
-from nodetune.cli.terminal import plain
 
 Key = TypeVar("Key", bound=Hashable)
 _NAMES_LISTED = 8
@@ -38,15 +34,3 @@ def totals(states: Sequence[str]) -> str:
     """Return a summary such as `200 hosts: 198 tuned, 2 failed`."""
     counts = ", ".join(f"{n:,} {state}" for state, n in Counter(states).most_common())
     return f"{count(len(states), 'host')}: {counts}"
-
-
-def show_section(
-    out: Console, title: str, pairs: Iterable[tuple[str, str]], style: str, *, every: bool = False
-) -> None:
-    """List each distinct text of the (host, text) pairs. Print nothing if there are none."""
-    if groups := grouped(pairs):
-        out.print()
-        out.print(plain(title, f"bold {style}"))
-    for text, hosts in groups.items():
-        entry = textwrap.indent(f"{names(hosts, every=every)}: {text}", "    ")
-        out.print(plain(entry[2:], style))

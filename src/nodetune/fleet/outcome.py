@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypedDict
 
 from nodetune.fleet.diffs import diffs_of
 from nodetune.model import paths
@@ -17,6 +17,27 @@ from nodetune.profiles import loading
 PENDING_STATUS = 3
 # One copy of each change, for all the hosts that have it.
 _SHARED: dict[tuple[str, ...], Change] = {}
+
+
+class OutcomeDocument(TypedDict):
+    """What a host has in the JSON of `status` and of every command that changes it."""
+
+    state: str
+    changes: list[str]
+    pending: list[str]
+    error: str | None
+    cost: str
+    cordoned: bool
+    notes: list[str]
+    warnings: list[str]
+    profile: str | None
+
+
+class ChangeDocument(OutcomeDocument):
+    """A host in the JSON of `apply`, `rollback` and `bake`."""
+
+    previous_profile: str | None
+    check_counts: dict[str, int] | None
 
 
 @dataclass
@@ -104,9 +125,9 @@ class Outcome:
             return self.error.exit_status if self.error and not self.knob_errors else 1
         return PENDING_STATUS if self.state(dry=dry) == "pending" else 0
 
-    def as_json(self, *, dry: bool) -> dict[str, Any]:
+    def summary(self, state: str, profile: str | None) -> OutcomeDocument:
         return {
-            "state": self.state(dry=dry),
+            "state": state,
             "changes": _texts(self.changes) + (["reboot"] if self.rebooted else []),
             "pending": _texts(self.pending),
             "error": self.failure,
@@ -114,7 +135,12 @@ class Outcome:
             "cordoned": self.cordoned,
             "notes": self.notes,
             "warnings": self.warnings,
-            "profile": profile_name(self.plan_after),
+            "profile": profile,
+        }
+
+    def as_json(self, *, dry: bool) -> ChangeDocument:
+        return {
+            **self.summary(self.state(dry=dry), profile_name(self.plan_after)),
             "previous_profile": profile_name(self.plan_before),
             "check_counts": self.checks,
         }

@@ -1,9 +1,19 @@
 """The one rule for a credential: it travels over verified TLS, or stays on this machine."""
 
 import ipaddress
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from nodetune.files.text_files import read_text
 from nodetune.model.errors import InputError
+
+
+def read_token(path: Path) -> str:
+    """Read a bearer token. Call it for each request, since Secrets are rotated."""
+    token = read_text(path, 1, "token").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(f"{path} must hold a token, on one line of ASCII")
+    return token
 
 
 def may_travel_to(url: str) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from nodetune.checking.summary import tally
 from nodetune.cli.terminal import plain
-from nodetune.cli.verify.report import show_checks, tally
+from nodetune.cli.verify.report import show_checks
 from nodetune.lab.access import HOST
 from nodetune.lab.tools import Progress
 from nodetune.lab.vm import Lab

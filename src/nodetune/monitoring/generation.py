@@ -15,10 +15,11 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.profile import Profile
 from nodetune.monitoring.dashboard import dashboard
-from nodetune.monitoring.secrets import SERVER_NAME
+from nodetune.monitoring.secrets import SERVER_NAME, ensure, save
 
 _TOKEN_FILE = f"{paths.METRICS_FOLDER}/token"
 _SECRET = "nodetune-metrics"
+_SECRET_FILE = Path("secrets/secret.yaml")
 _INTERVAL = "15s"
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
@@ -31,6 +32,16 @@ class Monitoring:
     selector: str  # of those Nodes
     namespace: str  # of the operator's objects
     labels: Mapping[str, str]  # by which the operator selects them
+
+    def file_names(self) -> list[str]:
+        """Return each file's path in the folder. It refuses bad input, and writes nothing."""
+        return list(self.files({"token": "", "ca.crt": ""}))
+
+    def generate(self) -> dict[str, str]:
+        """Write the files that hold secrets, and return the text of the others by their paths."""
+        texts = self.files(ensure(self.secrets_folder))
+        save(self.secrets_folder / _SECRET_FILE.name, texts.pop(str(_SECRET_FILE)))
+        return texts
 
     def files(self, secrets: Mapping[str, str]) -> dict[str, str]:
         """Return each file's text, by its path in the folder."""
@@ -59,7 +70,7 @@ class Monitoring:
             "alerts.yml": _yaml(rules),
             "dashboard.json": board,
             "operator.yaml": _yaml(*objects),
-            "secrets/secret.yaml": _yaml(self._object("v1", "Secret", _SECRET, stringData=shared)),
+            str(_SECRET_FILE): _yaml(self._object("v1", "Secret", _SECRET, stringData=shared)),
             "metrics.toml": _render(
                 "metrics.toml", address=address, token_file=token_file, secrets=folder
             ),

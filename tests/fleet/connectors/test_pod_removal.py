@@ -200,11 +200,12 @@ TOP = """
 import sys
 from nodetune.fleet import pyinfra_inventory, interrupt, parallel, remote
 from nodetune.cli.gpu import command as gpu
+from nodetune.fleet.gpus import sampling
 parallel.PARALLEL, gpu._REFRESH_S, views = 1, 0, []
 def call(self, *args, real=remote.Remote.call):
     return real(self, *args) if "gpu-1" in self.name else self.run("true") and {"problem": None}
-def view(hosts, messages):
-    views.append((list(hosts), sorted(messages)))
+def view(samples):
+    views.append((list(samples.gpus), sorted(samples.notes | samples.errors)))
     if views[2:]:
         print(views[-1], file=sys.__stderr__, flush=True)
         input()
@@ -212,7 +213,7 @@ def view(hosts, messages):
     return ""
 remote.Remote.call, remote.Remote.snapshot = call, lambda self: gpu
 gpu.machine = gpu.snapshot = None
-gpu.require_root = gpu.read_gpus = gpu.nvidia_addresses = lambda *_: []
+sampling.require_root = sampling.read_gpus = sampling.nvidia_addresses = lambda *_: []
 gpu.fleet_view = view
 sys.exit(gpu.top.main(["@kubernetes/gpu=true"], standalone_mode=False))
 """

@@ -8,10 +8,11 @@ import json
 import pytest
 
 from nodetune.checking import runner
-from nodetune.cli.status.report import Status
-from nodetune.cli.tuner import tuner_of
+from nodetune.checking.gated import tuner_of
+from nodetune.cli import shared
 from nodetune.fleet import bundle
 from nodetune.fleet.rollout.cluster import Cluster
+from nodetune.fleet.status import HostStatus
 from nodetune.model import paths
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINTS
 from nodetune.node.apply.local import drift_metrics
@@ -42,7 +43,7 @@ def tune(node, api, tmp_path, monkeypatch):
     def once(profile=""):
         (tmp_path / "pool.toml").write_text(profile)
         remote = StandInRemote("a", node, StandInCluster())
-        tuner = tuner_of(remote, Cluster(api.kubeconfig, None), "a", tmp_path)
+        tuner = tuner_of(remote, Cluster(api.kubeconfig, None), "a", tmp_path, shared.progress)
         tuner.agent_is_attached = lambda: True
         with monkeypatch.context() as patch:
             patch.setattr(runner, "verify", lambda *_, **__: {"checks": []})
@@ -54,7 +55,7 @@ def tune(node, api, tmp_path, monkeypatch):
 def test_the_tuner_finishes_and_nothing_takes_the_node_for_a_faulty_one(node, api, tune):
     tune()
     assert api.node["spec"]["taints"] == [gpu_operator.GPU_TAINT]
-    status = Status.of(node.platform(), None).as_json()
+    status = HostStatus.of(node.platform(), None).as_json()
     assert [change.split()[0] for change in status["pending"]] == ["reboot"]
     assert (status["changes"], status["notes"]) == ([], [first_boot.DEFERRED])
     found = drift_metrics.state_of(node.platform())

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from nodetune.cli.status.report import Status
+from nodetune.fleet.status import HostStatus
 from nodetune.model import paths
 from nodetune.node.apply.local.pre_start import judge
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
@@ -50,7 +50,7 @@ def test_a_join_that_contradicts_us_starts_without_us_until_the_cause_is_gone(no
         "/runtime",
         1,
     )
-    status = Status.of(node.platform(), None).as_json()
+    status = HostStatus.of(node.platform(), None).as_json()
     assert "enforceNodeAllocatable" in status["left_out"][0]
     assert KUBELET_CONFIG in status["left_out"][0]
     assert (status["state"], status["warnings"]) == ("drifted", status["left_out"])

@@ -19,6 +19,7 @@ from rich.text import Text
 from nodetune.cli.gpu.report import fleet_view
 from nodetune.cluster.report_schema import parse
 from nodetune.fleet import bundle
+from nodetune.fleet.gpus.sampling import FleetSamples
 from nodetune.model.gpu import Gpu, read_gpus
 from nodetune.node.gpu import nvml_process, on_demand, sampler
 from nodetune.node.gpu.diagnosis.diagnosing import diagnose, mean
@@ -179,7 +180,8 @@ def test_beside_an_id_that_matches_no_gpu_none_is_shown_as_free(gpus, sampling):
     gpus.write(checkpoints.DEVICES[1:], checkpoints.devices({gpus.run_pod("a"): ["slice-9"]}))
     [gpu] = found = sampling.known(1)
     assert (gpu.pods, gpu.may_be_held) == ([], True)
-    assert list(fleet_view({"a": found}, {}).renderables[0].columns[2].cells) == [Text("unknown")]
+    view = fleet_view(FleetSamples({"a": found}))
+    assert list(view.renderables[0].columns[2].cells) == [Text("unknown")]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from nodetune.cli.why.fleet_answers import EpisodeSpool, WorstEpisodes
+from nodetune.cli.why.spool import EpisodeSpool
 from nodetune.cli.why.timeline import timeline
+from nodetune.fleet.why import WorstEpisodes
 from nodetune.model import paths
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.node.recorder.answer import answer

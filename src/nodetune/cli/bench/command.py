@@ -1,31 +1,20 @@
 """`nodetune bench`."""
 
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 
-from nodetune.checking.baseline import saved_json
-from nodetune.cli import shared, values
+from nodetune.cli import outputs, shared, values
 from nodetune.cli.bench import report, workload
 from nodetune.cli.terminal import console
+from nodetune.fleet import bench as benchmarks
 from nodetune.model import documents
-from nodetune.model.errors import NodetuneError
-from nodetune.node.bench import paired, tier_benchmark
+from nodetune.node.bench import paired
 from nodetune.node.bench.layout import ARMS
 from nodetune.node.bench.neighbours import LOADS
-from nodetune.node.function import Call
-
-Rows = list[dict[str, Any]]
-_QUICK_ROUNDS = 6
-
-
-class _Job(NamedTuple):
-    call: Call[Rows]
-    about: str
 
 
 def _checked_pattern(context: object, option: object, pattern: str | None) -> str | None:
@@ -97,43 +86,26 @@ def bench(
     **own: Any,
 ) -> int:
     """Measure what tiers do under CPU contention, here or on the inventory's hosts."""
-    earlier = _medians(baseline) if baseline else {}
+    earlier = benchmarks.SavedMedians.read(baseline) if baseline else None
     if own["command"] is None:
         _refuse_options_of_a_command({**own, "html": html})
-        job = _built_in(quick)
+        benchmark = benchmarks.built_in(quick=quick)
     elif chart:
         raise click.UsageError("--chart draws the built-in workloads; use --html with --command")
     else:
-        job = _own_workload(quick, timeout_s, **own)
-    if inventory:
-        by_host = _on_hosts(inventory, limit, timeout_s, job)
-    else:
-        by_host = {"local": job.call.function(**job.call.arguments)}
-    errors = {host: str(e) for host, e in by_host.items() if isinstance(e, NodetuneError)}
-    measured = {host: found for host, found in by_host.items() if isinstance(found, list)}
-    rows = [{"host": host, **row} for host, found in measured.items() for row in found]
-    for row in rows:
-        if before := earlier.get(_case(row)):
-            row["baseline_ratio"] = round(row["median"] / before, 3)
-    compared = {row["host"] for row in rows if "baseline_ratio" in row}
-    for host in measured:
-        if baseline and host not in compared:
-            errors[host] = f"{baseline} has none of this host's cases, so nothing was compared"
+        benchmark = _own_workload(quick, timeout_s, **own)
+    fleet = shared.connect(inventory, limit, timeout_s) if inventory else None
+    results = benchmarks.run(benchmark, fleet, earlier)
     if as_json:
-        click.echo(documents.dump({"results": rows, "errors": errors}), nl=False)
+        click.echo(documents.dump({"results": results.rows, "errors": results.errors}), nl=False)
     else:
-        (workload if own["command"] else report).show(console(), rows)
-    if html and rows:
-        shared.save(html, workload.page(rows).encode())
+        (workload if own["command"] else report).show(console(), results.rows)
+    if html and results.rows:
+        outputs.save(html, workload.page(results.rows).encode())
     if chart:
-        shared.save(chart, report.chart(rows).encode())
-    shared.print_errors(errors)
-    return int(bool(errors))
-
-
-def _built_in(quick: bool) -> _Job:
-    about = f"about {'40 s' if quick else '12 minutes'}"
-    return _Job(tier_benchmark.bench.bind(quick), about)
+        outputs.save(chart, report.chart(results.rows).encode())
+    shared.print_errors(results.errors)
+    return int(bool(results.errors))
 
 
 def _own_workload(
@@ -143,39 +115,15 @@ def _own_workload(
     metric: str | None,
     lower_is_better: bool,
     window: float | None,
-    **arguments: Any,
-) -> _Job:
+    **design: Any,
+) -> benchmarks.Benchmark:
     if not command.strip():
         raise click.UsageError("--command is empty")
     asked = paired.Command(command, metric, lower_is_better, window or 1, timeout_s)
-    arguments["rounds"] = arguments["rounds"] or (_QUICK_ROUNDS if quick else None)
-    return _Job(paired.compare.bind(asked, **arguments), "some minutes")
+    return benchmarks.of_command(asked, quick=quick, **design)
 
 
 def _refuse_options_of_a_command(given: dict[str, Any]) -> None:
     for option in click.get_current_context().command.params:
         if given.get(option.name or ""):
             raise click.UsageError(f"{option.opts[0]} needs --command")
-
-
-def _on_hosts(
-    inventory: str, limit: Sequence[str], timeout_s: int, job: _Job
-) -> dict[str, Rows | NodetuneError]:
-    remotes = shared.connect(inventory, limit, timeout_s)
-    from nodetune.fleet.parallel import each
-
-    shared.progress(f"Measuring for {job.about}")
-    return each(remotes, lambda host: host.call(job.call.function, **job.call.arguments))
-
-
-def _case(row: dict[str, Any]) -> tuple[object, ...]:
-    keys = ("host", "workload", "pairing", "arm", "neighbours")
-    return *(row[key] for key in keys), row.get("load")
-
-
-def _medians(path: Path) -> dict[tuple[object, ...], float]:
-    with saved_json(path, "bench", "results") as saved:
-        medians = {_case(row): float(row["median"]) for row in saved["results"]}
-        if not all(0 <= median < math.inf for median in medians.values()):
-            raise ValueError("a median is no measurement")
-        return medians

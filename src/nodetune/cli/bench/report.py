@@ -1,15 +1,12 @@
 """Benchmark results as a table and as a chart."""
 
-from typing import Any
-
 from more_itertools import map_reduce
 from rich.console import Console
 from rich.table import Table
 
 from nodetune.cli.pages import rendering
 from nodetune.cli.terminal import plain
-
-Row = dict[str, Any]
+from nodetune.fleet.bench import Row
 
 
 def show(out: Console, rows: list[Row]) -> None:

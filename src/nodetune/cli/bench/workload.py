@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
 from more_itertools import map_reduce
 from rich.console import Console
@@ -10,12 +9,12 @@ from rich.table import Table
 
 from nodetune.cli.pages import rendering
 from nodetune.cli.terminal import plain
+from nodetune.fleet.bench import Row
 from nodetune.node.bench.intervals import NO_DIFFERENCE
 from nodetune.node.bench.layout import ALONE, CONTROL
 from nodetune.node.bench.neighbours import MEMORY, SPIN
 from nodetune.node.bench.paired import WINDOWS
 
-Row = dict[str, Any]
 _ARMS = {
     ALONE: "The machine to itself",
     CONTROL: "The machine to itself, again",
@@ -31,7 +30,7 @@ _LOADS = {SPIN: "that computes", MEMORY: "that streams memory"}
 
 
 @dataclass(frozen=True)
-class Result:
+class ArmSpeed:
     """One arm's speed, in percent of the speed alone."""
 
     row: Row
@@ -88,7 +87,7 @@ def page(rows: list[Row]) -> str:
     )
 
 
-def findings(results: list[Result]) -> list[str]:
+def findings(results: list[ArmSpeed]) -> list[str]:
     """Return a sentence on what tiers do, for each kind of neighbour."""
     found = []
     for load, own in map_reduce(results, lambda result: result.row["load"]).items():
@@ -116,10 +115,10 @@ def method(row: Row) -> str:
     )
 
 
-def _of(result: Result) -> str:
+def _of(result: ArmSpeed) -> str:
     same = f", which is {NO_DIFFERENCE}" if result.verdict == NO_DIFFERENCE else ""
     return f"{result.speed} of its speed alone{same}"
 
 
-def _by_host(rows: list[Row]) -> dict[str, list[Result]]:
-    return map_reduce(rows, lambda row: row["host"], Result)
+def _by_host(rows: list[Row]) -> dict[str, list[ArmSpeed]]:
+    return map_reduce(rows, lambda row: row["host"], ArmSpeed)

@@ -1,0 +1,1 @@
+"""`nodetune apply` and `rollback`. Their `report` also serves `bake` and `status`."""

@@ -1,14 +1,18 @@
 """The report of `apply`, `rollback` and `bake`: hosts with the same changes are shown together."""
 
+import shlex
+import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from more_itertools import map_reduce
 from rich.console import Console
 
 from nodetune.cli.terminal import plain
-from nodetune.fleet.groups import count, grouped, names, show_section, totals
+from nodetune.fleet import interrupt
+from nodetune.fleet.groups import count, grouped, names, totals
 from nodetune.fleet.outcome import Outcome, moves_an_irq, profile_name, subject
+from nodetune.fleet.rollout.options import Options
 from nodetune.model.changes import Change, Enable, Forget, Remove, Restart, Set, Write, flatten
 from nodetune.model.plan import Plan
 from nodetune.profiles import loading
@@ -50,21 +54,33 @@ def show_outcomes(
     cordoned = (host for host, outcome in outcomes.items() if outcome.cordoned)
     cordons = [(host, "until a run sees it pass its checks") for host in cordoned]
     cordons += [(node, "by an earlier run; no host of this one matches") for node in other_cordons]
-    show_section(out, "Still cordoned", cordons, "yellow", every=True)
+    _show_section(out, "Still cordoned", cordons, "yellow", every=True)
 
 
 def show_messages(out: Console, outcomes: Mapping[str, Outcome], *, every: bool = False) -> None:
     """Print the hosts' notes, warnings and failures. With `every`, no list of hosts is cut."""
     notes = ((host, text) for host, outcome in outcomes.items() for text in outcome.notes)
-    show_section(out, "Notes", notes, "", every=every)
+    _show_section(out, "Notes", notes, "", every=every)
     show_warnings(out, outcomes)
     failures = ((host, outcome.failure) for host, outcome in outcomes.items() if outcome.failure)
-    show_section(out, "Failed", failures, "red", every=every)
+    _show_section(out, "Failed", failures, "red", every=every)
 
 
 def show_warnings(out: Console, outcomes: Mapping[str, Outcome]) -> None:
     warnings = ((host, text) for host, outcome in outcomes.items() for text in outcome.warnings)
-    show_section(out, "Warnings", warnings, "yellow")
+    _show_section(out, "Warnings", warnings, "yellow")
+
+
+def _show_section(
+    out: Console, title: str, pairs: Iterable[tuple[str, str]], style: str, *, every: bool = False
+) -> None:
+    """List each distinct text of the (host, text) pairs. Print nothing if there are none."""
+    if groups := grouped(pairs):
+        out.print()
+        out.print(plain(title, f"bold {style}"))
+    for text, hosts in groups.items():
+        entry = textwrap.indent(f"{names(hosts, every=every)}: {text}", "    ")
+        out.print(plain(entry[2:], style))
 
 
 def checks_line(outcomes: Mapping[str, Outcome]) -> str:
@@ -76,6 +92,27 @@ def checks_line(outcomes: Mapping[str, Outcome]) -> str:
         f"Checks: {total['pass']:,} passed, {total['fail']:,} failed and {total['skip']:,} skipped "
         f"on {count(len(checked), 'host')}."
     )
+
+
+def next_step(outcomes: list[Outcome], options: Options, where: list[str], *, dry: bool) -> str:
+    """Return advice on what to do next. `where` is the inventory and its --limit options."""
+    states = {outcome.state(dry=dry) for outcome in outcomes}
+    lacks_reboot = not options.reboot and any(outcome.needs_reboot for outcome in outcomes)
+    if interrupt.requested.is_set():
+        return "run the same command again to go on."
+    if "failed" in states:
+        return "fix what failed, or leave those hosts out with --limit; then run this again."
+    if "pending" in states and dry:
+        reboot = ", and with --reboot to finish them" if lacks_reboot else ""
+        diff = "" if options.diff else " --diff shows each one."
+        return f"run this without --dry to make the changes{reboot}.{diff}"
+    if "pending" in states and lacks_reboot:
+        return "run this again with --reboot, or let the changes wait for the next boot."
+    if "pending" in states:
+        return "run this again once what holds up the pending changes has gone."
+    if "changed" in states and any(outcome.plan_after for outcome in outcomes):
+        return f"`nodetune verify {shlex.join(where)}` measures the effect."
+    return "nothing is left to do."
 
 
 def change_lines(

@@ -1,0 +1,1 @@
+"""`nodetune cluster`: its subcommands, and the `report` of `check` and `replay`."""

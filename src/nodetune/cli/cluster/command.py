@@ -11,27 +11,24 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from nodetune.cli import shared, values
-from nodetune.cli.cluster.report import chart, figures_table
+from nodetune.cli import outputs, shared, values
+from nodetune.cli.cluster.report import chart, figures_table, show_pods
 from nodetune.cli.shared import file_option
-from nodetune.cli.terminal import console, plain
-from nodetune.cluster import fetching, sources
+from nodetune.cli.terminal import console
 from nodetune.cluster import manifests as objects
 from nodetune.cluster import serve as serving
-from nodetune.cluster.check import node_groups, workloads
-from nodetune.cluster.check import schedulability as checking
+from nodetune.cluster.check import pods_file
 from nodetune.cluster.extender import placement
 from nodetune.cluster.http import ServerConfig
 from nodetune.cluster.scale import queueing, scaling
 from nodetune.cluster.scale import replay as replaying
+from nodetune.cluster.source_settings import SourceSettings
 from nodetune.files.text_files import read_text
 from nodetune.kube import client as kube
-from nodetune.kube.tokens import require_safe_url
 from nodetune.model import documents
 from nodetune.model.profile import Gpus, Profile
 from nodetune.profiles import loading
 
-_VERDICT_STYLES = {checking.FITS: "green", checking.UNKNOWN: "yellow"}
 _namespace = click.option(
     "--namespace", default=objects.NAMESPACE, show_default=True, help="Where its own objects are."
 )
@@ -102,22 +99,14 @@ def serve(
         client_cas=(read_text(client_ca),) if client_ca else (),
         client_names=frozenset(["system:kube-scheduler", *client_name]),
     )
-    if prometheus:
-        require_safe_url(prometheus, has_token=bool(source_token_file))
-    if source_token_file:
-        fetching.read_token(source_token_file)
     if node_ca and prometheus:
         raise click.UsageError("--node-ca is for the nodes' samples, which --prometheus replaces")
-    if node_ca:
-        fetching.read_authority(node_ca)
-    elif node_server_name:
+    if node_server_name and not node_ca:
         raise click.UsageError("--node-server-name needs --node-ca")
+    source = SourceSettings(
+        node_port, node_ca, node_server_name, prometheus, scrape_interval, source_token_file
+    ).open()
     client = kube.connect(kubeconfig, context)
-    source = (
-        sources.Prometheus(prometheus, scrape_interval, source_token_file)
-        if prometheus
-        else sources.NodeSamplers(node_port, source_token_file, node_ca, node_server_name)
-    )
     config = serving.with_aggregator(client, config) if hpa else config
     serving.serve(client, source, config, **options)
 
@@ -134,21 +123,13 @@ def serve(
 @shared.json_option
 def check(pods: Path, groups_files: Sequence[Path], as_json: bool) -> int:
     """Say whether each pod can ever be scheduled, and why not."""
-    groups = node_groups.read(*groups_files)
-    found = {name: checking.check(pod, groups) for name, pod in workloads.read_pods(pods).items()}
-    warnings = checking.warnings(groups)
+    found = pods_file.check(pods, groups_files)
     if as_json:
-        listed = {name: finding._asdict() for name, finding in found.items()}
-        click.echo(documents.dump({"pods": listed, "warnings": warnings}), nl=False)
+        listed = {name: finding._asdict() for name, finding in found.pods.items()}
+        click.echo(documents.dump({"pods": listed, "warnings": found.warnings}), nl=False)
     else:
-        for name, (verdict, reason) in found.items():
-            console().print(
-                plain(f"{name}: {verdict}", f"bold {_VERDICT_STYLES.get(verdict, 'red')}")
-            )
-            console().print(plain(f"  {reason}"))
-        for warning in warnings:
-            console().print(plain(f"Warning: {warning}", "yellow"))
-    return int(any(finding.verdict != checking.FITS for finding in found.values()))
+        show_pods(console(), found)
+    return 0 if found.all_fit else 1
 
 
 @cluster.command()
@@ -177,14 +158,11 @@ def replay(
     if replicas > max_replicas:
         raise click.UsageError("--replicas is over --max-replicas")
     demand = replaying.read_demand(trace, replicas, request_seconds, partial(click.echo, err=True))
-    runs = {
-        name: replaying.simulate(demand, rule, replicas, max_replicas, cold_start)
-        for name, rule in (("naive", replaying.naive), ("nodetune", replaying.Ours()))
-    }
+    runs = replaying.simulate_both(demand, replicas, max_replicas, cold_start)
     figures = {name: run.figures for name, run in runs.items()}
     if chart_file:
         counts = {name: (run.asked, run.ready) for name, run in runs.items()}
-        shared.save(chart_file, chart(demand, counts, scaling.STEP_S).encode())
+        outputs.save(chart_file, chart(demand, counts, scaling.STEP_S).encode())
     if as_json:
         click.echo(documents.dump({"rules": figures}), nl=False)
     else:

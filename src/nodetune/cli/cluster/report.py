@@ -1,11 +1,16 @@
-"""A replay's figures, and its chart."""
+"""The verdicts of `check`, and a replay's figures and chart."""
 
 from collections.abc import Mapping, Sequence
 
+from rich.console import Console
 from rich.table import Table
 
 from nodetune.cli.pages import rendering
+from nodetune.cli.terminal import plain
+from nodetune.cluster.check.pods_file import PodFindings
+from nodetune.cluster.check.schedulability import FITS, UNKNOWN
 
+_VERDICT_STYLES = {FITS: "green", UNKNOWN: "yellow"}
 _WIDTH, _HEIGHT = 840, 150
 _FIGURES = {
     "changes": "Changes of scale",
@@ -14,6 +19,14 @@ _FIGURES = {
     "gpu_hours": "GPU-hours",
     "final_replicas": "Replicas at the end",
 }
+
+
+def show_pods(out: Console, found: PodFindings) -> None:
+    for name, (verdict, reason) in found.pods.items():
+        out.print(plain(f"{name}: {verdict}", f"bold {_VERDICT_STYLES.get(verdict, 'red')}"))
+        out.print(plain(f"  {reason}"))
+    for warning in found.warnings:
+        out.print(plain(f"Warning: {warning}", "yellow"))
 
 
 def figures_table(rules: Mapping[str, Mapping[str, float]]) -> Table:

@@ -1,0 +1,1 @@
+"""`nodetune compare`: the command, and its `report` as text, JSON and a page."""

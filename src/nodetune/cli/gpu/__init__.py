@@ -1,0 +1,1 @@
+"""`nodetune gpu`: `diagnose` and `top`, and their `report`."""

@@ -1,13 +1,14 @@
-"""GPUs and their verdicts, for a terminal."""
-
-from collections.abc import Mapping
-from typing import Any
+"""GPUs and their verdicts, for a terminal and as JSON."""
 
 from rich.console import Console, Group
 from rich.table import Table
 
 from nodetune.cli.terminal import plain
-from nodetune.model.gpu import Gpu, Sample
+from nodetune.fleet.gpus.diagnosis import judge
+from nodetune.fleet.gpus.findings import GpuFindings, GpuUsers
+from nodetune.fleet.gpus.sampling import FleetSamples
+from nodetune.model import documents
+from nodetune.model.gpu import Sample
 from nodetune.node.gpu.diagnosis import diagnosing
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -19,14 +20,14 @@ _STYLES = {
 }
 
 
-def fleet_view(hosts: Mapping[str, list[Gpu]], problems: Mapping[str, str]) -> Group:
+def fleet_view(samples: FleetSamples) -> Group:
     table = Table("Host", "GPU", "Pod", "Tier", "Last minute", "Busy", "Verdict", box=None)
     for column in table.columns:
         column.no_wrap = column.header not in ("Host", "Pod")
         column.overflow = "fold"
-    for host, gpus in hosts.items():
+    for host, gpus in samples.gpus.items():
         for gpu in gpus:
-            verdict = diagnosing.diagnose(gpu.samples_of_its_pods).verdict
+            verdict = judge(gpu).verdict
             busy = diagnosing.mean(gpu.samples[-_SECONDS_A_BAR:], "gpu_busy")
             pods = {f"{pod.namespace}/{pod.name}": pod.tier or "-" for pod in gpu.pods}
             names = "\n".join(pods) or ("unknown" if gpu.may_be_held else "-")
@@ -34,6 +35,7 @@ def fleet_view(hosts: Mapping[str, list[Gpu]], problems: Mapping[str, str]) -> G
             percent = "?" if busy is None else f"{busy:.0f}%"
             cells = [host, gpu.index, names, tiers, sparkline(gpu.samples), percent]
             table.add_row(*map(plain, cells), plain(verdict, _STYLES.get(verdict, "")))
+    problems = samples.notes | samples.errors
     notes = [plain(f"{host}: {problem}", "yellow") for host, problem in problems.items()]
     return Group(table, *notes) if table.rows else Group(*notes)
 
@@ -51,11 +53,25 @@ def sparkline(samples: list[Sample]) -> str:
     )
 
 
-def show_diagnoses(out: Console, gpus: Mapping[str, Mapping[str, Any]]) -> None:
-    for name, found in gpus.items():
-        nobody = "its pod is unknown" if found.get("may_be_held") else "no pod"
-        pods = ", ".join(found.get("pods", [])) or nobody
-        where = f" on {found['host']} ({pods})" if "host" in found else ""
-        style = f"bold {_STYLES.get(found['verdict'], '')}"
-        out.print(plain(f"GPU {name}{where}: {found['verdict']}", style))
-        out.print(plain(f"  {found['evidence']}\n  {found['advice']}"))
+def show_findings(out: Console, findings: GpuFindings) -> None:
+    for name, gpu in findings.gpus.items():
+        found = gpu.diagnosis
+        style = f"bold {_STYLES.get(found.verdict, '')}"
+        out.print(plain(f"GPU {name}{_where(gpu.users)}: {found.verdict}", style))
+        out.print(plain(f"  {found.evidence}\n  {found.advice}"))
+    for name, message in (findings.notes | findings.errors).items():
+        out.print(plain(f"{name}: {message}", "red" if name in findings.errors else ""))
+
+
+def as_document(findings: GpuFindings) -> str:
+    gpus = {}
+    for name, gpu in findings.gpus.items():
+        gpus[name] = gpu.diagnosis._asdict() | (vars(gpu.users) if gpu.users else {})
+    return documents.dump({"gpus": gpus, "notes": findings.notes, "errors": findings.errors})
+
+
+def _where(users: GpuUsers | None) -> str:
+    if not users:
+        return ""
+    nobody = "its pod is unknown" if users.may_be_held else "no pod"
+    return f" on {users.host} ({', '.join(users.pods) or nobody})"

@@ -1,0 +1,1 @@
+"""The templates of the commands' pages and charts, which `rendering` fills in."""

@@ -1,0 +1,1 @@
+"""`nodetune status`: the command, and its `report`."""

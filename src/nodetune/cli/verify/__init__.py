@@ -1,0 +1,1 @@
+"""`nodetune verify`: `report` gives text and JUnit, and `html` a page."""

@@ -5,10 +5,10 @@ import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
+from nodetune.checking import summary
+from nodetune.checking.summary import Results, tally
 from nodetune.cli.pages import rendering
-from nodetune.cli.verify import check_summary
-from nodetune.cli.verify.check_summary import Results
-from nodetune.cli.verify.report import tally
+from nodetune.cli.terminal import heading
 from nodetune.model.cpuset import CpuSet
 
 _OUTLIER_FACTOR = 2
@@ -24,13 +24,13 @@ def report_page(results: Results) -> str:
     hosts.sort(key=lambda host: -host["tally"]["fail"])
     return rendering.render(
         "verify.html",
-        heading=check_summary.heading(),
+        heading=heading(),
         hosts=hosts,
         anchors={host["name"]: f"node-{index}" for index, host in enumerate(hosts, 1)},
-        groups=check_summary.failure_groups(results),
-        interrupted=check_summary.interrupted(results),
-        setups=check_summary.setups(results),
-        totals=check_summary.check_totals(results),
+        groups=summary.failure_groups(results),
+        interrupted=summary.interrupted(results),
+        setups=summary.setups(results),
+        totals=summary.check_totals(results),
         skips=_skips(results),
         outliers=outliers,
         median_p99_us=median,
@@ -62,7 +62,7 @@ def _host(name: str, result: dict[str, Any]) -> dict[str, Any]:
     ]
     return {
         "name": name,
-        "setup": check_summary.setup_of(result),
+        "setup": summary.setup_of(result),
         "judged": [check for check in result["checks"] if check["status"] != "skip"],
         "tally": tally(result["checks"]),
         "cpus": sorted(cpus, key=lambda cpu: cpu["id"]),

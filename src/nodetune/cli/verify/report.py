@@ -1,14 +1,13 @@
 """Verify results as text and as JUnit."""
 
 import textwrap
-from collections import Counter
 from xml.etree import ElementTree
 
 from rich.console import Console
 
-from nodetune.cli.terminal import plain, printable
-from nodetune.cli.verify import check_summary
-from nodetune.cli.verify.check_summary import FailureGroup, Results
+from nodetune.checking import summary
+from nodetune.checking.summary import FailureGroup, Results, tally
+from nodetune.cli.terminal import heading, plain, printable
 from nodetune.fleet.groups import count, first
 
 _STYLES = {"pass": "green", "fail": "bold red", "skip": "yellow"}
@@ -17,23 +16,19 @@ _MOST_DETAILS, _MOST_FAILED_HOSTS = 3, 50
 _INDENT = " " * 7
 
 
-def tally(checks: list[dict[str, str]]) -> Counter[str]:
-    return Counter(check["status"] for check in checks)
-
-
 def show_checks(out: Console, results: Results) -> None:
     """Print the failures, then what the hosts run, then each check once, then the totals."""
-    out.print(plain(check_summary.heading(), "dim"))
-    groups = check_summary.failure_groups(results)
+    out.print(plain(heading(), "dim"))
+    groups = summary.failure_groups(results)
     for group in groups:
         _show_failures(out, group)
-    if setups := check_summary.setups(results):
+    if setups := summary.setups(results):
         out.print()
     for setup, hosts in setups:
         out.print(plain(first(hosts), "bold"))
         _wrap(out, "; ".join(f"{name} {value}" for name, value in setup.items()), "  ")
     out.print()
-    for total in check_summary.check_totals(results):
+    for total in summary.check_totals(results):
         if total.status == "fail" and len(results) == 1:
             continue  # it is shown above
         counts = ", ".join(f"{n} {status}" for status, n in total.counts.items())
@@ -43,7 +38,7 @@ def show_checks(out: Console, results: Results) -> None:
         if total.status != "skip":
             _wrap(out, total.proves, _INDENT, "dim")
     out.print()
-    if left := check_summary.interrupted(results):
+    if left := summary.interrupted(results):
         out.print(plain(f"Interrupted, with {count(len(left), 'host')} left to verify:", "bold"))
         _wrap(out, first(left, _MOST_FAILED_HOSTS), "  ")
     out.print(plain(_totals(results, groups, left), _STYLES["fail"] if groups or left else "bold"))
@@ -80,7 +75,7 @@ def _show_failures(out: Console, group: FailureGroup) -> None:
 def _totals(results: Results, groups: list[FailureGroup], left: list[str]) -> str:
     if len(results) == 1:
         [(host, result)] = results.items()
-        counts = tally(check_summary.verdicts(result))
+        counts = tally(summary.verdicts(result))
         line = f"{host}: {counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped"
         line += ", and then interrupted" if left else ""
     else:

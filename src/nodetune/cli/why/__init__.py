@@ -1,0 +1,1 @@
+"""`nodetune why`: `timeline` gives a page, and `spool` the JSON. The words are the node's own."""

@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from nodetune.cli.pages import rendering
+from nodetune.fleet.why import MOST_EPISODES
 from nodetune.node.recorder.attribution import text
 from nodetune.node.recorder.attribution.text import Answer
 
-MOST_EPISODES = 500
 _MOST_HOSTS, _MOST_TICKS = 100, 8
 _STEPS_S = (
     1,

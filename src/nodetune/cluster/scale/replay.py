@@ -68,6 +68,16 @@ def simulate(
     return run
 
 
+def simulate_both(
+    demand: list[float], replicas: int, most: int, cold_start_s: int
+) -> dict[str, Simulation]:
+    """Run the naive rule and ours, and return the runs by their names in a report."""
+    return {
+        "naive": simulate(demand, naive, replicas, most, cold_start_s),
+        "nodetune": simulate(demand, Ours(), replicas, most, cold_start_s),
+    }
+
+
 def read_demand(
     path: Path, replicas: int, request_gpu_s: float | None, say: Callable[[str], object]
 ) -> list[float]:

@@ -8,11 +8,14 @@ from pathlib import Path
 from nodetune.fleet import interrupt
 from nodetune.fleet.outcome import Outcome
 from nodetune.fleet.rollout.cluster import Cluster
+from nodetune.model import paths
 from nodetune.model.changes import Disturbs, disturbance
 from nodetune.model.errors import NodetuneError
 from nodetune.model.node_labels import NO_PROFILE, PROFILE_LABEL, STARTUP_TAINTS
 from nodetune.model.profile import Profile
+from nodetune.node.platform import Platform
 from nodetune.node.pods.work import Work
+from nodetune.node.tiers.agent.status_file import AgentStatus
 from nodetune.profiles import loading
 
 POLL_S = 15
@@ -108,6 +111,11 @@ class Tuner:
             for key in taints:
                 self.cluster.remove_taint(self.name, key)
                 self.say(f"lifted the taint {key}")
+
+
+def has_attached_agent(node: Platform) -> bool:
+    status = AgentStatus.load(node.snapshot.files.get(paths.AGENT_STATUS, ""))
+    return bool(node.is_running(paths.AGENT_UNIT) and status and status.attached)
 
 
 def _held_back(outcome: Outcome) -> set[Disturbs]:

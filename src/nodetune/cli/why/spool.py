@@ -1,38 +1,13 @@
-"""Holds a fleet's answers to `why`, which together can run to gigabytes."""
+"""The JSON of `why`, which for a fleet can run to gigabytes."""
 
-import heapq
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import IO
 
-from nodetune.cli.why.timeline import MOST_EPISODES
 from nodetune.model import documents
 from nodetune.model.errors import NodetuneError, failing_as
 from nodetune.node.recorder.attribution.text import Answer
-
-
-class WorstEpisodes:
-    """Keeps as many of the fleet's episodes as the page shows."""
-
-    def __init__(self) -> None:
-        # The least is first. Ties go by the host's name, so the order of arrival does not matter.
-        self._heap: list[tuple[float, str, int, Answer]] = []
-
-    def take_from(self, host: str, found: Answer) -> dict[str, Any]:
-        """Return the host's answer with only the number of its episodes."""
-        for index, episode in enumerate(found["episodes"]):
-            heapq.heappush(self._heap, (episode["lost_s"], host, -index, episode))
-            if len(self._heap) > MOST_EPISODES:
-                heapq.heappop(self._heap)
-        return {**found, "episodes": [], "episodes_left_out": len(found["episodes"])}
-
-    def give_back(self, hosts: Mapping[str, dict[str, Any]]) -> None:
-        """Put the worst episodes into the answers that `take_from` returned."""
-        for _, host, _, episode in sorted(self._heap, reverse=True):
-            if not hosts[host]["error"]:  # as when it could not be disconnected
-                hosts[host]["episodes"].append(episode)
-                hosts[host]["episodes_left_out"] -= 1
 
 
 class EpisodeSpool:

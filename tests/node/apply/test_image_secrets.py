@@ -8,7 +8,7 @@ from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import image_secrets
 from nodetune.node.linux.tree import MAX_FILE_BYTES, ImageRoot
-from tests.cli.test_bake import CAPTURE, contents
+from tests.fleet.test_baking import CAPTURE, contents
 from tests.stand_ins.node import StandInNode
 from tests.verify.test_image_outcome import bake, spoil, verdict
 

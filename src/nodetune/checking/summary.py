@@ -1,9 +1,7 @@
 """A fleet's verify results, grouped so that hosts which are alike are reported once."""
 
-import importlib.metadata
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from nodetune.fleet.groups import grouped
@@ -61,9 +59,17 @@ class CheckTotal:
         return next(status for status in ("fail", "pass", "skip") if self.counts[status])
 
 
-def heading() -> str:
-    version = importlib.metadata.version("nodetune")
-    return f"nodetune {version}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+def tally(checks: list[dict[str, str]]) -> Counter[str]:
+    return Counter(check["status"] for check in checks)
+
+
+def fail_the_gate(results: Results, gate: str) -> bool:
+    """Return whether any check of the scope `gate` failed. With `all`, each scope counts."""
+    return any(
+        check["status"] == "fail" and gate in ("all", check["scope"])
+        for result in results.values()
+        for check in result["checks"]
+    )
 
 
 def interrupted(results: Results) -> list[str]:

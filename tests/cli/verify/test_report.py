@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from nodetune.checking import runner
-from nodetune.cli.verify.check_summary import CAUSES
+from nodetune.checking.summary import CAUSES
 from nodetune.cli.verify.html import report_page
 from nodetune.cli.verify.report import show_checks
 from nodetune.files.resources import shipped

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from nodetune.checking.baseline import timer_p99_limit_us
-from nodetune.cli.bench import command as bench
+from nodetune.fleet.bench import SavedMedians
 from nodetune.model import documents
 from nodetune.model.errors import InputError
 
@@ -33,4 +33,4 @@ def test_a_median_that_is_no_measurement_is_refused(tmp_path, median):
     case = dict.fromkeys(("host", "workload", "pairing", "arm", "neighbours"), "a")
     (tmp_path / "saved").write_text(documents.dump({"results": [{**case, "median": median}]}))
     with pytest.raises(InputError, match="holds no results"):
-        bench._medians(tmp_path / "saved")
+        SavedMedians.read(tmp_path / "saved")

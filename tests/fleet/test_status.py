@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodetune.cli.status.report import Status
+from nodetune.fleet.status import HostStatus
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply.local import status
@@ -14,7 +14,7 @@ def test_a_running_pod_that_the_runtime_does_not_list_fails_the_host(tmp_path):
     node = StandInNode(tmp_path)
     unlisted, without_threads = node.run_pod(), node.run_pod()
     node.write(f"{node.pod_cgroup(unlisted)}/cgroup.threads", "77\n")
-    found = Status.of(node.platform(), observation.observe_window(0, str(tmp_path))).as_json()
+    found = HostStatus.of(node.platform(), observation.observe_window(0, str(tmp_path))).as_json()
     assert found["state"] == "failed"
     assert ("judge 1 of" in found["error"], unlisted in found["error"]) == (True, True)
     assert without_threads not in found["error"]

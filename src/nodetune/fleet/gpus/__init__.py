@@ -1,0 +1,6 @@
+"""Says what limits each GPU.
+
+`sampling` collects hosts' samples and `diagnosis` judges them. `recordings` and `prometheus` do
+both for saved samples. All return the `GpuFindings` of `findings`. The rules themselves are in
+`node/gpu/diagnosis`.
+"""
