@@ -142,3 +142,14 @@ def test_the_readme_shows_what_plan_draws():
         pattern += r"(.*\n)+" if line.strip() == "..." else re.escape(line) + r" *\n"
     drawn = CliRunner().invoke(nodetune, ["plan", "--machine", "example"]).stdout
     assert re.fullmatch(pattern, drawn), drawn
+
+
+def test_the_files_that_a_developer_is_sent_to_exist():
+    page = (ROOT / "docs/development.md").read_text()
+    folders = ["src", "tests", "verify", "docs"]
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.*")]
+    missing = []
+    for name in re.findall(r"`([\w/]+\.(?:py|md|html))`", page):
+        if not any(file.endswith(f"/{name}") for file in files):
+            missing.append(name)
+    assert missing == []
