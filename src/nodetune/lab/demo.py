@@ -3,60 +3,70 @@
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
-from nodetune.checking.summary import tally
-from nodetune.cli.terminal import plain
-from nodetune.cli.verify.report import show_checks
 from nodetune.lab.access import HOST
-from nodetune.lab.tools import Progress
 from nodetune.lab.vm import Lab
 from nodetune.model.errors import NodetuneError
 
 
-def run_demo(out: Console, progress: Progress, *, may_install: bool) -> None:
-    lab = Lab(Path(tempfile.mkdtemp(prefix="nodetune-demo-")))
+@dataclass(frozen=True)
+class Figure:
+    """One thing that `verify` measured, before and after tuning."""
+
+    name: str
+    before: str
+    after: str
+
+
+def run_demo(
+    lab: Lab,
+    on_command: Callable[[str, tuple[str, ...]], None],
+    on_result: Callable[[str, Any], None],
+) -> list[Figure]:
+    """Tune a running node that is untuned, and return what that changed.
+
+    Each command and its options go to `on_command` before it runs. The command prints for itself,
+    unless it is run with --json: then it goes to `on_result`, with the node's part of its output.
+    """
 
     def nodetune(command: str, *options: str, expect: int = 0) -> Any:
-        out.print(plain(" ".join(["\n$ nodetune", command, "inventory.py", *options]), "bold"))
+        on_command(command, options)
         done = subprocess.run(
             [sys.executable, "-m", "nodetune.cli", command, str(lab.inventory), *options],
             stdout=subprocess.PIPE if "--json" in options else None,
         )
         result = json.loads(done.stdout)["hosts"][HOST] if done.stdout else None
-        if command == "verify" and result:
-            show_checks(out, {HOST: result})
+        if result:
+            on_result(command, result)
         if done.returncode != expect:
             raise NodetuneError(f"{command} exited with {done.returncode}, where {expect} was due")
         return result
 
-    with lab.running(progress, may_install=may_install):
-        nodetune("plan")
-        before = nodetune("verify", "--json", expect=1)
-        nodetune("apply", "--reboot", "--yes")
-        after = nodetune("verify", "--json")
-        again = nodetune("apply", "--reboot", "--yes", "--json")
-        out.print(f"{HOST}: {again['state']}")
-        if again["state"] != "unchanged":
-            raise NodetuneError(f"a second apply made changes: {again['changes']}")
-    out.print(comparison(before, after))
-    out.print("The lab node is removed.")
+    nodetune("plan")
+    before = nodetune("verify", "--json", expect=1)
+    nodetune("apply", "--reboot", "--yes")
+    after = nodetune("verify", "--json")
+    again = nodetune("apply", "--reboot", "--yes", "--json")
+    if again["state"] != "unchanged":
+        raise NodetuneError(f"a second apply made changes: {again['changes']}")
+    return comparison(before, after)
 
 
-def comparison(before: dict[str, Any], after: dict[str, Any]) -> Table:
-    """Return a table of the figures that both runs of `verify` measured."""
-    table = Table("", "Before", "After", title="The lab node")
+def comparison(before: dict[str, Any], after: dict[str, Any]) -> list[Figure]:
+    """Return the figures that both runs of `verify` measured."""
+    figures = []
     for name, figure in _FIGURES.items():
-        cells = [_measured(figure, result) for result in (before, after)]
-        if all(cells):
-            table.add_row(name, *cells)
-    return table
+        untuned, tuned = _measured(figure, before), _measured(figure, after)
+        if untuned and tuned:
+            figures.append(Figure(name, untuned, tuned))
+    return figures
+
+
+def _failed_checks(result: dict[str, Any]) -> str:
+    return str(sum(check["status"] == "fail" for check in result["checks"]))
 
 
 def _measured(figure: Callable[[dict[str, Any]], str], result: dict[str, Any]) -> str | None:
@@ -81,7 +91,7 @@ def _critical_share(result: dict[str, Any]) -> str:
 
 
 _FIGURES: dict[str, Callable[[dict[str, Any]], str]] = {
-    "Failed checks": lambda result: str(tally(result["checks"])["fail"]),
+    "Failed checks": _failed_checks,
     "Ticks/s on a busy isolated CPU": lambda result: _isolated_rate(
         result, lambda run: run["ticks"]
     ),

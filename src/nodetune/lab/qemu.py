@@ -127,12 +127,14 @@ def topology(board: Board, sockets: int) -> list[str]:
     return options
 
 
-def devices(ssh_port: int, forwards: tuple[str, ...] = ()) -> list[str]:
-    """Return the options for an isolated network, and an NVMe drive with kernel-managed IRQs."""
+def isolated_network(ssh_port: int, forwards: tuple[str, ...] = ()) -> list[str]:
     network = ["user,id=net,restrict=on", f"hostfwd=tcp:127.0.0.1:{ssh_port}-:22", *forwards]
+    return ["-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="]
+
+
+def empty_nvme_drive() -> list[str]:
+    """Return the options for a drive whose IRQs the kernel manages."""
     return [
-        *("-netdev", ",".join(network)),
-        *("-device", "virtio-net-pci,netdev=net,romfile="),
         *("-blockdev", "null-co,node-name=scratch,size=67108864,read-zeroes=on"),
         *("-device", "nvme,drive=scratch,serial=lab"),
     ]

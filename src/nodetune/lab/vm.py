@@ -37,6 +37,7 @@ class Spec:
     user_data: Path | None = None  # for that disk's cloud-init
     sockets: int = 2
     syncs: bool = False  # the disk keeps what the guest has synced through a power cut
+    nvme: bool = True  # QEMU cannot save the state of a machine that has such a drive
     forwards: tuple[str, ...] = ()  # QEMU's hostfwd and guestfwd options, beside that for SSH
     devices: tuple[str, ...] = ()  # QEMU's further options
 
@@ -54,14 +55,18 @@ class Lab:
         self._variant = VARIANTS[self.spec.variant] if self.spec.variant else None
         self._board = self._variant.board if self._variant else qemu.X86_BIOS
 
+    @property
+    def is_running(self) -> bool:
+        return self._pid() is not None
+
     def up(self, progress: Progress, *, may_install: bool = False) -> None:
-        if self._pid() is not None:
+        if self.is_running:
             progress(f"The lab node in {self.folder} is already running")
             return
         if self.inventory.exists() and not self.disk.exists():
             raise InputError(f"{self.inventory} is not the lab's", hint="choose another --dir")
         tools.ensure_installed(self._board, progress, may_install=may_install)
-        backing = self.spec.image or self._base_image(progress) / "disk.raw"
+        backing = self._backing_disk(progress)
         if backing.resolve() == self.disk:
             raise InputError(f"{backing} would be overwritten", hint="choose another --dir")
         kind = qemu.disk_format(backing)
@@ -87,12 +92,12 @@ class Lab:
             tools.run(
                 *(*qemu.machine(board, self.console), *qemu.virtio_disk(self.disk, "qcow2", cache)),
                 *(qemu.flash(board.uefi.code, self._uefi_variables) if board.uefi else []),
-                *(*qemu.topology(board, spec.sockets), *qemu.devices(port, spec.forwards)),
+                *(*qemu.topology(board, spec.sockets), *qemu.isolated_network(port, spec.forwards)),
+                *(qemu.empty_nvme_drive() if spec.nvme else []),
                 *(*key_options, *spec.devices),
                 *("-daemonize", "-pidfile", self._pid_file),
             )
-            ready = self._variant.ready if self._variant else KUBELET_ANSWERS
-            self.wait_until(*(_HAS_STARTED if spec.image else ready), progress)
+            self._await_start(progress)
         except BaseException:
             self.down(keep_console=True)
             raise
@@ -116,7 +121,10 @@ class Lab:
             self.folder.rmdir()
 
     @contextlib.contextmanager
-    def running(self, progress: Progress, *, may_install: bool = False) -> Iterator[None]:
+    def running(
+        self, progress: Progress, *, may_install: bool = False, keep: bool = False
+    ) -> Iterator[None]:
+        """Run the node during the block. With `keep`, it stays up unless the block fails."""
         self.up(progress, may_install=may_install)
         try:
             yield
@@ -124,10 +132,11 @@ class Lab:
             self.down(keep_console=True)
             progress(f"The console log is kept in {self.console}")
             raise
-        self.down()
+        if not keep:
+            self.down()
 
     def ssh_command(self) -> list[str]:
-        if self._pid() is None:
+        if not self.is_running:
             raise InputError(f"no lab node runs in {self.folder}", hint="run `nodetune lab up`")
         return ["ssh", "-F", str(self.ssh_config), HOST]
 
@@ -135,18 +144,31 @@ class Lab:
         """Run a shell script as root on the node, and return what it printed."""
         return tools.run(*self.ssh_command(), script, stdin=stdin)
 
+    def succeeds(self, script: str) -> bool:
+        done = subprocess.run(
+            [*self.ssh_command(), script], stdin=subprocess.DEVNULL, capture_output=True
+        )
+        return done.returncode == 0
+
     def wait_until(
         self, script: str, what: str, progress: Progress, deadline_s: float = _BOOT_DEADLINE_S
     ) -> None:
         started = reported = time.monotonic()
-        while subprocess.run([*self.ssh_command(), script], capture_output=True).returncode:
+        while not self.succeeds(script):
             now = time.monotonic()
-            if now - started > deadline_s or self._pid() is None:
+            if now - started > deadline_s or not self.is_running:
                 raise NodetuneError(f"gave up waiting for {what}", hint=f"see {self.console}")
             if now - reported > _PROGRESS_EVERY_S:
                 progress(f"  waiting for {what} ({now - started:.0f} s)")
                 reported = now
-            time.sleep(3)
+            time.sleep(1)
+
+    def _await_start(self, progress: Progress) -> None:
+        ready = self._variant.ready if self._variant else KUBELET_ANSWERS
+        self.wait_until(*(_HAS_STARTED if self.spec.image else ready), progress)
+
+    def _backing_disk(self, progress: Progress) -> Path:
+        return self.spec.image or self._base_image(progress) / "disk.raw"
 
     def _pid(self) -> int | None:
         try:

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from nodetune.cli.lab import figure_table
 from nodetune.cli.terminal import console
 from nodetune.files.resources import PACKAGE
 from nodetune.lab import demo, tools
@@ -56,7 +57,7 @@ def verified(ticks, cpuset, usage):
 
 
 def rows(capsys, before, after):
-    console().print(demo.comparison(before, after))
+    console().print(figure_table(demo.comparison(before, after)))
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= 80
     cells = [[cell.strip() for cell in line.split("│")[1:-1]] for line in lines if "│" in line]
