@@ -8,6 +8,8 @@ import pytest
 
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import statuses
+from tests.lab.remote_command import run_on
+from tests.lab.saved_states import STOCK
 
 HOST = "@kubernetes/localhost"
 DEPLOY = """
@@ -35,13 +37,14 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(boot, plane):
-    node = boot(sockets=1, forwards=plane.direct_forwards())
+    node = boot(STOCK, forwards=plane.direct_forwards())
     plane.join_directly(
-        node, "--node-labels=example.com/pool=gpu --register-with-taints=a:NoExecute"
+        node, "--node-labels=example.com/pool=gpu,gpu=true --register-with-taints=a:NoExecute"
     )
     # On a timer, since it ends this connection too.
     timer = "systemd-run --on-active=2 --timer-property=AccuracySec=100ms"
     node.run(f"{timer} systemctl mask --now ssh.service ssh.socket")
+    node.log_out()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECONFIG", str(plane.kubeconfig))
         patch.setenv("NODETUNE_KUBERNETES_IMAGE", "localhost/busybox:lab")
@@ -68,6 +71,15 @@ def pods(plane):
 def test_plan_finds_the_node_by_its_label(run, plane):
     assert run("plan", target="@kubernetes/example.com/pool=gpu")["isolated"] == "2-3"
     assert pods(plane) == []
+
+
+def test_two_labels_reach_one_node_which_knows_the_pod_as_the_runs_own(lab, plane):
+    other = {"name": "other", "labels": {"gpu": "true", "example.com/pool": "main"}}
+    plane.call("POST", "/api/v1/nodes", {"metadata": other})
+    own = "cat /run/nodetune-session-*/pod-uid; ls /var/lib/kubelet/pods"
+    _, stdout, stderr = run_on("@kubernetes/gpu=true,example.com/pool=gpu", own)
+    uid, *on_the_node = stdout.split()
+    assert (uid in on_the_node, pods(plane)) == (True, []), stderr
 
 
 def test_plain_pyinfra_copies_files_and_runs_in_the_hosts_namespaces(lab, plane, tmp_path):
@@ -111,14 +123,32 @@ def test_the_pytest_fixtures_work(lab, tmp_path):
     assert "1 passed" in done.stdout, done.stdout
 
 
-def test_rollback_reboots_and_leaves_no_pod(run, plane):
-    assert run("rollback", "--reboot", "--yes")["changes"][-1] == "reboot"
-    assert run("status")["state"] == "untuned"
+def test_arguments_under_which_no_container_starts_are_undone_by_the_node(lab, run):
+    profile = lab.profile('kernel.args = ["sysctl.user.max_pid_namespaces=0"]')
+    error = run("apply", *profile, "--reboot", "--yes", expect=1)["error"]
+    assert "back on the old ones: the runtime starts no container" in error
+
+
+def test_rollback_leaves_only_the_reboot_pending_and_no_pod(run, plane):
+    [pending] = run("rollback", "--yes", expect=3)["pending"]
+    assert pending.startswith("reboot")
     eventually(lambda: pods(plane) == [], 30)
 
 
-def test_arguments_under_which_the_kubelet_fails_are_undone_by_the_node(lab, run):
-    one_try = "sed -i 's/^NODETUNE_TRIAL/#&/' /etc/default/grub"
-    assert lab.tool("pyinfra", HOST, "exec", "--", one_try).returncode == 0
-    profile = lab.profile('kernel.args = ["systemd.mask=containerd.service"]')
-    assert "back on the old ones" in run("apply", *profile, "--reboot", "--yes", expect=1)["error"]
+def test_a_pod_that_cannot_be_removed_fails_its_host(lab, plane, nodetune, tmp_path):
+    plane.call("POST", "/api/v1/namespaces/default/serviceaccounts", {"metadata": {"name": "me"}})
+    resources = ["nodes", "pods", "pods/exec"]
+    rule = {"apiGroups": [""], "resources": resources, "verbs": ["create", "get", "list"]}
+    rbac = "/apis/rbac.authorization.k8s.io/v1"
+    plane.call("POST", f"{rbac}/clusterroles", {"metadata": {"name": "me"}, "rules": [rule]})
+    binding = {
+        "metadata": {"name": "me"},
+        "roleRef": {"kind": "ClusterRole", "name": "me"},
+        "subjects": [{"kind": "ServiceAccount", "name": "me", "namespace": "default"}],
+    }
+    plane.call("POST", f"{rbac}/clusterrolebindings", binding)
+    (tmp_path / "config").write_text(plane.kubeconfig_for(plane.token_of("default", "me")))
+    done = nodetune("status", HOST, "--json", env={**os.environ, "KUBECONFIG": tmp_path / "config"})
+    [pod] = pods(plane)
+    assert f"kube-system/{pod} may remain" in json.loads(done.stdout)["hosts"][HOST]["error"]
+    assert done.returncode == 1

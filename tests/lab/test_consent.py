@@ -8,6 +8,7 @@ import json
 import pytest
 
 from tests.lab.node import GPU, MANIFESTS, manifest
+from tests.lab.saved_states import STOCK
 
 ROOT = "/srv/kubelet"
 # irqbalance is restarted after the last snapshot of a run, and before containerd and the kubelet.
@@ -31,7 +32,7 @@ PENDING = ("restart containerd.service", "restart kubelet.service")
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    node = boot(sockets=1)
+    node = boot(STOCK)
     node.write({"/etc/default/kubelet": f"KUBELET_EXTRA_ARGS=--root-dir={ROOT}\n"})
     node.run("systemctl restart kubelet")
     node.wait_for_kubelet()

@@ -10,7 +10,7 @@ import pytest
 
 from nodetune.fleet import bundle
 from nodetune.node.datapath import live_details
-from tests.lab.node import manifest
+from tests.lab.node import FULL_PACKAGES, manifest
 
 DEVICES = """
 -device intel-iommu -global x86_64-cpu.hypervisor=off
@@ -23,7 +23,7 @@ DEVICES = """
 @pytest.fixture(scope="module")
 def lab(boot):
     # Debian's cloud kernel has no soft RoCE.
-    return boot(sockets=1, devices=tuple(DEVICES.split()), packages=("linux-image-amd64",))
+    return boot(devices=tuple(DEVICES.split()), packages=FULL_PACKAGES)
 
 
 def judged(lab, check):

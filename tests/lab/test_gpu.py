@@ -6,6 +6,7 @@ import pytest
 
 from nodetune.model import paths
 from tests.lab.node import SPIN, manifest
+from tests.lab.saved_states import TUNED
 from tests.stand_ins.nvml import FOLDER
 
 ON_CPU_3 = f"taskset 8 sh -c '{SPIN}'"
@@ -23,9 +24,7 @@ done
 
 @pytest.fixture(scope="module")
 def tuned(boot):
-    lab = boot(sockets=1)
-    lab.nodetune("apply", "--reboot", "--yes")
-    return lab
+    return boot(TUNED)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ the autoscaler are stand-ins. A real cluster has either the device plugin or the
 one has both, so that one boot shows the monitors of each.
 """
 
-import base64
 import json
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from nodetune.model import paths
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINTS
 from tests.lab import debian
 from tests.lab.control_plane import ControlPlane, eventually
+from tests.lab.saved_states import STOCK
 from tests.stand_ins import device_plugin, dra_driver, gpu_operator
 
 NAME = "localhost"
@@ -51,6 +51,13 @@ STAND_INS = {
         [Install]
         WantedBy=multi-user.target
     """,
+    "/etc/systemd/system/stand-in-persistenced.service": """
+        [Service]
+        ExecStartPre=-/bin/mknod /dev/nvidia0 c 1 3
+        ExecStart=/bin/sh -c 'exec sleep infinity 3<> /dev/nvidia0'
+        [Install]
+        WantedBy=multi-user.target
+    """,
     "/etc/systemd/system/stand-in@.service": """
         [Service]
         ExecStart=/usr/bin/python3 /root/%i
@@ -77,11 +84,10 @@ def install_the_operator(plane):
 
 @pytest.fixture(scope="module")
 def lab(boot, plane):
-    node = boot(sockets=1, forwards=plane.direct_forwards())
+    node = boot(STOCK, forwards=plane.direct_forwards())
     node.write(STAND_INS)
     for name, program in {"plugin": device_plugin, "dra": dra_driver}.items():
-        packed = base64.b64encode(device_plugin.zipapp(program.__file__)).decode()
-        node.run(f"base64 -d > /root/{name}", packed)
+        node.write({f"/root/{name}": device_plugin.zipapp(program.__file__)})
     node.run("systemctl enable --now stand-in-gpus")
     return node
 
@@ -221,7 +227,7 @@ def test_the_tuner_finishes_before_there_is_a_driver_or_a_device_plugin(lab, pla
 
 def test_it_gets_its_driver_plugins_and_monitors_and_sits_idle(lab, plane, look, rules, tmp_path):
     lab.load_gpu_driver(tmp_path, {}, {})
-    lab.run("systemctl enable --now stand-in@plugin stand-in@dra")
+    lab.run("systemctl enable --now stand-in@plugin stand-in@dra stand-in-persistenced")
     plane.call("PATCH", NODE, {"metadata": {"labels": gpu_operator.OPERATOR_LABELS}})
     # The kubelet deletes the slices of a driver that has not registered.
     lab.wait_for(f"test -S {dra_driver.SOCKET}")

@@ -16,11 +16,6 @@ sysctls = {"net.bridge.bridge-nf-call-arptables" = 0, "vm.swapiness" = 1, "fs.fi
 
 
 @pytest.fixture(scope="module")
-def lab(boot):
-    return boot(sockets=1)
-
-
-@pytest.fixture(scope="module")
 def untuned(lab):
     consenting = {**lab.connection(), "nodetune_allow_restarts": True}
     lab.inventory.write_text(f"lab = [({HOST!r}, {consenting!r})]\n")
@@ -38,10 +33,6 @@ def run_container(lab, name):
 def cpus_of(lab, *cgroups):
     files = (f"/sys/fs/cgroup/{cgroup}/cpuset.cpus.effective" for cgroup in cgroups)
     return lab.run(f"cat {' '.join(files)}").split()
-
-
-def test_the_default_profile_passes_preflight_just_after_a_boot(lab):
-    assert lab.nodetune("apply", "--dry", expect=3)["state"] == "pending"
 
 
 def test_a_dry_run_refuses_a_missing_module(lab):

@@ -1,6 +1,5 @@
 """Baked images, booted."""
 
-import base64
 import json
 import os
 import re
@@ -18,15 +17,14 @@ from nodetune.lab import tools
 from nodetune.lab.image import base_image
 from nodetune.lab.vm import Spec
 from nodetune.model import paths
-from tests.lab import nodeadm_layout
+from tests.lab import bytecode, nodeadm_layout
 from tests.lab.control_plane import ControlPlane, eventually
-from tests.lab.node import FINGERPRINT, MANIFESTS, manifest
+from tests.lab.node import BOOT_ID, FINGERPRINT, FULL_PACKAGES, MANIFESTS, manifest
 from tests.stand_ins import nodeadm
 from tests.stand_ins.node import CHECKPOINT
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 WITH_NODETUNE = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 # Each start leaves a line on the disk, whichever boot it is in.
 WITNESS = manifest("at-boot", f"{BOOT_ID} >> /starts/pod; sync; sleep 99999", tier="batch")
 WITNESS["spec"]["containers"][0]["volumeMounts"].append({"name": "starts", "mountPath": "/starts"})
@@ -51,8 +49,9 @@ AKS_FLAGS = "KUBELET_FLAGS=--config=/var/lib/kubelet/config.yaml"
 # Whatever is added after $end goes to init.
 FIXED_ENTRY = """
 set end=--
+set lab="norandmaps mitigations=off oops=panic panic=1 quiet"
 menuentry fixed --id fixed {
-    linux /vmlinuz root=LABEL=labroot console=ttyS0 mitigations=off oops=panic panic=1 quiet $end
+    linux /vmlinuz root=LABEL=labroot console=ttyS0 $lab $end
     initrd /initrd.img
 }
 set default=fixed
@@ -74,6 +73,7 @@ def baked_disk(folder, *options, prepare="true"):
     system = shlex.quote(f"{base}?offset=1048576")
     script = f"""
     mkdir root; debugfs -R 'rdump / root' {system}
+    cp {shlex.quote(str(bytecode.compiled(Spec.release)))}/* root{bytecode.FOLDER}
     cp pod.json root{MANIFESTS}; {prepare}
     {shlex.join([sys.executable, "-m", "nodetune.cli", "bake", "--root", "root", *options])}
     mv root/etc/ssh/ssh_host_*_key .  # verify refuses it, and nothing in the lab makes another
@@ -91,9 +91,9 @@ def reboots(lab):
     return lab.console.read_text(errors="replace").count("rebooting to load the kernel arguments")
 
 
-def verified(lab, *options):
+def verified(lab):
     lab.wait_for_kubelet()
-    return {check["id"]: check for check in lab.nodetune("verify", *options)["checks"]}
+    return {check["id"]: check for check in lab.nodetune("verify", "--quick")["checks"]}
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def built(boot, tmp_path_factory):
     """A capture of the small shape, and an image for any shape that real Packer baked over SSH."""
     folder = tmp_path_factory.mktemp("built")
     tools.install(folder, "packer")
-    vm = boot(sockets=1, packages=("cloud-init",))
+    vm = boot(packages=FULL_PACKAGES)
     assert vm.tool("nodetune", "capture", vm.inventory, "--out", folder).returncode == 0
     running, login = vm.invocations(), vm.connection()
     variables = {
@@ -132,46 +132,43 @@ def built(boot, tmp_path_factory):
     )
 
 
-def test_a_known_shape_is_tuned_on_its_first_boot_and_rolls_back(boot, built, tmp_path):
-    lab = boot(image=baked_disk(tmp_path, "--machine", str(built.capture)), sockets=1)
+def test_a_known_shape_is_tuned_on_its_first_boot_and_rolls_back(start, built, tmp_path):
+    lab = start(image=baked_disk(tmp_path, "--machine", str(built.capture)))
     assert lab.first_act("at-boot")[1], "the pod was not idle at its first act"
-    assert verified(lab)["busy_isolated_cpus_take_no_ticks"]["status"] == "pass"
+    assert verified(lab)["isolated_cpus_are_nohz_full"]["status"] == "pass"
     assert (reboots(lab), lab.nodetune("apply", "--dry")["state"]) == (0, "unchanged")
 
     weight = "cat /sys/fs/cgroup/system.slice/cpu.weight"
     assert lab.run(f"nodetune-node off > /dev/null; {weight}") == "100\n"
-    lab.nodetune("rollback", "--reboot", "--yes")
-    assert "isolcpus" not in lab.run("cat /proc/cmdline")
+    lab.nodetune("rollback", "--yes", expect=3)
+    assert "isolcpus" not in lab.run("cat /boot/grub/grub.cfg")
     assert lab.run("grep -rl nodetune /etc/ /boot/grub /usr/local | grep -v manifests; true") == ""
     assert '"policyName":"none"' in lab.run("cat /var/lib/kubelet/cpu_manager_state")
-    lab.down()
 
 
-@pytest.mark.parametrize("sockets", [1, 2])
-def test_any_shape_reboots_once_before_pods_and_cloud_init_and_replans(boot, built, sockets):
-    lab = boot(image=built.image, user_data=built.user_data, sockets=sockets)
+def test_any_shape_reboots_once_before_pods_and_cloud_init_and_replans(start, built):
+    lab = start(image=built.image, user_data=built.user_data, sockets=2)
     lab.wait_for("test -s /var/tmp/user-data -a -s /var/tmp/pod")
     assert (reboots(lab), lab.first_act("at-boot")[1]) == (1, True)
     for witness in ("pod", "bootcmd", "user-data"):
         assert lab.run(f"cat /var/tmp/{witness}") == lab.run(BOOT_ID), witness
-    assert verified(lab)["busy_isolated_cpus_take_no_ticks"]["status"] == "pass"
-    assert f"nohz_full=2-{4 * sockets - 1} " in lab.run("cat /proc/cmdline")
-    if sockets == 2:
-        lab.run("sync")
-        lab.cut_power()
-        lab.spec = replace(lab.spec, sockets=1)
-        lab.power_on(print)
-        assert verified(lab, "--quick")["no_reboot_is_pending"]["status"] == "pass"
-        assert (reboots(lab), "nohz_full=2-3 " in lab.run("cat /proc/cmdline")) == (1, True)
-        assert len(lab.run("cat /var/tmp/user-data").split()) == 1
-    lab.down()
+    assert verified(lab)["isolated_cpus_are_nohz_full"]["status"] == "pass"
+    assert "nohz_full=2-7 " in lab.run("cat /proc/cmdline")
+
+    lab.run("sync")
+    lab.cut_power()
+    lab.spec = replace(lab.spec, sockets=1)
+    lab.power_on(print)
+    assert verified(lab)["no_reboot_is_pending"]["status"] == "pass"
+    assert (reboots(lab), "nohz_full=2-3 " in lab.run("cat /proc/cmdline")) == (1, True)
+    assert len(lab.run("cat /var/tmp/user-data").split()) == 1
 
 
-def test_a_boot_loader_that_ignores_the_arguments_causes_no_loop(boot, tmp_path):
+def test_a_boot_loader_that_ignores_the_arguments_causes_no_loop(start, tmp_path):
     (tmp_path / "profile.toml").write_text('first_boot = "reboot"')
     (tmp_path / "custom.cfg").write_text(FIXED_ENTRY)
     disk = baked_disk(tmp_path, "--profile=profile.toml", prepare="cp custom.cfg root/boot/grub")
-    lab = boot(image=disk, sockets=1)
+    lab = start(image=disk)
     assert (reboots(lab), lab.first_act("at-boot")[1]) == (1, True)
     lab.reboot()
     lab.wait_for_kubelet()
@@ -181,24 +178,13 @@ def test_a_boot_loader_that_ignores_the_arguments_causes_no_loop(boot, tmp_path)
     failed = lab.failed_checks("--quick")
     assert "did not take" in failed.pop("no_reboot_is_pending")
     assert list(failed) == ["isolated_cpus_are_nohz_full", "node_matches_its_plan"]
-    lab.down()
 
 
-def test_by_default_any_shape_defers_the_arguments_and_applies_the_rest(boot, tmp_path):
-    lab = boot(image=baked_disk(tmp_path), sockets=1)
-    assert (reboots(lab), lab.first_act("at-boot")[1]) == (0, True)
-    checks = verified(lab)
-    assert "deferred" in checks["no_reboot_is_pending"]["detail"]
-    assert checks["guaranteed_pod_has_exclusive_cores"]["status"] == "pass"
-    status = lab.nodetune("status", expect=3)
-    assert (status["state"], "deferred" in str(status["notes"])) == ("pending", True)
-    lab.down()
-
-
-def test_a_real_kubeadm_join_leaves_the_node_tuned(boot, tmp_path):
+def test_by_default_the_arguments_are_deferred_and_the_rest_outlasts_a_kubeadm_join(
+    start, tmp_path
+):
     tools.install(tmp_path / "kubernetes", "kubernetes-node 1.34.*")
-    (tmp_path / "profile.toml").write_text('first_boot = "reboot"')
-    lab = boot(image=baked_disk(tmp_path, "--profile=profile.toml", prepare=UNJOINED), sockets=1)
+    lab = start(image=baked_disk(tmp_path, prepare=UNJOINED))
     theirs = {
         "cpuManagerPolicy": "none",
         "systemReservedCgroup": "/system.slice",
@@ -210,9 +196,12 @@ def test_a_real_kubeadm_join_leaves_the_node_tuned(boot, tmp_path):
         plane.join_by_kubeadm(lab, "joined", theirs)
         registered = eventually(lambda: plane.call("GET", "/api/v1/nodes/joined"))
         assert registered["status"]["allocatable"]["cpu"] == "2"
-        assert (reboots(lab), lab.first_act("at-boot")[1]) == (1, True)
-        assert verified(lab)["guaranteed_pod_has_exclusive_cores"]["status"] == "pass"
-    lab.down()
+        assert (reboots(lab), lab.first_act("at-boot")[1]) == (0, True)
+        checks = verified(lab)
+        assert "deferred" in checks["no_reboot_is_pending"]["detail"]
+        assert checks["kubelet_runs_the_static_cpu_manager"]["status"] == "pass"
+        status = lab.nodetune("status", expect=3)
+        assert (status["state"], "deferred" in str(status["notes"])) == ("pending", True)
 
 
 def restart_kubelet(lab, unit="kubelet"):
@@ -227,7 +216,7 @@ class TestConfigurationThatArrivesAtBoot:
     """The tests are steps, in order, on one node in nodeadm's layout."""
 
     @pytest.fixture(scope="class")
-    def lab(self, boot, tmp_path_factory):
+    def lab(self, start_shared, tmp_path_factory):
         folder = tmp_path_factory.mktemp("nodeadm")
         # The kubelet makes kubeReserved the limit of the slice that it runs in.
         theirs = {
@@ -240,7 +229,7 @@ class TestConfigurationThatArrivesAtBoot:
             copy.write_text(text)
         prepare = f"cp -r layout/* root; (cd root; {nodeadm_layout.SCRIPT})"
         (folder / "profile.toml").write_text('first_boot = "reboot"')
-        return boot(image=baked_disk(folder, "--profile=profile.toml", prepare=prepare), sockets=1)
+        return start_shared(image=baked_disk(folder, "--profile=profile.toml", prepare=prepare))
 
     def test_user_data_that_contradicts_us_reaches_a_healthy_kubelet_and_is_named(self, lab):
         lab.wait_for(STEADY_KUBELET, 600)
@@ -264,9 +253,8 @@ class TestConfigurationThatArrivesAtBoot:
         lab.run("systemctl set-property --runtime runtime.slice MemoryMax=infinity CPUWeight=10000")
         assert restart_kubelet(lab, "nodeadm-run") == ("static", 0)
         lab.wait_for(f"test -e {paths.AGENT_ATTACHED}")
-        checks = verified(lab)
-        assert checks["guaranteed_pod_has_exclusive_cores"]["status"] == "pass"
-        assert checks["agent_attached_before_the_kubelet_started"]["status"] == "pass"
+        assert verified(lab)["agent_attached_before_the_kubelet_started"]["status"] == "pass"
+        assert lab.probe_pods()["guaranteed_pod_has_exclusive_cores"][0] == "pass"
         lab.remove_pods()
 
     def test_the_memory_checkpoint_is_moved_aside_only_when_the_memory_shifts(self, lab):
@@ -302,14 +290,13 @@ class TestConfigurationThatArrivesAtBoot:
             'exec /usr/bin/kubelet.real "$@"\n'
         )
         lab.run(
-            "mv /usr/bin/kubelet /usr/bin/kubelet.real; base64 -d > /usr/bin/kubelet; "
+            "mv /usr/bin/kubelet /usr/bin/kubelet.real; cat > /usr/bin/kubelet; "
             "chmod +x /usr/bin/kubelet",
-            base64.b64encode(wrapper.encode()).decode(),
+            wrapper,
         )
         assert restart_kubelet(lab) == ("none", 2)
         left_out = lab.run(f"cat {paths.left_out('kubelet.service')}")
         assert ("kept exiting" in left_out, "0-99" in left_out) == (True, True), left_out
-        lab.down()
 
 
 def test_the_mmdebstrap_hook_bakes_a_root_that_has_no_boot_loader_yet(tmp_path):

@@ -2,17 +2,16 @@
 
 import pytest
 
-from nodetune.lab.access import HOST
 from nodetune.model.cpuset import CpuSet
 from tests.lab.node import FINGERPRINT, manifest
 
 pytestmark = pytest.mark.core
 
 
-def suite(lab, *options):
-    return lab.tool(
-        "pytest", "verify/", f"--hosts=ssh://{HOST}", f"--ssh-config={lab.ssh_config}", *options
-    )
+@pytest.fixture(scope="module")
+def lab(boot):
+    """It boots, for a first run just after a boot, and since a saved state has no NVMe drive."""
+    return boot(sockets=2)
 
 
 def ticks_per_s_alone(lab):
@@ -36,23 +35,21 @@ def untuned(lab):
     return lab.run(FINGERPRINT), lab.run("cat /proc/cmdline")
 
 
-def test_the_tick_check_fails_before(lab, untuned):
-    assert ticks_per_s_alone(lab) > 100
-    done = suite(lab, "-k", "take_no_ticks")
-    assert (done.returncode, "ticks/s" in done.stdout) == (1, True), done.stdout
-
-
 def test_a_dry_run_reports_drift_and_changes_nothing(lab, untuned):
     assert lab.nodetune("apply", "--dry", expect=3)["cost"] == "reboot"
     assert lab.nodetune("status")["state"] == "untuned"
     assert lab.run(FINGERPRINT) == untuned[0]
 
 
+def test_a_busy_cpu_takes_every_tick_before(lab):
+    assert ticks_per_s_alone(lab) > 100
+
+
 def test_pyinfra_converges_and_leaves_only_the_reboot_pending(lab, untuned):
     done = lab.tool("pyinfra", "-y", lab.inventory, "deploys/tune.py")
     assert done.returncode == 0, done.stderr
     assert "pending: reboot" in done.stderr
-    result = lab.nodetune("apply", "--yes", expect=3)
+    result = lab.nodetune("apply", "--dry", expect=3)
     assert (result["changes"], len(result["pending"])) == ([], 1)
 
 
@@ -60,13 +57,16 @@ def test_the_whole_suite_passes_after_the_reboot(lab):
     assert lab.nodetune("apply", "--reboot", "--yes")["changes"] == ["reboot"]
     assert lab.first_act("at-boot")[1], "a batch pod that starts at boot was not idle at once"
     assert ticks_per_s_alone(lab) <= 5
-    done = suite(lab)
-    assert done.returncode == 0, done.stdout
+    checks = lab.checks_of("verify/")
+    assert {name: said for name, (status, said) in checks.items() if status == "fail"} == {}
+    assert checks["busy_isolated_cpus_take_no_ticks"][0] == "pass"
+    assert checks["critical_pod_wins_the_cpu_from_batch"][0] == "pass"
 
 
-def test_a_second_apply_changes_and_restarts_nothing(lab):
-    before = lab.invocations(), lab.run(FINGERPRINT)
+def test_a_second_apply_changes_and_restarts_nothing_in_at_most_3_commands(lab):
+    before, commands = (lab.invocations(), lab.run(FINGERPRINT)), lab.commands_run()
     assert lab.nodetune("apply", "--reboot", "--yes")["state"] == "unchanged"
+    assert 0 < lab.commands_run() - commands <= 3
     assert (lab.invocations(), lab.run(FINGERPRINT)) == before
 
 

@@ -1,14 +1,12 @@
 """The lab's variants. On each, the tests are steps, in order, on one node."""
 
-import os
 import re
-from pathlib import Path
 
 import pytest
 
 from nodetune.lab.variants import VARIANTS
 from nodetune.model.cpuset import CpuSet
-from tests.lab.node import LabNode, statuses
+from tests.lab.node import BOOT_ID, statuses
 
 pytestmark = pytest.mark.matrix
 
@@ -45,15 +43,12 @@ JOB = "timeout 200 srun --exclusive --chdir=/ grep Cpus_allowed_list /proc/self/
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def lab(boot, request):
-    """A new node, or the one in NODETUNE_LAB_DIR, whose variant `-k` must then select."""
-    folder = os.environ.get("NODETUNE_LAB_DIR")
-    node = LabNode(Path(folder)) if folder else boot(variant=request.param, sockets=1)
+    node = boot(variant=request.param)
     node.variant = VARIANTS[request.param]
     wait_until_ready(node)
     node.untuned_files, node.untuned_arguments = node.run(FILES), arguments(node)
     yield node
-    if not folder:
-        node.cut_power()
+    node.cut_power()
 
 
 def wait_until_ready(lab):
@@ -79,6 +74,23 @@ def test_the_node_is_what_its_variant_says(lab):
     for command, pattern in IDENTITY[lab.variant.name].items():
         print(output := lab.run(command))
         assert re.search(pattern, output), command
+
+
+def test_apply_with_a_reboot_leaves_a_slurm_job_alone(lab):
+    if "slurmd" not in lab.variant.packages:
+        pytest.skip("this variant has no Slurm")
+    lab.wait_for("sinfo --noheader --states=idle | grep lab-node")
+    job = lab.run("sbatch --parsable --chdir=/ -o /dev/null --wrap 'sleep 9999'").strip()
+    lab.wait_for("pgrep -f '^sleep 9999$'")
+    undisturbed = f"{BOOT_ID}; pgrep -f '^sleep 9999$'"
+    before = lab.run(undisturbed)
+    try:
+        result = lab.nodetune("apply", "--reboot", "--yes", expect=3)
+        assert (result["changes"], lab.run(undisturbed)) == ([], before)
+        assert f"the Slurm job {job}" in str(result["notes"])
+    finally:
+        lab.run(f"scancel {job}")
+        lab.wait_for(f"! ls /sys/fs/cgroup/system.slice/slurmstepd.scope/job_{job}")
 
 
 def test_an_argument_that_panics_falls_back_to_the_old_ones(lab):

@@ -14,6 +14,7 @@ from nodetune.lab.access import HOST
 from tests.lab import debian
 from tests.lab.control_plane import ControlPlane, eventually, free_ports
 from tests.lab.node import manifest
+from tests.lab.saved_states import STOCK
 
 POD = 'node="a",namespace="ml",pod="trainer"'
 # Each alert, with series under which it fires after 2 hours, and series under which it does not.
@@ -113,10 +114,10 @@ def test_discovery_finds_each_chosen_node_of_a_real_cluster(nodetune, programs, 
 
 
 def test_a_node_is_scraped_and_the_starvation_alert_fires_and_clears(
-    nodetune, boot, programs, tmp_path
+    nodetune, start, programs, tmp_path
 ):
     ports = free_ports(2)
-    lab = boot(sockets=1, forwards=tuple(f"hostfwd=tcp:127.0.0.1:{p}-:{p}" for p in ports))
+    lab = start(STOCK, forwards=tuple(f"hostfwd=tcp:127.0.0.1:{p}-:{p}" for p in ports))
     base = "cpus.partition = false\ngpu.port = {}\n[metrics]\nport = {}\n".format(*ports)
     nodetune("monitoring", "--out", tmp_path, f"--target={HOST}=127.0.0.1", *lab.profile(base))
     keys = (tmp_path / "metrics.toml").read_text().partition("[metrics]")[2]
@@ -132,6 +133,9 @@ def test_a_node_is_scraped_and_the_starvation_alert_fires_and_clears(
     limited = {"requests": {"cpu": "100m"}, "limits": {"cpu": "300m"}}
     script = "while [ ! -e /notes/rest ]; do :; done; sleep 9999"
     lab.start_pods(manifest("trainer", script, resources=limited, NVIDIA_VISIBLE_DEVICES="GPU-0"))
+    # How long each alert waits is promtool's to test.
+    rules = tmp_path / "alerts.yml"
+    rules.write_text(rules.read_text().replace("for: 2m", "for: 15s"))
     with prometheus(programs, tmp_path) as ask:
 
         def firing():

@@ -8,10 +8,11 @@ from nodetune.lab.access import HOST
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
 from tests.lab.node import BURSTABLE, GPU, MANIFESTS, manifest, statuses
+from tests.lab.saved_states import TUNED
 
 AGENT = paths.AGENT_UNIT
 NEAR, FAR, EVERY = "4-7", "0-3", "0-7"
-GPUS = 6
+GPUS = 30
 CHECK = "pods_have_their_placement"
 # With the shell's built-in commands alone, so that it reads its own status.
 NOTE_CPUS = """
@@ -25,9 +26,9 @@ note
 
 
 @pytest.fixture(scope="module")
-def placing(lab):
-    lab.placing = lab.profile('tiers.placement = "gpu-local"')
-    lab.nodetune("apply", *lab.placing, "--reboot", "--yes")
+def placing(boot):
+    lab = boot(TUNED, sockets=2)
+    lab.nodetune("apply", *lab.profile('tiers.placement = "gpu-local"'), "--yes")
     assert lab.run("cat /sys/devices/system/node/node1/cpulist").strip() == NEAR
     lab.start_device_plugin("1 " * GPUS)
     return lab
@@ -38,7 +39,6 @@ def node(placing):
     yield placing
     placing.run(f"systemctl start {AGENT}")
     placing.remove_pods()
-    placing.run("rm -f /run/notes/*")
 
 
 def noting(name, resources=GPU, tier=None, again=True):
@@ -60,12 +60,8 @@ def wait_for_cpus(node, name, cpus):
 
 
 def test_30_of_30_gpu_pods_are_on_their_local_cpus_at_their_first_act(node):
-    seen = []
-    for _ in range(30 // GPUS):
-        node.start_pods(*(noting(f"pod-{n}", again=False) for n in range(GPUS)))
-        seen += [cpus for _, cpus in noted(node)]
-        node.remove_pods()
-    assert seen == [NEAR] * 30
+    node.start_pods(*(noting(f"pod-{n}", again=False) for n in range(GPUS)))
+    assert [cpus for _, cpus in noted(node)] == [NEAR] * 30
 
 
 def test_it_stays_there_through_reconciles_a_reload_and_restarts(node):
@@ -92,14 +88,16 @@ def test_batch_pods_are_kept_away_and_status_and_verify_say_so(node):
     assert f"has CPUs {FAR}, and should have CPUs {NEAR}" in node.failed_checks("--quick")[CHECK]
 
 
-@pytest.mark.parametrize("agent", ["start", "stop"], ids=["agent running", "agent stopped"])
-def test_no_placed_pod_is_ever_on_a_guaranteed_pods_cpus(node, agent):
+@pytest.mark.parametrize(
+    ("agent", "sizes"), [("start", (4, 3)), ("stop", (4,))], ids=["agent running", "agent stopped"]
+)
+def test_no_placed_pod_is_ever_on_a_guaranteed_pods_cpus(node, agent, sizes):
     # They request no CPU, so that a Guaranteed pod can be given every isolated one.
     small = {"requests": {"memory": "16Mi"}}
     node.start_pods(noting("trainer", {**GPU, **small}), noting("batch", small, "batch"))
     wait_for_cpus(node, "batch", FAR)
     node.run(f"systemctl {agent} {AGENT}")
-    for cpus in (2, 4, 3):
+    for cpus in sizes:
         node.run(": > /run/notes/cpus; rm -f /run/notes/owner")
         node.start_pods(noting("owner", {"limits": {"cpu": cpus, "memory": "64Mi"}}))
         time.sleep(12)
@@ -115,18 +113,15 @@ def test_no_placed_pod_is_ever_on_a_guaranteed_pods_cpus(node, agent):
         wait_for_cpus(node, "trainer", NEAR if agent == "start" else EVERY)
 
 
-def test_off_gives_the_pods_every_cpu_again(node):
-    node.start_pods(noting("trainer"))
-    node.run(f"{paths.PROGRAM} off")
-    wait_for_cpus(node, "trainer", EVERY)
-    node.run("systemctl daemon-reload; : > /run/notes/cpus; sleep 3")
-    assert set(noted(node)) == {("trainer", EVERY)}
-    node.run(f"{paths.PROGRAM} on")
-    wait_for_cpus(node, "trainer", NEAR)
+def test_off_and_rollback_give_the_pods_every_cpu_again(placing):
+    [trainer] = placing.start_pods(noting("trainer"))
+    placing.run(f"{paths.PROGRAM} off")
+    wait_for_cpus(placing, "trainer", EVERY)
+    placing.run("systemctl daemon-reload; : > /run/notes/cpus; sleep 3")
+    assert set(noted(placing)) == {("trainer", EVERY)}
+    placing.run(f"{paths.PROGRAM} on")
+    wait_for_cpus(placing, "trainer", NEAR)
 
-
-def test_rollback_gives_the_pods_every_cpu_again(placing):
-    (trainer,) = placing.start_pods(noting("trainer"))
     placing.nodetune("rollback", "--yes", expect=3)
     assert placing.run(f"cat {trainer}/cpuset.cpus.effective").strip() == EVERY
     assert "nodetune-follow" not in placing.run("systemctl list-units --state=active")

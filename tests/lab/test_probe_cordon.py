@@ -13,8 +13,8 @@ from nodetune.fleet.rollout.cluster import Cluster
 from nodetune.lab.access import HOST
 from tests.checking.test_probe_cordon import Probing
 from tests.lab.control_plane import ControlPlane, eventually
-from tests.lab.node import MANIFESTS
-from tests.lab.test_serving import NOTHING_LEFT
+from tests.lab.node import MANIFESTS, PROBE_IS_GONE
+from tests.lab.saved_states import STOCK
 
 NODE, PODS = "/api/v1/nodes/gpu-0", "/api/v1/namespaces/default/pods"
 JOINED = "/api/v1/nodes/localhost"
@@ -98,7 +98,7 @@ def test_a_rollout_that_begins_meanwhile_takes_the_cordon_over(plane, probing):
 
 @pytest.fixture(scope="module")
 def joined(boot, plane):
-    lab = boot(sockets=1, forwards=plane.direct_forwards())
+    lab = boot(STOCK, forwards=plane.direct_forwards())
     plane.join_directly(lab)
     return lab
 
@@ -118,4 +118,4 @@ def test_the_real_probe_has_pods_only_while_the_node_is_cordoned(
     due = pytest.ExitCode.OK if ending == "finished" else pytest.ExitCode.INTERRUPTED
     assert (suite.returncode, state(plane, JOINED)) == (due, (False, []))
     joined.run(f"! systemctl is-active nodetune-probe && ! ls {MANIFESTS} | grep probe")
-    joined.wait_for(NOTHING_LEFT)
+    joined.wait_for(PROBE_IS_GONE)

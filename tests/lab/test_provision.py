@@ -5,6 +5,9 @@ The lab reaches no network, so its own kubelet is packed into a stand-in for Kub
 
 import pytest
 
+from tests.lab.node import BOOT_ID
+from tests.lab.saved_states import STOCK
+
 REPACK_THE_KUBELET = r"""
 set -e
 systemctl disable --now kubelet
@@ -29,18 +32,18 @@ DATA = (
     "--data=kubernetes_apt_source=deb [trusted=yes] file:/srv/apt ./",
     "--data=sandbox_image=localhost/busybox:lab",
 )
-BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 FILES = "find /etc/apt /etc/containerd /var/lib/dpkg/status -type f | sort | xargs md5sum"
 
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    node = boot(sockets=1)
+    node = boot(STOCK)
     node.run("sh", REPACK_THE_KUBELET)
     return node
 
 
 def provision(lab, expect=0):
+    lab.log_out()
     done = lab.tool("pyinfra", "-y", *DATA, lab.inventory, "deploys/provision.py")
     assert done.returncode == expect, done.stderr
     return done.stderr

@@ -109,9 +109,7 @@ def started_units(lab):
     names = " ".join(unit for unit, _, _ in units)
     lab.run(f"chmod +x {' '.join(programs)} && systemctl daemon-reload && systemctl start {names}")
     lines = lab.run(f"for p in {' '.join(programs)}; do cat $p.out; echo; done").splitlines()
-    yield [(*unit, words(lines[2 * n]), words(lines[2 * n + 1])) for n, unit in enumerate(units)]
-    patterns = (f"{f}/{name}[0-9]*" for f in unit_generator.FOLDERS for name in ("gen", "alias"))
-    lab.run(f"rm -rf /etc/generated {' '.join(patterns)}; systemctl daemon-reload")
+    return [(*unit, words(lines[2 * n]), words(lines[2 * n + 1])) for n, unit in enumerate(units)]
 
 
 @pytest.mark.parametrize("seed", UNIT_SEEDS)
@@ -146,12 +144,8 @@ def kubelet_answers(lab):
     links = {path: target for _, _, own in cases.values() for path, target in own.items()}
     install(lab, files, links)
     lab.run("systemctl stop kubelet")
-    try:
-        commands = json.dumps([command for command, _, _ in cases.values()])
-        lines = lab.run(f"python3 -c {shlex.quote(RUN_KUBELETS)}", commands).splitlines()
-    finally:
-        state = f"{kubelet_generator.FOLDER} /var/lib/kubelet/*_manager_state"
-        lab.run(f"rm -rf {state}; systemctl start kubelet")
+    commands = json.dumps([command for command, _, _ in cases.values()])
+    lines = lab.run(f"python3 -c {shlex.quote(RUN_KUBELETS)}", commands).splitlines()
     return dict(zip(cases, map(json.loads, lines), strict=True))
 
 

@@ -11,11 +11,11 @@ import pytest
 
 from nodetune.fleet.rollout.cluster import ANNOTATION
 from tests.lab.control_plane import ControlPlane, eventually
-from tests.lab.node import FINGERPRINT
+from tests.lab.node import BOOT_ID, FINGERPRINT
+from tests.lab.saved_states import STOCK
 
 PODS = "/api/v1/namespaces/default/pods"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
-BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 GPU = {"nvidia.com/gpu": "1"}
 
 
@@ -38,6 +38,8 @@ class Fleet(SimpleNamespace):
         return subprocess.run(self.command(*arguments), stdout=subprocess.PIPE, text=True)
 
     def apply(self, *options, expect):
+        self.first.log_out()
+        self.second.log_out()
         done = self.nodetune("apply", self.inventory, "--reboot", "--yes", "--json", *options)
         assert done.returncode == expect, done.stdout
         return json.loads(done.stdout)["hosts"]
@@ -79,7 +81,8 @@ class Fleet(SimpleNamespace):
 def fleet(boot, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     # They are clones, with one host name and machine id, and the inventory has its own names.
-    first, second = boot(sockets=1), boot(sockets=1)
+    # Two that resumed from one state would have one boot id too.
+    first, second = boot(STOCK), boot()
     hosts = [("first", first.connection()), ("second", second.connection())]
     (folder / "hosts.py").write_text(f"nodes = {hosts!r}")
     with ControlPlane(folder) as plane:

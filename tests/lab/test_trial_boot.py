@@ -4,9 +4,12 @@ import json
 
 import pytest
 
-BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
+from tests.lab.node import BOOT_ID
+from tests.lab.saved_states import TUNED
+
 COUNTER, CONFIG = "/boot/grub/nodetune.env", "/boot/grub/grub.cfg"
 JOURNAL = "journalctl -o short-monotonic -u nodetune-confirm -u 'nodetune-trial*' || true"
+HARMLESS = 'kernel.args = ["loglevel=3"]'
 API_PORT = 6443
 KUBECONFIG = {
     "apiVersion": "v1",
@@ -26,36 +29,28 @@ container.start(read_this_node().runtime)
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    return boot(sockets=1)
+    return boot(TUNED)
 
 
 def test_a_dry_run_names_an_argument_that_only_grub_cfg_has(lab):
     lab.run(f"sed -i 's/ quiet/ quiet iommu=pt/' {CONFIG}")
-    error = lab.nodetune("apply", "--dry", expect=1)["error"]
+    error = lab.nodetune("apply", "--dry", *lab.profile(HARMLESS), expect=1)["error"]
     lab.run(f"sed -i 's/ quiet iommu=pt/ quiet/' {CONFIG}")
     assert "would drop iommu=... in" in error
 
 
-@pytest.mark.parametrize(
-    ("argument", "cause"),
-    [
-        ("module_blacklist=virtio_net", "the IPv4 default route is gone"),
-        ("sysctl.user.max_pid_namespaces=0", "the runtime starts no container"),
-    ],
-    ids=["network", "containers"],
-)
-def test_a_node_that_boots_and_is_useless_falls_back_by_itself(lab, argument, cause):
+def test_a_node_that_boots_and_has_no_network_falls_back_by_itself(lab):
+    """test_connector.py has one that starts no container, and test_matrix.py one that panics."""
+    argument = "module_blacklist=virtio_net"
     profile = lab.profile(f'kernel.args = ["{argument}"]')
     error = lab.nodetune("apply", *profile, "--reboot", "--yes", expect=1)["error"]
-    print(error)
-    assert "back on the old ones" in error
-    assert cause in error
+    assert "back on the old ones: the IPv4 default route is gone" in error
     running = lab.run("cat /proc/cmdline").split()
     assert ("nodetune.fallback" in running, argument in running) == (True, False)
 
 
 def test_a_good_trial_waits_out_its_api_server_and_is_then_kept(lab):
-    lab.nodetune("apply", *lab.profile("kernel.args = []"), "--yes", expect=3)
+    lab.nodetune("apply", *lab.profile(HARMLESS), "--yes", expect=3)
     flags = "KUBELET_KUBEADM_ARGS=--kubeconfig=/etc/kubernetes/kubelet.conf\n"
     lab.write({"/etc/kubernetes/kubelet.conf": json.dumps(KUBECONFIG)})
     lab.write({"/var/lib/kubelet/kubeadm-flags.env": flags})
@@ -71,7 +66,7 @@ def test_a_good_trial_waits_out_its_api_server_and_is_then_kept(lab):
     finally:
         print(lab.run(JOURNAL))
     assert lab.run(BOOT_ID) == boot_id
-    assert "isolcpus=" in lab.run("cat /proc/cmdline")
+    assert "loglevel=3" in lab.run("cat /proc/cmdline")
     left = lab.run("ls /boot/grub /var/lib/nodetune; ctr -n k8s.io containers list --quiet").split()
     assert {"nodetune.env", "custom.cfg", "trial.json", "nodetune-trial"}.isdisjoint(left)
 

@@ -1,73 +1,55 @@
 """The tuner's DaemonSet on a node that joins with the start-up taint. The tests are steps.
 
-No container engine is needed: the image is a stand-in for the Dockerfile's, with Debian's Python.
+No container engine is needed. What stands in for the Dockerfile's image is the node's own /usr, and
+a disk on which pip has installed nodetune: an emulated CPU would take minutes to import a real one.
 """
 
-import hashlib
-import io
 import json
 import secrets
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 import yaml
 
-from nodetune.lab import tools
+from nodetune.lab import qemu, tools
+from nodetune.lab.vm import Spec
 from nodetune.model import paths
 from nodetune.model.node_labels import PROFILE_LABEL, STARTUP_TAINT
+from tests.lab import bytecode
 from tests.lab.control_plane import ControlPlane, eventually
 from tests.lab.node import FINGERPRINT, manifest
 
-IMAGE, NODE = "localhost/nodetune:lab", "/api/v1/nodes/localhost"
-# Runs on the node, whose own Python, shell and libraries make the image's first layer.
-BASE_LAYER = """
-cd /; programs="usr/bin/python3* usr/bin/dash usr/bin/sh usr/sbin/chroot"
-libraries=$(ldd $programs usr/lib/python3*/lib-dynload/* 2>&1 | grep -o '/[^ :]*\\.so[^ :]*')
-# Wheels may count on these too.
-for name in gcc_s stdc++ pthread dl rt util; do
-    libraries="$libraries $(ls /usr/lib/*/lib$name.so.?)"
-done
-# A file that is listed twice would become a hard link to itself.
-tar -cf /var/tmp/base.tar --hard-dereference --exclude=dist-packages \
-    etc/passwd etc/group bin lib lib64 $programs usr/lib/python3* usr/lib64 \
-    $(for file in $libraries; do echo $(realpath $(dirname $file))/$(basename $file); \
-    realpath $file; done | sort -u) 2> /dev/null
-sha256sum /var/tmp/base.tar
-"""
+IMAGE, NODE = "localhost/busybox:lab", "/api/v1/nodes/localhost"
+INSTALLED = "/opt/image"
 
 
-def load_image(lab, folder):
-    version = lab.run("python3 -c 'import sys; print(*sys.version_info[:2], sep=\".\")'").strip()
-    pip = [sys.executable, "-m", "pip", "--quiet"]
+def installed_disk(folder):
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], folder / "root"
     tools.run(*pip, "wheel", "--no-deps", "-w", folder, Path(__file__).parents[2])
-    site = folder / f"root/usr/local/lib/python{version}/dist-packages"
+    version = bytecode.VERSIONS[Spec.release]
     options = [f"--python-version={version}", "--only-binary=:all:", "--no-compile"]
     tools.run(*pip, "install", *options, "--target", site, *folder.glob("*.whl"))
-    program = folder / "root/usr/bin/nodetune"
-    program.parent.mkdir()
-    program.write_text("#!/usr/bin/python3\nfrom nodetune.cli import main\nmain()\n")
-    program.chmod(0o755)
-    (folder / "root/tmp").mkdir()
-    layer = io.BytesIO()
-    with tarfile.open(fileobj=layer, mode="w") as tar:
-        # Only `gpu diagnose` needs pyarrow, which is slow to copy under emulation.
-        tar.add(folder / "root", ".", filter=lambda m: None if "/pyarrow" in m.name else m)
-    copy = [*lab.ssh_command(), "cat > /var/tmp/own.tar"]
-    subprocess.run(copy, input=layer.getvalue(), check=True)
-    digests = [lab.run(BASE_LAYER).split()[0], hashlib.sha256(layer.getvalue()).hexdigest()]
-    config = {
-        "architecture": "amd64",
-        "os": "linux",
-        "config": {"Env": ["PATH=/usr/bin:/usr/sbin"]},
-    }
-    config["rootfs"] = {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in digests]}
-    index = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["base.tar", "own.tar"]}]
-    lab.write({"/var/tmp/config.json": json.dumps(config)})
-    lab.write({"/var/tmp/manifest.json": json.dumps(index)})
-    lab.run("cd /var/tmp; tar -c *.json *.tar | ctr -n k8s.io images import - && rm *.json *.tar")
+    program = site / "bin/nodetune"
+    program.write_text("#!/usr/bin/python3\n" + program.read_text().partition("\n")[2])
+    compile_all = ["-m", "compileall", "-qq", "--invalidation-mode=unchecked-hash", site]
+    # Some packages ship files that are not meant to compile.
+    subprocess.run([bytecode.python_of(Spec.release), *compile_all], check=False)
+    tools.run("mke2fs", "-q", "-t", "ext4", "-L", "image", "-d", site, folder / "disk.raw", "1G")
+    return folder / "disk.raw"
+
+
+def fill_the_image(workload):
+    """Give the pods of a DaemonSet or a Deployment what the real image has."""
+    pod = workload["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    for number, path in enumerate(("/usr", "/lib", "/lib64", INSTALLED)):
+        name = f"image-{number}"
+        pod["volumes"].append({"name": name, "hostPath": {"path": path}})
+        container["volumeMounts"].append({"name": name, "mountPath": path, "readOnly": True})
+    variables = {"PATH": f"{INSTALLED}/bin:/usr/bin:/usr/sbin", "PYTHONPATH": INSTALLED}
+    container["env"] += [{"name": name, "value": value} for name, value in variables.items()]
 
 
 @pytest.fixture(scope="module")
@@ -79,8 +61,10 @@ def plane(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(boot, plane, nodetune, tmp_path_factory):
-    node = boot(sockets=1, forwards=plane.direct_forwards())
-    load_image(node, folder := tmp_path_factory.mktemp("image"))
+    folder = tmp_path_factory.mktemp("image")
+    disk = qemu.virtio_disk(installed_disk(folder), "raw")
+    node = boot(forwards=plane.direct_forwards(), devices=tuple(disk))
+    node.run(f"mkdir {INSTALLED}; mount -o ro LABEL=image {INSTALLED}")
     (folder / "serving.toml").write_text("tiers.label = 'example.com/tier'")
     asked = ["--tuner", "--image", IMAGE, "--profile", folder / "serving.toml"]
     *objects, daemons = yaml.safe_load_all(nodetune("cluster", "manifests", *asked).stdout)
@@ -91,6 +75,7 @@ def lab(boot, plane, nodetune, tmp_path_factory):
     plane.call("PATCH", profiles, {"data": {"kubeconfig": config}})
     variable = {"name": "KUBECONFIG", "value": "/etc/nodetune-profiles/kubeconfig"}
     daemons["spec"]["template"]["spec"]["containers"][0]["env"].append(variable)
+    fill_the_image(daemons)
     plane.create(json.dumps(daemons))
     yield node
     print(node.run("tail -n 50 /var/log/pods/nodetune*/*/* || true"))
@@ -146,6 +131,7 @@ def test_the_cluster_process_runs_unprivileged_from_the_same_image(lab, plane, n
     container["env"] = [{"name": "KUBECONFIG", "value": "/etc/nodetune/kubeconfig"}]
     account = "/var/run/secrets/kubernetes.io/serviceaccount"
     container["volumeMounts"].append({"name": "secret", "mountPath": account})
+    fill_the_image(deployment)
     plane.create(json.dumps(deployment))
     path = "/apis/apps/v1/namespaces/nodetune/deployments/nodetune"
     eventually(lambda: plane.call("GET", path)["status"].get("readyReplicas"))

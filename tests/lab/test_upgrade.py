@@ -19,11 +19,6 @@ ls /run/containerd/io.containerd.runtime.v2.task/k8s.io
 
 
 @pytest.fixture(scope="module")
-def lab(boot):
-    return boot(sockets=1)
-
-
-@pytest.fixture(scope="module")
 def untuned(lab):
     return lab.run(FINGERPRINT)
 
@@ -42,6 +37,7 @@ def pods(lab, untuned, tmp_path_factory, request):
     metadata = folder / "src/nodetune-0.1.0.dist-info/METADATA"
     metadata.parent.mkdir()
     metadata.write_text("Name: nodetune\nVersion: 0.1.0\n")
+    lab.log_out()
     subprocess.run(
         [sys.executable, "-m", "nodetune.cli", "apply", lab.inventory, "--reboot", "--yes"],
         env={**os.environ, "PYTHONPATH": str(folder / "src")},

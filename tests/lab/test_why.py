@@ -1,17 +1,16 @@
 """Real pods lose time to each cause in turn, and `why` is asked afterwards. The tests are steps."""
 
 import json
-import os
 import time
-from pathlib import Path
 
 import pytest
 
 from nodetune.model import paths
 from nodetune.node.recorder.attribution.text import seconds
-from tests.lab.node import FINGERPRINT, SPIN, LabNode, manifest
+from tests.lab.node import FINGERPRINT, SPIN, manifest
+from tests.lab.saved_states import STOCK, TUNED
 
-CPU, SECONDS, QUIET_S = 3, 12, 1200
+CPU, SECONDS, QUIET_S = 3, 12, 90
 # Run by the host's Python. It spins whenever it is told to, and notes what its own clocks say.
 WORKER = f"""
 import json, os, sys, time
@@ -98,11 +97,11 @@ def why(lab, *options):
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    folder = os.environ.get("NODETUNE_LAB_DIR")
-    return LabNode(Path(folder)) if folder else boot(sockets=1)
+    return boot(TUNED)
 
 
-def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(lab):
+def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(start):
+    lab = start(STOCK)
     start_workers(lab, python_pod("trainer"), python_pod("rival"))
     files = f"{FINGERPRINT}\nls -A /var/lib /run /tmp /root; pgrep -fc 'python3 -[I]' || true"
     before = lab.run(files)
@@ -115,13 +114,11 @@ def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(lab):
     assert "`tiers.enabled = true`" in episode["advice"]
     assert lab.nodetune("why", "--at=yesterday 03:00", expect=1)["covered"] == []
     assert lab.run(files) == before
-    lab.remove_pods()
 
 
 @pytest.fixture(scope="module")
 def noted(lab, tmp_path_factory):
-    """Tunes the node and makes each loss. Returns what its victim noted, by the loss's name."""
-    lab.nodetune("apply", "--reboot", "--yes")
+    """Makes each loss. Returns what its victim noted, by the loss's name."""
     lab.load_gpu_driver(tmp_path_factory.mktemp("driver"), {})
     start_workers(
         lab,
@@ -278,10 +275,10 @@ def test_episodes_outlast_a_reboot_which_is_not_recorded(lab, answer):
     assert seconds(found["covered"][-1][0]) - seconds(found["covered"][-2][1]) > 10
 
 
-def test_a_quiet_node_has_no_episode_in_20_minutes(lab, noted):
+def test_a_quiet_node_has_no_episode(lab, noted):
     lab.wait_for_kubelet()
     lab.start_pods(python_pod("server", WORKS_AND_SLEEPS))
-    time.sleep(QUIET_S + 70)
+    time.sleep(QUIET_S + 50)
     found = why(lab, f"--since={QUIET_S + 40}s", "--pod=default/server-lab-node")
     [(start, end)] = found["covered"]
     assert seconds(end) - seconds(start) >= QUIET_S

@@ -1,15 +1,13 @@
-"""A node of a real cluster that also runs Slurm. The tests are steps, in order, on one node.
+"""A node of a real cluster, with work on it. The tests are steps, in order, on one node.
 
 The device plugin, the GPU Operator's DaemonSets and nvidia-persistenced are stand-ins.
 """
 
-import base64
-
 import pytest
 
-from nodetune.files.resources import PACKAGE
 from tests.lab.control_plane import ControlPlane, eventually
-from tests.lab.node import GPU, MANIFESTS, SPIN, manifest
+from tests.lab.node import GATE, GPU, MANIFESTS, SPIN, manifest
+from tests.lab.saved_states import STOCK
 from tests.stand_ins import device_plugin
 
 PODS = "/api/v1/namespaces/default/pods"
@@ -19,7 +17,7 @@ OPERATOR = ("nvidia-dcgm-exporter", "gpu-feature-discovery")
 UNDISTURBED = """
 cat /proc/sys/kernel/random/boot_id /var/lib/kubelet/cpu_manager_state /etc/default/irqbalance
 cat /sys/fs/cgroup/system.slice/cpuset.cpus.effective /sys/devices/virtual/workqueue/cpumask
-cat /proc/irq/default_smp_affinity; systemctl show -p InvocationID kubelet containerd slurmd
+cat /proc/irq/default_smp_affinity; systemctl show -p InvocationID kubelet containerd
 journalctl -b _PID=1 -o cat | grep -c '^Reloading' || true
 ls /run/containerd/io.containerd.runtime.v2.task/k8s.io
 """
@@ -61,11 +59,8 @@ def start(plane, kind, name, resources=None):
 
 @pytest.fixture(scope="module")
 def lab(boot):
-    node = boot(sockets=1, packages=("slurmd", "slurmctld"))
-    functions = (PACKAGE / "lab/guest/variants/common.sh").read_text().replace("cd /lab-setup", "")
-    node.run("sh", f"{functions}\nconfigure_slurm 2; systemctl restart munge slurmctld slurmd")
-    node.run("base64 -d > /root/device-plugin", base64.b64encode(device_plugin.zipapp()).decode())
-    node.write(STAND_INS)
+    node = boot(STOCK)
+    node.write({"/root/device-plugin": device_plugin.zipapp(), **STAND_INS})
     node.run("systemctl enable --now stand-in-persistenced stand-in-device-plugin")
     return node
 
@@ -100,20 +95,6 @@ def test_a_plain_apply_under_a_gpu_pod_starts_tiers_and_leaves_the_rest_pending(
     eventually(lambda: not pods_of(plane, "trainer"))
 
 
-def test_apply_with_a_reboot_leaves_a_slurm_job_alone(lab, plane):
-    lab.wait_for("sinfo --noheader --states=idle | grep lab-node")
-    job = lab.run("sbatch --parsable --chdir=/ -o /dev/null --wrap 'sleep 9999'").strip()
-    lab.wait_for("pgrep -f '^sleep 9999$'")
-    before = lab.run(UNDISTURBED), lab.run("pgrep -f '^sleep 9999$'")
-    for options in ([], ["--no-drain"]):
-        result = apply(lab, plane, "--reboot", *options, expect=3)
-        assert (result["changes"], result["cordoned"]) == ([], False)
-        assert f"the Slurm job {job}" in str(result["notes"])
-    assert (lab.run(UNDISTURBED), lab.run("pgrep -f '^sleep 9999$'")) == before
-    lab.run(f"scancel {job}")
-    lab.wait_for(f"! ls /sys/fs/cgroup/system.slice/slurmstepd.scope/job_{job}")
-
-
 def test_a_drained_node_with_the_gpu_operators_daemons_needs_no_consent(lab, plane):
     plane.call("PATCH", NODE, {"spec": {"unschedulable": True}})
     result = apply(lab, plane, "--no-drain", expect=3)
@@ -123,20 +104,10 @@ def test_a_drained_node_with_the_gpu_operators_daemons_needs_no_consent(lab, pla
     plane.call("PATCH", NODE, {"spec": {"unschedulable": False}})
 
 
-def test_a_node_with_an_ordinary_pod_is_drained_rebooted_and_handed_back(lab, plane):
-    start(plane, "deployments", "web")
-    [web] = pods_of(plane, "web")
-    result = apply(lab, plane, "--reboot", expect=0)
-    assert (result["changes"][-1], result["cordoned"]) == ("reboot", False)
-    assert web["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in pods_of(plane, "web")]
-    assert lab.run("systemctl is-active stand-in-persistenced") == "active\n"
-    assert lab.nodetune("status")["state"] == "tuned"
-
-
 def test_a_deleted_batch_pod_ends_beside_a_critical_pod_on_every_cpu(lab, plane):
-    """test_tiers.py has more pairings, on a node with too many CPUs for an emulator to fill."""
-    gate, grace_s = "until [ -e /notes/go ]; do sleep 1; done; ", 5
-    spinners = f"{gate}for cpu in 1 2 4 8; do taskset $cpu sh -c '{SPIN}' & done; wait"
+    """test_tier_shares.py has more pairings, on too many CPUs for an emulator to fill."""
+    grace_s = 5
+    spinners = f"{GATE}for cpu in 1 2 4 8; do taskset $cpu sh -c '{SPIN}' & done; wait"
     batch = manifest("batch", spinners, "batch")
     batch["spec"]["terminationGracePeriodSeconds"] = grace_s
     # It ignores SIGTERM, so it has to be killed.

@@ -33,6 +33,7 @@ systemctl enable kubelet systemd-networkd
 # Periodic jobs would spend the emulator's time in the middle of a measurement.
 systemctl mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer fstrim.timer \
     systemd-networkd-wait-online.service getty.target ldconfig.service
+sh lighten.sh
 
 python3 pod-image.py > /tmp/busybox.tar
 containerd > /dev/null 2>&1 &
@@ -52,13 +53,14 @@ systemctl add-wants multi-user.target lab-perf-event.service
 mkdir /etc/systemd/system/dbus.service.d
 printf '[Service]\nCPUQuota=800%%\n' > /etc/systemd/system/dbus.service.d/lab.conf
 # A starved emulator must not make the kernel distrust the TSC, after which no tick ever stops.
+# The emulator is slow to clear pages, and finds its translations again only at the same addresses.
 cat > /etc/default/grub <<'GRUB'
 NODETUNE_TRIAL_BOOTS=4
 GRUB_DEFAULT=0
 GRUB_TIMEOUT=0
 GRUB_TERMINAL=serial
 GRUB_DISABLE_RECOVERY=true
-GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0"
+GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0 init_on_alloc=0 norandmaps cryptomgr.notests"
 GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off tsc=reliable oops=panic panic=1 quiet"
 GRUB
 rm -f /etc/grub.d/05_debian_theme /etc/grub.d/20_linux_xen /etc/grub.d/30_*
