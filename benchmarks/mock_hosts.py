@@ -99,7 +99,7 @@ def _gpu_health(node: StandInNode) -> dict:
         {"uuid": f"GPU-{index}", "pci": gpu.pci, **healthy}
         for index, gpu in enumerate(node.platform().machine.gpus)
     ]
-    return {"gpus": gpus, "problem": None, "xids": [], "log_gap": None}
+    return {"gpus": gpus, "problem": None, "xids": [], "log_gap": None, "has_nvswitch": False}
 
 
 def _audit(node: StandInNode, pods: list[dict], isolated: str) -> dict:

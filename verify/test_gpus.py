@@ -6,7 +6,6 @@ from nodetune.checking.calls import CheckCall
 from nodetune.model import paths
 from nodetune.node.gpu.health import faults
 from nodetune.node.gpu.health.examination import examine
-from nodetune.node.gpu.health.readings import HealthReport
 from nodetune.node.pods.gpu_hook import KEEP_ACCESS
 from nodetune.node.probes.gpu_access import probe as gpu_access_probe
 
@@ -22,7 +21,7 @@ def addresses(context):
 
 @pytest.fixture
 def gpu_report(context, addresses):
-    return HealthReport.read(context.call_once(CheckCall(examine.bind()), "cannot ask NVML: "))
+    return context.call_once(CheckCall(examine.bind()), "cannot ask NVML: ")
 
 
 @pytest.fixture

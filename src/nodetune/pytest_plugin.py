@@ -9,12 +9,15 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 
 import pytest
 
 from nodetune.model.errors import InputError, NodetuneError
+from nodetune.node.probes.results import Jitter as Jitter
+from nodetune.node.probes.results import JitterRun as JitterRun
+from nodetune.node.probes.results import ProbePod as ProbePod
 
 if TYPE_CHECKING:
     from nodetune.checking.calls import CheckCall, Connection
@@ -28,28 +31,6 @@ if TYPE_CHECKING:
 class TunedNode:
     plan: Plan
     topology: Machine
-
-
-class JitterRun(TypedDict):
-    cpu: int
-    role: str  # "isolated", "housekeeping" or "control"
-    condition: str  # "idle" or "loaded"
-    seconds: float
-    ticks: int
-    timer: dict[str, Any] | None
-    gaps: dict[str, Any] | None
-
-
-class Jitter(TypedDict):
-    emulated: bool
-    runs: list[JitterRun]
-
-
-class ProbePod(TypedDict):
-    cpuset: str
-    affinity: str
-    pod: dict[str, int]  # its cpu.stat
-    container: dict[str, int]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -7,7 +7,6 @@ import pytest
 from nodetune.node.gpu import nvml_process
 from nodetune.node.gpu.health import examination
 from nodetune.node.gpu.health import faults as health
-from nodetune.node.gpu.health.readings import HealthReport
 from tests.fleet.test_bundle import call
 from tests.stand_ins.nvml import (
     AT_A_T4S_CAP,
@@ -59,7 +58,7 @@ def judge(driver, tmp_path, monkeypatch):
         records = enumerate(["Linux version 6.12", *log], first_record)
         kmsg = "".join(f"4,{n},{n}000,-;{text}\n SUBSYSTEM=pci\n" for n, text in records)
         (tmp_path / "dev/kmsg").write_text(kmsg)
-        return verdicts(HealthReport.read(examination.examine(str(tmp_path))), addresses)
+        return verdicts(examination.examine(str(tmp_path)), addresses)
 
     return run
 
@@ -217,7 +216,7 @@ def test_verify_and_plan_name_the_faults_that_one_command_finds(node, driver):
     driver.write("dev/kmsg", f"4,0,0,-;{FELL_OFF}\n")
     answer = call(examination.examine, str(driver.root))
     assert driver.holders() == []
-    assert len(health.faults([FIRST, SECOND], HealthReport.read(answer))) == 4
+    assert len(health.faults([FIRST, SECOND], answer)) == 4
     node.add_gpu()
     host = StandInHost.tuned(node)
     host.answers[examination.examine] = answer

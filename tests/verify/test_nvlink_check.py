@@ -4,7 +4,6 @@ import pytest
 
 from nodetune.node.gpu.health import examination
 from nodetune.node.gpu.health import faults as health
-from nodetune.node.gpu.health.readings import HealthReport
 from tests.fleet.test_bundle import call
 from tests.stand_ins.nvml import NOT_SUPPORTED, TO_A_GPU, UNKNOWN, StandInGpus
 from tests.verify.stand_in_host import StandInHost
@@ -30,7 +29,7 @@ def judge(driver, tmp_path):
 
     def run(gpus):
         driver.load_driver(*gpus)
-        report, faults = HealthReport.read(examination.examine(str(tmp_path))), []
+        report, faults = examination.examine(str(tmp_path)), []
         try:
             checks.test_gpu_nvlinks_are_up(report, report.gpus, faults.extend, print)
         except pytest.skip.Exception as skip:
@@ -48,7 +47,7 @@ def test_verify_and_plan_name_the_gpu_whose_nvlinks_are_down(node, driver):
     host.answers[examination.examine] = answer
     fault = "GPU 0000:c8:00.0 has 0 NVLinks up, where a peer has 18: links 0-17 are down"
     assert host.failures("-k", "nvlinks") == {"gpu_nvlinks_are_up": fault}
-    assert health.faults([], HealthReport.read(answer)) == [fault]
+    assert health.faults([], answer) == [fault]
 
 
 FAULTS = {

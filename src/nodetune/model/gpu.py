@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 # NVML's bits. Those for an idle GPU, sync boost and a display's clock limit no work.
 CLOCK_REASONS = {
@@ -80,7 +81,17 @@ class Gpu:
         return {**vars(self), "pods": [vars(pod) for pod in self.pods]}
 
 
-def read_gpus(report: dict[str, Any]) -> list[Gpu]:
+class SamplerReport(TypedDict):
+    """What the sampler serves at /samples. `read_gpus` makes values of it."""
+
+    version: int
+    now_s: float
+    problem: str | None  # why NVML gives nothing
+    columns: Sequence[str]  # of each sample, which differ between releases
+    gpus: list[dict[str, Any]]
+
+
+def read_gpus(report: SamplerReport) -> list[Gpu]:
     """Parse the GPUs in a node's report, ignoring the keys and columns of later releases."""
     known = [(at, name) for at, name in enumerate(report["columns"]) if name in Sample._fields]
     same_columns, gpus = tuple(report["columns"]) == Sample._fields, []

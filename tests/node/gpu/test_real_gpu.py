@@ -15,7 +15,6 @@ import pytest
 from nodetune.node.gpu.diagnosis.diagnosing import diagnose, mean
 from nodetune.node.gpu.health import faults
 from nodetune.node.gpu.health.examination import examine
-from nodetune.node.gpu.health.readings import HealthReport
 from nodetune.node.gpu.sampler import Sampler
 from tests.stand_ins import checkpoints
 from tests.stand_ins.nvml import StandInGpus
@@ -46,7 +45,7 @@ def nvidia_smi(field):
 
 
 def test_a_working_gpu_has_no_fault_and_agrees_with_nvidia_smi():
-    report = HealthReport.read(examine())
+    report = examine()
     print(report)
     gpu = report.gpus[0]
     assert (faults.faults([gpu.pci], report), gpu.errors) == ([], {})

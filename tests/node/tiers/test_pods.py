@@ -16,7 +16,7 @@ from nodetune.node.pods.cgroups import Cgroups
 def test_cpu_wait(tmp_path, monkeypatch, before, after, percent):
     (tmp_path / "pod").mkdir()
     (tmp_path / "pod/cgroup.threads").write_text("7\n")
-    readings = [before, after]
+    readings = [(state, pod_usage._ThreadCounts(*counts)) for state, *counts in (before, after)]
     monkeypatch.setattr(pod_usage, "_read_thread", lambda thread: readings.pop(0))
     usage = pod_usage.PodUsage(Cgroups(str(tmp_path)), "pod")
     usage.measure()

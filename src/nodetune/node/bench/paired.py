@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from nodetune.model.errors import NodetuneError
 from nodetune.node.bench.arena import Arena
@@ -26,6 +26,7 @@ from nodetune.node.bench.layout import (
 )
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.program import Program
+from nodetune.node.bench.rows import PairedRow, as_json
 from nodetune.node.bench.tier_benchmark import MAIN_PAIRING
 from nodetune.node.function import node_function
 from nodetune.node.linux import files
@@ -74,7 +75,7 @@ def compare(
     rounds: int | None = None,
     cpus: int | None = None,
     request: float | None = None,
-) -> list[dict[str, Any]]:
+) -> list[PairedRow]:
     """Return a row of results for each arm."""
     names = dict.fromkeys([ALONE, *(arms or ("stock", "tiers", lowering_mode()))])
     cases = [
@@ -97,13 +98,13 @@ def compare(
         method, samples = alternate(arena, command, laid_out, rounds)
     alone = [sample.figure for sample in samples[keys[0]]]
     lower_is_better = command.lower_is_better or not command.metric
-    rows = []
+    rows: list[PairedRow] = []
     for (case, load), own in samples.items():
         figures = [sample.figure for sample in own]
         ratio = paired_ratio(figures, alone)
         rows.append(
             {
-                **case._asdict(),
+                **as_json(case),
                 "load": load,
                 "unit": "metric" if command.metric else "s",
                 "median": _rounded(statistics.median(figures)),

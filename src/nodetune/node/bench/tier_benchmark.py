@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
-from typing import Any
 
 from nodetune.node.bench import workloads
 from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.layout import Case, lay_out, protection
+from nodetune.node.bench.rows import BenchRow, as_json
 from nodetune.node.bench.workloads import Workload
 from nodetune.node.function import node_function
 from nodetune.node.tiers.tier_mode import lowering_mode
@@ -28,7 +28,7 @@ _RUNS = 5
 
 
 @node_function(takes_s=lambda quick: _QUICK_TAKES_S if quick else _FULL_TAKES_S)
-def bench(quick: bool) -> list[dict[str, Any]]:
+def bench(quick: bool) -> list[BenchRow]:
     """Run the quick or the full set of cases, and return a row of results for each."""
     if quick:
         cases = main_arms("feed", MAIN_PAIRING) + main_arms("wakeup", MAIN_PAIRING)
@@ -52,7 +52,7 @@ def main_arms(workload: str, pairing: str, *, sweep: bool = False) -> list[Case]
 
 def compare(
     cases: list[Case], known: Mapping[str, Workload], seconds: float, rounds: int = _RUNS
-) -> list[dict[str, Any]]:
+) -> list[BenchRow]:
     """Run the cases in turn for some rounds, and return a row of results for each."""
     # Taking turns spreads any drift in the machine's speed over all arms.
     samples: dict[Case, list[dict[str, float]]] = {case: [] for case in cases}
@@ -64,7 +64,7 @@ def compare(
                 samples[case].append(arena.run(groups, known[case.workload].run, seconds))
     return [
         {
-            **case._asdict(),
+            **as_json(case),
             "unit": known[case.workload].unit,
             "median": _median(runs, "figure"),
             "runs": [round(run["figure"], 2) for run in runs],

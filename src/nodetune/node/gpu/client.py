@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
+from nodetune.model.gpu import SamplerReport
 from nodetune.model.profile import Profile
 from nodetune.node.linux.http_client import LocalServer
 from nodetune.node.metrics import credentials
@@ -11,7 +12,7 @@ from nodetune.node.metrics import credentials
 
 def served_samples(
     profile: Profile, seconds: int, root: str = "", timeout_s: float = 30
-) -> dict[str, Any] | None:
+) -> SamplerReport | None:
     """Return the report of the last `seconds`, or None if the sampler does not answer."""
     if not (profile.gpu.sampler and profile.gpu.port):
         return None
@@ -22,4 +23,4 @@ def served_samples(
         token=credentials.token(profile.metrics),
         timeout_s=timeout_s,
     )
-    return server.get_json(f"/samples?seconds={seconds}")
+    return cast("SamplerReport | None", server.get_json(f"/samples?seconds={seconds}"))

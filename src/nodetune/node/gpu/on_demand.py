@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from nodetune.model import paths
+from nodetune.model.gpu import SamplerReport
 from nodetune.model.plan import Plan
 from nodetune.node.function import node_function
 from nodetune.node.gpu.client import served_samples
@@ -15,7 +15,7 @@ from nodetune.node.linux import files
 
 
 @node_function(takes_s=lambda sample_s, **_: sample_s)
-def samples(history_s: int, sample_s: int, without_pods: bool, root: str = "") -> dict[str, Any]:
+def samples(history_s: int, sample_s: int, without_pods: bool, root: str = "") -> SamplerReport:
     """Return the service's history, or else sample for `sample_s`."""
     stored = files.read(root + paths.PLAN)
     profile = Plan.load(stored).profile if stored else None

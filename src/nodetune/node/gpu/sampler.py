@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nodetune.model import documents
-from nodetune.model.gpu import Gpu, GpuPod, Sample
+from nodetune.model.gpu import Gpu, GpuPod, Sample, SamplerReport
 from nodetune.model.gpu_rule import pci_address
 from nodetune.model.pod import uid_above, uid_of_cgroup
 from nodetune.model.profile import Tiers
@@ -67,7 +67,7 @@ class Sampler:
             for gpu, history in self._gpus
         ]
 
-    def report(self, seconds: float) -> dict[str, Any]:
+    def report(self, seconds: float) -> SamplerReport:
         return {
             "version": documents.VERSION,
             "now_s": time.time(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import TypedDict
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
@@ -20,6 +20,7 @@ from nodetune.node.pods.gpu_locality import pci_addresses
 from nodetune.node.probes import placement
 from nodetune.node.probes.threads import Thread, affinity, all_threads
 from nodetune.node.tiers.observation import Observer
+from nodetune.node.tiers.observed import Observation, ObservedPod
 
 _WINDOW_S = 2.0
 # After a restart, a kubelet takes a while to listen.
@@ -28,8 +29,37 @@ _KUBELET_PATIENCE_S = 20
 _TAKES_S = 40
 
 
+class Intruder(TypedDict):
+    """A thread of the host's that may run on isolated CPUs."""
+
+    name: str
+    pid: int
+    cgroup: str
+    cpus: str
+    realtime: bool
+
+
+class AuditedContainer(TypedDict):
+    pod_cgroup: str
+    name: str
+    cpuset: str
+    affinity: str
+    gpus: list[str]  # PCI addresses
+
+
+class Audit(Observation):
+    kubelet_error: str | None
+    agent_frozen: bool
+    intruders: list[Intruder] | None
+    containers: list[AuditedContainer]
+    unread_pods: list[str]  # what could not be read of them
+    ancestors: dict[str, placement.Ancestor]  # with the periods throttled in the window
+    irqbalance_ban: str | None
+    exclusive_overlaps: list[placement.Overlap] | None
+
+
 @node_function(takes_s=_TAKES_S)
-def audit(isolated: str, healthz: tuple[str, str, int], checkpoint: str) -> dict[str, Any]:
+def audit(isolated: str, healthz: tuple[str, str, int], checkpoint: str) -> Audit:
     """Watch the node for a short window. A reading that could not be taken is None."""
     kubelet_error = ask_kubelet(*healthz)
     agent_running = os.path.islink(paths.invocation_link(paths.AGENT_UNIT))
@@ -89,7 +119,7 @@ def _irqbalance_ban(threads: list[Thread]) -> str | None:
     return None
 
 
-def _intruders(threads: list[Thread], isolated: CpuSet) -> list[dict[str, Any]]:
+def _intruders(threads: list[Thread], isolated: CpuSet) -> list[Intruder]:
     return [
         {"name": t.name, "pid": t.id, "cgroup": t.cgroup, "cpus": str(cpus), "realtime": t.realtime}
         for t in threads
@@ -101,7 +131,7 @@ def _intruders(threads: list[Thread], isolated: CpuSet) -> list[dict[str, Any]]:
 
 
 def _unread_pods(
-    cgroups: Cgroups, placed: list[placement.Placement], observed: list[dict[str, Any]]
+    cgroups: Cgroups, placed: list[placement.Placement], observed: list[ObservedPod]
 ) -> list[str]:
     """What keeps a running pod's tier or throttling from being known."""
     identified = {pod["cgroup"] for pod in observed}
@@ -117,7 +147,7 @@ def _unread_pods(
     ]
 
 
-def _describe(placed: placement.Placement) -> dict[str, Any]:
+def _describe(placed: placement.Placement) -> AuditedContainer:
     return {
         "pod_cgroup": placed.pod_cgroup,
         "name": placed.name,

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import time
-from typing import Any
 
 from nodetune.model.errors import NodetuneError
 from nodetune.node.linux import files
 from nodetune.node.linux.interrupts import KernelStat, parse_counts
+from nodetune.node.probes.results import CpuInterrupts, CpuSharing, OtherTask
 from nodetune.node.probes.threads import Thread
 
 _TICK_SOURCES = re.compile(r"^LOC$|^HVS$|arch_timer|riscv-timer")
@@ -24,12 +24,12 @@ class Counters:
         self._softirqs = _read("/proc/softirqs")
         self._stat = KernelStat(_read("/proc/stat"))
 
-    def since(self, earlier: Counters, cpus: list[int]) -> dict[int, dict[str, Any]]:
+    def since(self, earlier: Counters, cpus: list[int]) -> dict[int, CpuInterrupts]:
         seconds = self.at - earlier.at
         interrupts = _growth(earlier._interrupts, self._interrupts, cpus)
         softirqs = _growth(earlier._softirqs, self._softirqs, cpus)
         steal_s = {taken.cpu: taken.steal_s for taken in self._stat.taken_since(earlier._stat)}
-        found = {}
+        found: dict[int, CpuInterrupts] = {}
         for cpu in cpus:
             rows = [(row, name, count[cpu]) for row, name, count in interrupts if count[cpu] > 0]
             ticks = [r for r in rows if _TICK_SOURCES.search(r[0]) or _TICK_SOURCES.search(r[1])]
@@ -50,9 +50,9 @@ class Counters:
 
 def sharing(
     before: dict[int, Thread], after: dict[int, Thread], worker_on: dict[int, int]
-) -> dict[int, dict[str, Any]]:
+) -> dict[int, CpuSharing]:
     """Who else ran on each worker's CPU, by where each was last seen: exact if it is pinned."""
-    tasks: dict[int, dict[str, Any]] = {}
+    tasks: dict[int, OtherTask] = {}
     for thread in after.values():
         earlier = before.get(thread.id, thread._replace(ran_ns=0, slices=0))
         if thread.ran_ns > earlier.ran_ns and thread.id != os.getpid():
@@ -64,12 +64,13 @@ def sharing(
                 "times": thread.slices - earlier.slices,
             }
     pods_ran = any(task["owner"] in _TENANTS for task in tasks.values())
-    found = {}
+    found: dict[int, CpuSharing] = {}
     for cpu, worker in worker_on.items():
         others = [task for pid, task in tasks.items() if after[pid].cpu == cpu and pid != worker]
         # Pods' threads roam, so the preemptions that nothing else explains are put down to them.
         explained = sum(task["times"] for task in others if task["owner"] not in _TENANTS)
-        unexplained = max(0, tasks.get(worker, {}).get("times", 0) - explained)
+        preemptions = tasks[worker]["times"] if worker in tasks else 0
+        unexplained = max(0, preemptions - explained)
         found[cpu] = {
             "tasks": sorted(others, key=lambda task: -task["ms"]),
             "preemptions_by_pods": unexplained if pods_ran else 0,

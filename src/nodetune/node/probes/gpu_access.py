@@ -10,7 +10,7 @@ import glob
 import os
 import signal
 import time
-from typing import Any
+from typing import TypedDict
 
 from nodetune.node.function import node_function
 from nodetune.node.linux import files, processes
@@ -22,13 +22,18 @@ _ALLOWED, _DENIED, _UNKNOWN = 0, 1, 2
 _ALLOWED_BY_STATUS = {_ALLOWED: True, _DENIED: False}
 
 
+class GpuAccess(TypedDict):
+    name: str  # of a container
+    allowed: bool | None  # None where the kernel was not asked
+
+
 @node_function(takes_s=420)
-def probe() -> list[dict[str, Any]]:
-    """Each container with a GPU's device. "allowed" is None where the kernel was not asked."""
+def probe() -> list[GpuAccess]:
+    """Return an answer for each container that has a GPU's device."""
     cgroups, found = Cgroups(), gpu_containers()
     if found:  # so that the CPU manager has made a pass over the youngest
         time.sleep(_RECONCILE_S)
-    results = []
+    results: list[GpuAccess] = []
     for container, _ in found:
         for thread in cgroups.threads(container.cgroup)[:1]:
             group = processes.cgroup(f"/proc/{thread}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from nodetune.node.probes.results import Durations
 
 _SIGNIFICANT_BITS = 7
 
@@ -21,7 +21,7 @@ class Histogram:
         self._max_us = max(self._max_us, micros)
         self.total_ns += nanoseconds
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Durations:
         return {
             "samples": sum(self._counts.values()),
             "p50_us": self.percentile(0.5),

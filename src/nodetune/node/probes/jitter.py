@@ -7,7 +7,6 @@ import json
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
@@ -17,6 +16,7 @@ from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import loops
 from nodetune.node.probes.counters import Counters, sharing
 from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.results import CpuCounts, Jitter, JitterRun, LoopResult
 from nodetune.node.probes.threads import all_threads
 from nodetune.node.probes.workers import Job, WorkerPool
 
@@ -26,12 +26,12 @@ _HIGHEST_PRIORITY = -20
 
 
 @node_function(takes_s=420)
-def probe(housekeeping: str, isolated: str, checkpoint: str) -> dict[str, Any]:
+def probe(housekeeping: str, isolated: str, checkpoint: str) -> Jitter:
     """Takes half of the free isolated CPUs at a time, so that shared pods have somewhere to go."""
     if not files.read(checkpoint) and Cgroups().of_pods():
         source = checkpoint or "a kubelet's checkpoint"
         raise NodetuneError(f"cannot read {source}, so the tenants' CPUs are unknown")
-    runs: list[dict[str, Any]] = []
+    runs: list[JitterRun] = []
     started = time.monotonic()
     _outrank_the_workers()
     for condition in ("idle", "loaded"):
@@ -45,9 +45,7 @@ def probe(housekeeping: str, isolated: str, checkpoint: str) -> dict[str, Any]:
             middle = (len(free) + 1) // 2
             if subjects := (free[middle:] if half else free[:middle]):
                 os.sched_setaffinity(0, hosts)
-                runs += [
-                    {"condition": condition, **run} for run in _round(hosts, subjects, condition)
-                ]
+                runs += _round(hosts, subjects, condition)
     return {
         "emulated": _emulated(),
         "measured_s": round(time.monotonic() - started, 1),
@@ -62,7 +60,7 @@ def _outrank_the_workers() -> None:
         os.setpriority(os.PRIO_PROCESS, 0, _HIGHEST_PRIORITY)
 
 
-def _round(hosts: list[int], subjects: list[int], condition: str) -> list[dict[str, Any]]:
+def _round(hosts: list[int], subjects: list[int], condition: str) -> list[JitterRun]:
     roles = {hosts[0]: "housekeeping", hosts[-1]: "control", **dict.fromkeys(subjects, "isolated")}
     rivals = [Job(loops.noise, hosts[-1])]
     if condition == "loaded":
@@ -72,7 +70,14 @@ def _round(hosts: list[int], subjects: list[int], condition: str) -> list[dict[s
     gaps, counts = measure(loops.busy_gaps, cpus, rivals, _BUSY_S, count=True)
     timers, _ = measure(loops.timer_lateness, cpus, rivals, _TIMER_S)
     return [
-        {"cpu": cpu, "role": roles[cpu], "gaps": gap, "timer": timer, **counts[cpu]}
+        {
+            "condition": condition,
+            "cpu": cpu,
+            "role": roles[cpu],
+            "gaps": gap,
+            "timer": timer,
+            **counts[cpu],
+        }
         for cpu, gap, timer in zip(cpus, gaps, timers)
     ]
 
@@ -84,7 +89,7 @@ def measure(
     seconds: float,
     *,
     count: bool = False,
-) -> tuple[list[dict[str, Any] | None], dict[int, dict[str, Any]]]:
+) -> tuple[list[LoopResult | None], dict[int, CpuCounts]]:
     pool = WorkerPool([*(Job(loop, cpu) for cpu in cpus), *rivals])
     with pool.warm():
         time.sleep(_WARM_UP_S)
@@ -92,12 +97,11 @@ def measure(
         pool.measure()
         before = Counters()
         time.sleep(seconds)
-        counts = Counters().since(before, cpus)
+        interrupts = Counters().since(before, cpus)
         threads = all_threads() if count else {}
         results = pool.results()[: len(cpus)]
-    for cpu, row in sharing(threads_before, threads, dict(zip(cpus, pool.pids))).items():
-        counts[cpu].update(row)
-    return results, counts
+    shared = sharing(threads_before, threads, dict(zip(cpus, pool.pids)))
+    return results, {cpu: {**interrupts[cpu], **shared[cpu]} for cpu in cpus}
 
 
 def held_by_tenants(checkpoint: str) -> CpuSet:

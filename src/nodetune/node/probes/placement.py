@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
@@ -23,7 +23,24 @@ _RECONCILE_PATIENCE_S = 15
 _POLL_S = 1
 # How to tell a sandbox or its monitor under a runtime whose state we cannot read.
 _SANDBOX_PROCESSES = {"pause", "conmon"}
-_LIMIT_FILES = ("cpu.max", "cpu.idle", "cpu.uclamp.max", "cpuset.cpus")
+
+# A cgroup above the pods: the text of its limit files, and its throttled periods.
+Ancestor = TypedDict(
+    "Ancestor",
+    {
+        "cpu.max": str,
+        "cpu.idle": str,
+        "cpu.uclamp.max": str,
+        "cpuset.cpus": str,
+        "nr_throttled": int,
+    },
+)
+
+
+class Overlap(TypedDict):
+    name: str  # of a container
+    holder: str  # the pod whose exclusive CPUs it may run on
+    cpus: str
 
 
 class Placement(NamedTuple):
@@ -57,7 +74,7 @@ def effective_cpus(cgroups: Cgroups, cgroup: str) -> CpuSet:
         cgroup = os.path.dirname(cgroup)
 
 
-def exclusive_overlaps(checkpoint: str, root: str = "") -> list[dict[str, str]] | None:
+def exclusive_overlaps(checkpoint: str, root: str = "") -> list[Overlap] | None:
     """The containers that may run on another pod's exclusive CPUs, and that the kubelet leaves so.
 
     Returns None where the kubelet's checkpoint cannot be read.
@@ -71,19 +88,26 @@ def exclusive_overlaps(checkpoint: str, root: str = "") -> list[dict[str, str]] 
     return found
 
 
-def ancestors(root: str = "") -> dict[str, dict[str, Any]]:
+def ancestors(root: str = "") -> dict[str, Ancestor]:
     """The limit files and throttled periods of each cgroup above the pods, by its path."""
     cgroups = Cgroups(root + ROOT)
     tops = [os.path.basename(path) for path in sorted(glob.glob(f"{cgroups.root}/kubepods*"))]
     classes = [group for top in tops for group in _children(cgroups, top)]
     # The root has these files only inside a cgroup namespace, as on a node that is a container.
     groups = ["", *tops, *(group for group in classes if not uid_of_cgroup(group))]
+    return {f"/{group}": _ancestor(cgroups, group) for group in groups}
+
+
+def _ancestor(cgroups: Cgroups, group: str) -> Ancestor:
+    def setting(name: str) -> str:
+        return files.read(f"{cgroups.root}/{group}/{name}").strip()
+
     return {
-        f"/{group}": {
-            **{name: files.read(f"{cgroups.root}/{group}/{name}").strip() for name in _LIMIT_FILES},
-            "nr_throttled": cgroups.stat(group).get("nr_throttled", 0),
-        }
-        for group in groups
+        "cpu.max": setting("cpu.max"),
+        "cpu.idle": setting("cpu.idle"),
+        "cpu.uclamp.max": setting("cpu.uclamp.max"),
+        "cpuset.cpus": setting("cpuset.cpus"),
+        "nr_throttled": cgroups.stat(group).get("nr_throttled", 0),
     }
 
 
@@ -92,7 +116,7 @@ def is_below(cgroup: str, ancestor: str) -> bool:
     return f"/{cgroup}".startswith(ancestor.rstrip("/") + "/")
 
 
-def _overlaps(checkpoint: str, root: str) -> list[dict[str, str]] | None:
+def _overlaps(checkpoint: str, root: str) -> list[Overlap] | None:
     held = _exclusive_cpus(root + checkpoint)
     if held is None:
         return None

@@ -18,6 +18,7 @@ from nodetune.node.pods import sandbox_image
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.pods.container import containers
 from nodetune.node.probes import placement, room
+from nodetune.node.probes.results import ProbePod, ProbePods
 from nodetune.node.probes.threads import affinity
 
 # systemd makes this folder for the probe's unit, and removes it however the probe ends.
@@ -50,7 +51,7 @@ def probe(
     core_cpus: int,
     allocatable: dict[str, int],
     bound: dict[str, int] | None = None,
-) -> dict[str, Any]:
+) -> ProbePods:
     """`bound` is what the Node's pods request, by the API server. A standalone kubelet has none."""
     whole_core = {"cpu": str(core_cpus), "memory": str(_MEMORY)}
     specs: dict[str, tuple[str, dict[str, Any], int]] = {
@@ -84,7 +85,7 @@ def probe(
         _wait(lambda: not any(map(Cgroups().exists, started)), _END_S)
 
 
-def _measure() -> dict[str, Any]:
+def _measure() -> ProbePods:
     cgroups = Cgroups()
     pod_of = {role: _first_act(role)[1] for role in ROLES}
     workloads = [container for container in containers() if not container.is_sandbox]
@@ -102,11 +103,16 @@ def _measure() -> dict[str, Any]:
     # The CPU manager takes an exclusive core out of the others' cpusets at its next pass.
     if cpuset("guaranteed") != cpuset("critical"):
         _wait(lambda: not any(cpuset("guaranteed") & cpuset(role) for role in ROLES[1:]), _SETTLE_S)
-    pods: dict[str, dict[str, Any]] = {
+    pods: dict[str, ProbePod] = {
         role: {
             "idle_at_start": _first_act(role)[0],
             "cpuset": str(cpuset(role)),
             "affinity": str(CpuSet.union(map(affinity, cgroups.threads(container_of[role])))),
+            # These are measured below.
+            "runnable": 0,
+            "throttled_ancestors": [],
+            "pod": {},
+            "container": {},
         }
         for role in ROLES
     }
@@ -136,12 +142,15 @@ def _measure() -> dict[str, Any]:
     for group in groups:
         if not ("nr_throttled" in before[group] and "nr_throttled" in after[group]):
             raise NodetuneError(f"cannot read nr_throttled in {cgroups.root}/{group}/cpu.stat")
+
+    def growth(group: str) -> dict[str, int]:
+        return {key: value - before[group][key] for key, value in after[group].items()}
+
     for role, pod in pods.items():
         pod["throttled_ancestors"] = [
             path for path in throttled if placement.is_below(pod_of[role], path)
         ]
-        for level, group in (("pod", pod_of[role]), ("container", container_of[role])):
-            pod[level] = {key: value - before[group][key] for key, value in after[group].items()}
+        pod["pod"], pod["container"] = growth(pod_of[role]), growth(container_of[role])
     return {"measured_s": 1 + _MEASURE_S, "pods": pods}
 
 

@@ -10,10 +10,11 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nodetune.node.probes.histogram import Histogram
 from nodetune.node.probes.loops import Running
+from nodetune.node.probes.results import LoopResult
 
 _WARMING, _MEASURING, _DONE = 0, 1, 2
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -49,7 +50,7 @@ class WorkerPool:
     def measure(self) -> None:
         self._shared[0] = _MEASURING
 
-    def results(self) -> list[dict[str, Any] | None]:
+    def results(self) -> list[LoopResult | None]:
         """In the order of the jobs; None for a worker that was kept off its CPU."""
         self._shared[0] = _DONE
         deadline = time.monotonic() + _STRAGGLER_S
@@ -90,8 +91,9 @@ class WorkerPool:
             pipe.close()
 
 
-def _read_result(pipe: Connection, deadline: float) -> dict[str, Any] | None:
+def _read_result(pipe: Connection, deadline: float) -> LoopResult | None:
     with contextlib.suppress(EOFError):
         if pipe.poll(max(0.0, deadline - time.monotonic())):
-            return dict(pipe.recv())
+            result: LoopResult = pipe.recv()
+            return result
     return None

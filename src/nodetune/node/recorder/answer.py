@@ -6,15 +6,20 @@ import heapq
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from itertools import groupby
-from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.plan import Plan
 from nodetune.node.linux import files
 from nodetune.node.recorder.attribution.advice import advise
+from nodetune.node.recorder.attribution.answer_json import (
+    CulpritJson,
+    EpisodeJson,
+    GpuBusyJson,
+    WhyAnswer,
+)
 from nodetune.node.recorder.attribution.causes import ITSELF, REAL_TIME
-from nodetune.node.recorder.attribution.episodes import Episode
+from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
 from nodetune.node.recorder.history import Span
 
 MOST_EPISODES = 500
@@ -34,7 +39,7 @@ def answer(
     window: tuple[float, float],
     notes: list[str],
     plan: Plan | None,
-) -> dict[str, Any]:
+) -> WhyAnswer:
     """Return a host's JSON, with the worst episode first."""
     worst = heapq.nlargest(MOST_EPISODES, episodes, key=lambda episode: episode.lost_s)
     if len(worst) < len(episodes):
@@ -49,21 +54,26 @@ def answer(
     }
 
 
-def _culprits(episode: Episode) -> list[dict[str, Any]]:
+def _culprits(episode: Episode) -> list[CulpritJson]:
     """Return a row for each culprit, with the cause of the largest part of what it took."""
-    rows = []
+    rows: list[CulpritJson] = []
     for _, group in groupby(episode.main_culprits, key=lambda part: part[0].identity):
         parts = dict(group)
         largest, share = next(iter(parts)), sum(parts.values()) / episode.lost_s
         if share >= _LEAST_SHARE:
-            row = {"name": largest.name, "share": round(min(1, share), 3), "cause": largest.cause}
-            real_time = any(part.detail == REAL_TIME for part in parts)
-            rows.append({**row, "real_time": real_time, "itself": largest.detail == ITSELF})
+            rows.append(
+                {
+                    "name": largest.name,
+                    "share": round(min(1, share), 3),
+                    "cause": largest.cause,
+                    "real_time": any(part.detail == REAL_TIME for part in parts),
+                    "itself": largest.detail == ITSELF,
+                }
+            )
     return rows
 
 
-def _as_json(episode: Episode, plan: Plan | None) -> dict[str, Any]:
-    gpu = episode.gpu and [None if busy is None else round(busy, 1) for busy in episode.gpu]
+def _as_json(episode: Episode, plan: Plan | None) -> EpisodeJson:
     return {
         "pod": episode.pod,
         "start": _rfc_3339(episode.start_s),
@@ -72,9 +82,14 @@ def _as_json(episode: Episode, plan: Plan | None) -> dict[str, Any]:
         "cause": episode.cause,
         "culprits": _culprits(episode),
         "from_counters": episode.from_counters_s > episode.lost_s / 2,
-        "gpu_busy_percent": gpu and dict(zip(("during", "before"), gpu)),
+        "gpu_busy_percent": _gpu_busy(episode.gpu) if episode.gpu else None,
         "advice": advise(episode, plan),
     }
+
+
+def _gpu_busy(use: GpuUse) -> GpuBusyJson:
+    before = None if use.before is None else round(use.before, 1)
+    return {"during": round(use.during, 1), "before": before}
 
 
 def _merged(spans: Sequence[Span]) -> list[list[float]]:

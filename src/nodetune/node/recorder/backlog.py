@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import Any
 
-from nodetune.model.gpu import read_gpus
+from nodetune.model.gpu import SamplerReport, read_gpus
 from nodetune.node.recorder.attribution.episodes import Episode, GpuUse
 from nodetune.node.recorder.history import NODE, Span
 from nodetune.node.recorder.recorder import Tick
@@ -63,7 +62,7 @@ class Backlog:
                 span.start_s = end_s
         self._ended = [span for span in (*self._ended, *heads) if span.start_s < span.end_s]
 
-    def add_gpu_use(self, report: dict[str, Any]) -> None:
+    def add_gpu_use(self, report: SamplerReport) -> None:
         """Note what each slice's GPUs did, from a report of the GPU sampler's."""
         busy: dict[str, list[tuple[float, float]]] = {}
         for gpu in read_gpus(report):

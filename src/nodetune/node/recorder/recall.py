@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.function import node_function
 from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder.answer import answer, read_plan
+from nodetune.node.recorder.attribution.answer_json import WhyAnswer
 from nodetune.node.recorder.history import History
 
 
 @node_function()
 def recall(
     pod: str | None, seconds: float, end_s: float | None, root: str = ""
-) -> dict[str, Any] | None:
+) -> WhyAnswer | None:
     """Return the episodes of some `seconds`, up to `end_s` or now by the node's clock.
 
     Returns None if the time reaches up to now, and the node has neither a recorder nor a history.

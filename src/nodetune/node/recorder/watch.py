@@ -7,7 +7,6 @@ import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import Profile
@@ -16,6 +15,7 @@ from nodetune.node.function import node_function
 from nodetune.node.gpu.client import served_samples
 from nodetune.node.gpu.on_demand import samples
 from nodetune.node.recorder.answer import answer, read_plan
+from nodetune.node.recorder.attribution.answer_json import WhyAnswer
 from nodetune.node.recorder.attribution.episodes import join
 from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import NODE
@@ -28,7 +28,7 @@ _BUDGET = Budget(share_of_a_cpu=0.03, longest_period_s=10)
 
 
 @node_function(takes_s=lambda seconds, **_: seconds)
-def watch(pod: str | None, seconds: int, root: str = "") -> dict[str, Any]:
+def watch(pod: str | None, seconds: int, root: str = "") -> WhyAnswer:
     """Follow one pod, or else all but those that are labelled batch."""
     if not root and os.geteuid():
         raise NodetuneError("only root can watch a node", hint='set "_sudo": True')

@@ -6,7 +6,6 @@ import os
 import re
 import time
 from dataclasses import replace
-from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.cpuset import CpuSet
@@ -25,6 +24,7 @@ from nodetune.node.pods.work import Work
 from nodetune.node.tiers.agent.originals import Originals
 from nodetune.node.tiers.agent.status_file import AgentStatus
 from nodetune.node.tiers.locality import Locality
+from nodetune.node.tiers.observed import Observation, ObservedPod, ObservedWindow, PodPlace
 from nodetune.node.tiers.policy.placement import Placement
 from nodetune.node.tiers.policy.protection import UNPROTECTED, PodState, Rating, rate
 from nodetune.node.tiers.tier_mode import ModeDetector
@@ -35,8 +35,8 @@ _BUSY_CPUS = 0.05
 
 
 @node_function(takes_s=lambda seconds, **_: seconds)
-def observe_window(seconds: float = 2.0, root: str = "") -> dict[str, Any]:
-    """Watch the pods. `unseen_pods` has the UIDs of those that ran throughout and have no row."""
+def observe_window(seconds: float = 2.0, root: str = "") -> ObservedWindow:
+    """Watch the pods for a while."""
     observer, tree = Observer(root), Folder(root or "/")
     running = os.path.islink(root + paths.invocation_link(paths.AGENT_UNIT))
     pods_before = set(Work.read(tree).pods)
@@ -52,20 +52,20 @@ def observe_window(seconds: float = 2.0, root: str = "") -> dict[str, Any]:
     return {**observed, "unseen_pods": sorted(unseen - without_threads)}
 
 
-def require_all_seen(observed: dict[str, Any]) -> None:
-    if unseen := observed.get("unseen_pods"):
+def require_all_seen(observed: ObservedWindow) -> None:
+    if unseen := observed["unseen_pods"]:
         raise NodetuneError(
             f"cannot judge {len(unseen)} of the running pods, such as the one with UID {unseen[0]}",
             hint="a pod must be in the state of containerd or CRI-O, and under cgroup v2",
         )
 
 
-def notes(observed: dict[str, Any]) -> list[str]:
+def notes(observed: Observation) -> list[str]:
     """Return the lines that tell an operator of the problems in one observation."""
     found = []
     if observed["agent"] == "degraded":
         found.append("the agent is not attached over NRI, so ordering is not guaranteed")
-    if (mode := observed.get("tier_mode")) not in (None, RAISE):
+    if (mode := observed["tier_mode"]) not in (None, RAISE):
         found.append(f"no weight is raised (mode {mode}): {observed['tier_mode_reason']}")
     for pod in observed["pods"]:
         name = f"{pod['namespace']}/{pod['name']}"
@@ -73,20 +73,20 @@ def notes(observed: dict[str, Any]) -> list[str]:
             found.append(
                 f"the GPU pod {name} waits for CPU {pod['cpu_wait_percent']:.0f}% of the time"
             )
-        if pod.get("far_from_gpus"):
+        if pod["far_from_gpus"]:
             found.append(f"the GPU pod {name} {pod['far_from_gpus']}")
         if pod["fix"]:
             found.append(f"{name} is {pod['protection']}: {pod['reason']}; {pod['fix']}")
     return found
 
 
-def describe_placement(pod: dict[str, Any]) -> str:
+def describe_placement(pod: PodPlace) -> str:
     """Return where a pod is kept and why, or nothing if the policy has no say in that."""
-    if not (reason := pod.get("placement_reason")):
+    if not (reason := pod["placement_reason"]):
         return ""
     has, wanted = (
-        f"CPUs {pod[key]}" if pod[key] else "every shared CPU"
-        for key in ("placement", "wanted_placement")
+        f"CPUs {cpus}" if cpus else "every shared CPU"
+        for cpus in (pod["placement"], pod["wanted_placement"])
     )
     return f"{has}: {reason}" if has == wanted else f"{has}, and should have {wanted}: {reason}"
 
@@ -102,7 +102,7 @@ class Observer:
         self._usage: dict[str, PodUsage] = {}
         self._policy_inputs: object = None
 
-    def observe(self, *, agent_running: bool) -> dict[str, Any]:
+    def observe(self, *, agent_running: bool) -> Observation:
         plan, warnings = self._plan()
         rules = plan.profile.tiers if plan else Tiers()
         originals = Originals(self._root + paths.AGENT_ORIGINALS, self._root)
@@ -121,19 +121,18 @@ class Observer:
         inputs = (present, {pod.cgroup: tier for pod, tier in pods}, weights, stopping, starved)
         pods_changed, self._policy_inputs = inputs != self._policy_inputs, inputs
         warnings += [*(status.warnings if status else []), *originals.warnings]
-        rows = self._rows(running, status, plan.housekeeping if plan else CpuSet())
         locality = Locality(plan.reserved if plan else CpuSet(), self._root)
         placed = {}
         if plan and plan.has_tiers and rules.places_pods:
             known = ((pod, tier, weights[pod.cgroup]) for pod, tier in pods if live[pod.cgroup])
             placed = locality.placements(known)
-        by_cgroup = {pod.cgroup: pod for pod, _ in pods}
-        for row in rows:
-            row |= self._place_of(by_cgroup[row["cgroup"]], row, locality, placed)
+        rows = self._rows(
+            running, status, plan.housekeeping if plan else CpuSet(), locality, placed
+        )
         return {
             "agent": ("attached" if status.attached else "degraded") if status else "not running",
-            "tier_mode": status and status.mode.name,
-            "tier_mode_reason": status and status.mode.reason,
+            "tier_mode": status.mode.name if status else None,
+            "tier_mode_reason": status.mode.reason if status else None,
             "warnings": list(dict.fromkeys(warnings)),
             "runnable": int(runnable[1]) if runnable else 0,
             "pods": rows,
@@ -158,15 +157,16 @@ class Observer:
         }
 
     def _place_of(
-        self, pod: Pod, row: dict[str, Any], locality: Locality, placed: dict[str, Placement]
-    ) -> dict[str, str | None]:
+        self, subject: PodState, used_cpus: float, locality: Locality, due: Placement | None
+    ) -> PodPlace:
         """Return where a pod is kept and why, and what of it is far from its GPUs."""
-        has, due = self._cgroups.cpus(pod.cgroup), placed.get(pod.cgroup)
+        pod = subject.pod
+        has = self._cgroups.cpus(pod.cgroup)
         shared = locality.pool.cpus if locality.pool else locality.online
         kept = None if shared <= has or not has else has
         wanted = due.cpus if due and due.cpus and not shared <= due.cpus else None
         # Reading a batch thread's CPU can wait for as long as it is starved.
-        is_busy = row["tier"] != BATCH and row["used_cpus"] >= _BUSY_CPUS
+        is_busy = subject.tier != BATCH and used_cpus >= _BUSY_CPUS
         ran = self._usage[pod.cgroup].ran if is_busy else {}
         return {
             "placement": str(kept) if kept else None,
@@ -197,8 +197,13 @@ class Observer:
         return replace(status, pods=status.pods + self._finder.with_tiers(rules, uids))
 
     def _rows(
-        self, running: list[PodState], status: AgentStatus | None, reserved: CpuSet
-    ) -> list[dict[str, Any]]:
+        self,
+        running: list[PodState],
+        status: AgentStatus | None,
+        reserved: CpuSet,
+        locality: Locality,
+        placements: dict[str, Placement],
+    ) -> list[ObservedPod]:
         pods = [each.pod for each in running]
         self._usage = {
             pod.cgroup: self._usage.get(pod.cgroup) or PodUsage(self._cgroups, pod.cgroup)
@@ -213,10 +218,12 @@ class Observer:
             )
             for each in running
         ]
-        rows, cpus = [], len(online_cpus(self._root))
+        rows: list[ObservedPod] = []
+        cpus = len(online_cpus(self._root))
         for subject in placed:
             pod = subject.pod
             rating = _rating(subject, placed, status, cpus) if subject.tier == CRITICAL else None
+            used_cpus = figures[pod.cgroup]["used_cpus"]
             rows.append(
                 {
                     "uid": pod.uid,
@@ -227,9 +234,12 @@ class Observer:
                     "gpu": pod.has_gpu,
                     "tier": subject.tier,
                     "exclusive": subject.exclusive,
-                    "warning": None,  # a documented key of `status --json`
-                    **(rating._asdict() if rating else dict.fromkeys(Rating._fields)),
+                    "warning": None,
+                    "protection": rating.protection if rating else None,
+                    "reason": rating.reason if rating else None,
+                    "fix": rating.fix if rating else None,
                     **figures[pod.cgroup],
+                    **self._place_of(subject, used_cpus, locality, placements.get(pod.cgroup)),
                 }
             )
         return sorted(rows, key=lambda row: (row["namespace"], row["name"]))

@@ -8,11 +8,11 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 from math import isnan
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nodetune.model.gpu import Sample
 from nodetune.node.gpu.diagnosis import advice, episodes
-from nodetune.node.gpu.diagnosis.episodes import Clock
+from nodetune.node.gpu.diagnosis.episodes import Clock, GpuEpisodeJson
 from nodetune.node.gpu.diagnosis.summary import (
     CLOCKS,
     CPU_WAIT,
@@ -72,7 +72,7 @@ class Diagnosis(NamedTuple):
     evidence: str
     advice: str
     mean_busy_percent: float | None = None
-    episodes: Sequence[dict[str, Any]] = ()
+    episodes: Sequence[GpuEpisodeJson] = ()
 
 
 def diagnose(samples: Sequence[Sample]) -> Diagnosis:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from nodetune.node.gpu.diagnosis.summary import (
     CLOCKS,
@@ -24,6 +24,12 @@ _PHRASES = {
     CLOCKS: "Its clocks were limited",
     LULL: "It had no work",
 }
+
+
+class GpuEpisodeJson(TypedDict):
+    kind: str
+    start: str
+    end: str
 
 
 class Clock(NamedTuple):
@@ -66,7 +72,7 @@ def sentence(kind: str, episodes: list[Episode], count: int, clock: Clock) -> st
     return f"{_PHRASES[kind]} {', '.join(named)}{more}."
 
 
-def as_json(episodes: dict[str, list[Episode]], clock: Clock) -> list[dict[str, Any]]:
+def as_json(episodes: dict[str, list[Episode]], clock: Clock) -> list[GpuEpisodeJson]:
     ordered = sorted((e.start_s, e.end_s, kind) for kind, found in episodes.items() for e in found)
     return [
         {"kind": kind, "start": clock.at(start), "end": clock.at(end)}

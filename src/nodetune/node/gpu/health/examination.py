@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import glob
 import os
-from typing import Any
 
 from nodetune.node.function import node_function
 from nodetune.node.gpu.health import kernel_log
+from nodetune.node.gpu.health.readings import GpuHealth, HealthReport
 from nodetune.node.gpu.nvml_process import START_TIMEOUT_S, NvmlProcess
 from nodetune.node.linux import files
 
 
 @node_function()
-def examine(root: str = "") -> dict[str, Any]:
-    """Return a report for `HealthReport.read`. NVML is opened afresh, and closed again."""
+def examine(root: str = "") -> HealthReport:
+    """Read every GPU's health. NVML is opened afresh, and closed again."""
     from nodetune.node.gpu.health import (
         nvml_health,  # it loads pynvml, which the controller can spare
     )
@@ -25,12 +25,12 @@ def examine(root: str = "") -> dict[str, Any]:
     finally:
         nvml.end()
     gpus = [
-        {**device["health"], "slot_width": _slot_width(root, device["health"]["pci"])}
+        GpuHealth(**device["health"], slot_width=_slot_width(root, device["health"]["pci"]))
         for device in nvml.devices or []
     ]
     has_nvswitch = bool(glob.glob(f"{root}/sys/bus/pci/drivers/nvidia-nvswitch/*:*"))
-    found = {"problem": nvml.problem, "gpus": gpus, "has_nvswitch": has_nvswitch}
-    return found | kernel_log.xids(root)
+    xids, log_gap = kernel_log.xids(root)
+    return HealthReport(gpus, nvml.problem, xids, log_gap, has_nvswitch)
 
 
 def _slot_width(root: str, address: str | None) -> int | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from typing import Any
 
 from nodetune.model.errors import NodetuneError
+from nodetune.node.gpu.health.readings import Xid
 from nodetune.node.linux import commands
 
 _XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)[^)]*\): (\d+),? ?(.*)")
@@ -20,7 +20,7 @@ _JOURNAL = ["journalctl", "--dmesg", "--quiet", "--output=cat", "--grep=NVRM"]
 _RECORD_BYTES = 8192
 
 
-def xids(root: str = "") -> dict[str, Any]:
+def xids(root: str = "") -> tuple[list[Xid], str | None]:
     """Return the distinct events since the driver was loaded, and why some may be missing."""
     try:
         records, gap = _ring_buffer(f"{root}/dev/kmsg"), None
@@ -41,8 +41,8 @@ def xids(root: str = "") -> dict[str, Any]:
             events[found[1], int(found[2]), "Nonfatal" in found[3]] = found[3]
         elif found := _FALLEN_OFF.match(message):
             events[found[1], 79, False] = ""
-    listed = [[f"{pci.lower()}.0", code, text] for (pci, code, _), text in events.items()]
-    return {"xids": listed, "log_gap": gap}
+    listed = [Xid(f"{pci.lower()}.0", code, text) for (pci, code, _), text in events.items()]
+    return listed, gap
 
 
 def _ring_buffer(path: str) -> list[tuple[int, str]]:

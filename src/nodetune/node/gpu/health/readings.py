@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,10 @@ class Xid(NamedTuple):
     text: str
 
 
-class HealthReport(NamedTuple):
+@dataclass(frozen=True)
+class HealthReport:
     gpus: list[GpuHealth]
     problem: str | None  # why NVML gave nothing
     xids: list[Xid]
     log_gap: str | None  # why Xids may be missing
     has_nvswitch: bool
-
-    @classmethod
-    def read(cls, raw: dict[str, Any]) -> HealthReport:
-        gpus = [GpuHealth(**gpu) for gpu in raw["gpus"]]
-        xids = [Xid(*xid) for xid in raw["xids"]]
-        return cls(gpus, raw["problem"], xids, raw["log_gap"], raw.get("has_nvswitch", False))

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
 
 from nodetune.node.recorder.attribution import causes
-
-Answer = Mapping[str, Any]  # one host's, or one episode's
+from nodetune.node.recorder.attribution.answer_json import CulpritJson, EpisodeJson, WhyAnswer
 
 TITLES = {
     causes.NEIGHBOUR: "a neighbour",
@@ -29,7 +27,7 @@ _MOST_EPISODES, _MOST_GAPS = 10, 3
 _ROUNDING_S = 1
 
 
-def describe(hosts: Mapping[str, Answer], pod: str | None) -> str:
+def describe(hosts: Mapping[str, WhyAnswer], pod: str | None) -> str:
     """Return the worst episodes of all hosts, and then what each host recorded."""
     episodes, lines, advised = worst_first(hosts), [], set()
     for host, episode in episodes[:_MOST_EPISODES]:
@@ -50,17 +48,17 @@ def describe(hosts: Mapping[str, Answer], pod: str | None) -> str:
     return "".join(f"{''.join(c if c.isprintable() else '?' for c in line)}\n" for line in lines)
 
 
-def worst_first(hosts: Mapping[str, Answer]) -> list[tuple[str, Answer]]:
+def worst_first(hosts: Mapping[str, WhyAnswer]) -> list[tuple[str, EpisodeJson]]:
     episodes = [(host, episode) for host, found in hosts.items() for episode in found["episodes"]]
     return sorted(episodes, key=lambda pair: -pair[1]["lost_s"])
 
 
-def episode_count(found: Answer) -> int:
+def episode_count(found: WhyAnswer) -> int:
     """Count a host's episodes, with those that were left out for the fleet's worse ones."""
-    return len(found["episodes"]) + int(found.get("episodes_left_out", 0))
+    return len(found["episodes"]) + found.get("episodes_left_out", 0)
 
 
-def summaries(hosts: Mapping[str, Answer], pod: str | None) -> list[str]:
+def summaries(hosts: Mapping[str, WhyAnswer], pod: str | None) -> list[str]:
     """Return a line for each host, and for each note. Hosts with the same line share it."""
     alike: dict[str, list[str]] = {}
     for host, found in hosts.items():
@@ -77,7 +75,7 @@ def summaries(hosts: Mapping[str, Answer], pod: str | None) -> list[str]:
     return lines
 
 
-def summary(found: Answer, pod: str | None) -> str:
+def summary(found: WhyAnswer, pod: str | None) -> str:
     if found["error"]:
         return f"error: {found['error']}"
     if not found["covered"]:
@@ -92,15 +90,15 @@ def summary(found: Answer, pod: str | None) -> str:
     return f"{line}. Not recorded: {listed}{more}" if missing else line
 
 
-def gaps(found: Answer) -> list[tuple[float, float]]:
+def gaps(found: WhyAnswer) -> list[tuple[float, float]]:
     """Return the parts of the window that were not recorded."""
     start, end = found["window"]
     edges = [*map(seconds, [start, *(edge for pair in found["covered"] for edge in pair), end])]
     return [(a, b) for a, b in zip(edges[::2], edges[1::2]) if b - a > _ROUNDING_S]
 
 
-def culprits(episode: Answer) -> str:
-    def name(culprit: Answer) -> str:
+def culprits(episode: EpisodeJson) -> str:
+    def name(culprit: CulpritJson) -> str:
         if culprit["itself"]:
             is_memory = culprit["cause"] == causes.MEMORY
             return "its own memory limit" if is_memory else TITLES[culprit["cause"]]
@@ -109,7 +107,7 @@ def culprits(episode: Answer) -> str:
     return ", ".join(f"{culprit['share']:.0%} {name(culprit)}" for culprit in episode["culprits"])
 
 
-def gpu_use(episode: Answer) -> str:
+def gpu_use(episode: EpisodeJson) -> str:
     if not (busy := episode["gpu_busy_percent"]):
         return ""
     before = "" if busy["before"] is None else f", and {busy['before']:.0f}% in the minute before"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from nodetune.model.profile import Metrics
@@ -9,6 +10,7 @@ from nodetune.node.metrics import serving
 from nodetune.node.metrics.exposition import family
 from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.tiers.observation import Observer
+from nodetune.node.tiers.observed import Observation
 
 # Name, the key in a pod's row, and help.
 _POD_METRICS = [
@@ -21,9 +23,9 @@ _POD_METRICS = [
 ]
 
 
-def render(observed: dict[str, Any], recorder: RecorderStatus | None = None) -> str:
+def render(observed: Observation, recorder: RecorderStatus | None = None) -> str:
     attached, runnable = int(observed["agent"] == "attached"), observed["runnable"]
-    pods = [
+    pods: list[tuple[dict[str, str], Mapping[str, Any]]] = [
         ({"namespace": pod["namespace"], "pod": pod["name"], "uid": pod["uid"]}, pod)
         for pod in observed["pods"]
     ]
