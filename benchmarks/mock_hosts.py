@@ -5,6 +5,7 @@ import random
 from dataclasses import asdict
 from itertools import product
 
+from tests.stand_ins.observations import pod_row
 from nodetune.model import paths, tiers
 from nodetune.model.example import example_snapshot
 from nodetune.node.datapath import live_details
@@ -21,7 +22,7 @@ from nodetune.node.recorder.history import NODE, Span
 from nodetune.node.recorder.recall import recall
 from nodetune.node.snapshots import live
 from nodetune.node.tiers.policy.weights import settings
-from tests.stand_ins.fleet import StandInFleet, pod_row, tune
+from tests.stand_ins.fleet import StandInFleet, tune
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
 

@@ -23,7 +23,9 @@ PROBE = CheckCall(static_pods.probe.bind("/m", [], [], "default", "tier", 1, {})
 STOPPED = shell.ShellResult(0, "", "")
 CONTROL = ["-k", "limited_control"]
 THROTTLED = {"nr_throttled": 9, "throttled_usec": 9000}
-MEASURED = {"pods": {"control": {"pod": THROTTLED, "container": THROTTLED}}}
+LIMITED = {"idle_at_start": False, "cpuset": "0", "affinity": "0", "runnable": 1}
+LIMITED |= {"throttled_ancestors": [], "pod": THROTTLED, "container": THROTTLED}
+MEASURED = {"measured_s": 5, "pods": {"control": LIMITED}}
 
 
 def join(node):

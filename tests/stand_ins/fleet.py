@@ -8,6 +8,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tests.stand_ins.observations import observed
 from nodetune.fleet import bundle
 from nodetune.model.snapshot import digest
 from nodetune.node import wire
@@ -22,26 +23,6 @@ def tune(node, **tables):
     node.converge(DesiredState(node.desired(**tables).plan, bundle.zipapp()))
     node.reboot()
     assert node.platform().snapshot.facts["program_digest"] == digest(bundle.zipapp())
-
-
-def pod_row(name, tier="normal", **columns):
-    """One pod of `observe_window`."""
-    return {
-        "uid": f"uid-of-{name}",
-        "namespace": "jobs",
-        "name": name,
-        "qos": "Burstable",
-        "gpu": tier == "critical",
-        "tier": tier,
-        "exclusive": False,
-        "protection": "protected" if tier == "critical" else None,
-        "reason": None,
-        "fix": None,
-        "warning": None,
-        "cpu_wait_percent": 0.4,
-        "throttled_percent": 0.0,
-        **columns,
-    }
 
 
 class StandInFleet:
@@ -70,7 +51,7 @@ class StandInFleet:
         """Stores what a StandInNode would answer now. `results` and `errors` are by function."""
         found = {
             live.snapshot: node.platform().snapshot,
-            observe_window: {"agent": "attached", "runnable": 1, "pods": list(pods)},
+            observe_window: observed(pods=list(pods)),
             lock.acquire: None,
             **(results or {}),
         }

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 
+from tests.stand_ins.observations import observed
 from nodetune.checking import runner
 from nodetune.fleet import bundle
 from nodetune.model import paths
@@ -33,14 +34,11 @@ class StandInHost:
         self.calls = []
         self.answers = {}  # by function; an exception is raised
         self.audit = {
-            "agent": "attached",
+            **observed(),
             "agent_frozen": False,
-            "tier_mode": "raise",
-            "tier_settings": {},
-            "unidentified_pods": [],
             "kubelet_error": None,
             "irqbalance_ban": "1-3,5-7",
-            **{key: [] for key in ("pods", "intruders", "containers", "unread_pods")},
+            **{key: [] for key in ("intruders", "containers", "unread_pods")},
         }
         for cgroup in (KUBEPODS, f"{KUBEPODS}/kubepods-burstable.slice"):
             node.write(f"{cgroup}/cpu.max", "max 100000\n")

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.stand_ins.observations import pod_row
 from nodetune.checking import runner
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError, Unreachable
@@ -204,8 +205,7 @@ def test_a_limit_above_the_pods_is_named(host, path, value, effect):
 
 def test_a_critical_pod_that_an_ancestor_throttles_is_named(host):
     host.node.write(f"{KUBEPODS}/cpu.stat", "nr_throttled 7\n")
-    pod = {"namespace": "a", "name": "b", "tier": "critical", "cgroup": "kubepods.slice/pod"}
-    host.audit["pods"] = [{**pod, "throttled_percent": 0, "exclusive": False}]
+    host.audit["pods"] = [pod_row("b", "critical", namespace="a", cgroup="kubepods.slice/pod")]
     assert host.failures() == {
         "critical_pods_are_not_throttled": "a/b is throttled by the limit on /kubepods.slice"
     }

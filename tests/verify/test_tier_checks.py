@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.stand_ins import observations
 from nodetune.model import paths
 from nodetune.node.snapshots import live
 from nodetune.node.tiers.observation import observe_window
@@ -20,12 +21,12 @@ def pod(tier, kubelet_weight, weight, idle=False, **changed):
 
 
 def reading(*pods, mode="raise", changed=False, unidentified=()):
-    return {
-        "tier_mode": mode,
-        "tier_settings": {f"kubepods/pod{n}": row for n, row in enumerate(pods)},
-        "pods_changed": changed,
-        "unidentified_pods": list(unidentified),
-    }
+    return observations.observed(
+        tier_mode=mode,
+        tier_settings={f"kubepods/pod{n}": row for n, row in enumerate(pods)},
+        pods_changed=changed,
+        unidentified_pods=list(unidentified),
+    )
 
 
 def verdict(host, first):
@@ -120,7 +121,7 @@ def test_the_probes_critical_pod_is_held_to_what_its_mode_can_give(mode, enough,
 )
 def test_a_pod_that_is_not_where_the_policy_wants_it_fails(node, has, knows_pool, fault):
     host = StandInHost.tuned(node, tiers={"placement": "gpu-local"})
-    trainer = {"namespace": "a", "name": "trainer", "placement": has, "wanted_placement": "4-7"}
+    trainer = observations.pod_row("trainer", namespace="a", placement=has, wanted_placement="4-7")
     trainer["placement_reason"] = "near its GPUs"
     host.audit |= {"pods": [trainer], "knows_shared_pool": knows_pool, "pods_changed": False}
     found = host.failures("-k", "their_placement").get("pods_have_their_placement")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from nodetune.node.probes.audit import Audit
 from nodetune.checking import probe_calls
 from nodetune.checking.calls import CheckCall, Connection, snapshot_call
 from nodetune.model.errors import InputError, NodetuneError, Unreachable, failing_as
@@ -77,7 +78,7 @@ class VerifyContext:
         return self.node.kubelet
 
     @cached_property
-    def audit(self) -> dict[str, Any]:
+    def audit(self) -> Audit:
         checkpoint = self.node.kubelet.checkpoint_path if self.node.kubelet else ""
         call = audit.audit.bind(str(self.plan.isolated), self._healthz(), checkpoint)
         return self.call_once(CheckCall(call), "cannot read the node's processes and cgroups: ")
@@ -93,6 +94,7 @@ class VerifyContext:
 
     def probe(self, name: str) -> dict[str, Any]:
         """`jitter` or `pods`. A probe that could not run is not tried again."""
+        call: CheckCall[Any]
         if name == "jitter":
             call = probe_calls.jitter(self.node, self.plan)
         elif self.kubelet_error:

@@ -4,6 +4,7 @@ import re
 import shlex
 from typing import Any
 
+from nodetune.node.probes.results import Jitter, ProbePods
 from nodetune.checking.calls import STOP_S, CheckCall
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
@@ -25,7 +26,7 @@ STOP = CheckCall(
 )
 
 
-def jitter(node: Platform, plan: Plan) -> CheckCall[dict[str, Any]]:
+def jitter(node: Platform, plan: Plan) -> CheckCall[Jitter]:
     _require_no_work_but_pods(node)
     call = jitter_probe.bind(
         housekeeping=str(plan.housekeeping & node.machine.online),
@@ -35,7 +36,7 @@ def jitter(node: Platform, plan: Plan) -> CheckCall[dict[str, Any]]:
     return CheckCall(call, "measuring jitter", _in_probe_unit(call.takes_s))
 
 
-def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> CheckCall[dict[str, Any]]:
+def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> CheckCall[ProbePods]:
     _require_no_work_but_pods(node)
     machine, settings = node.machine, kubelet.settings()
     manifests = str(settings.get("staticPodPath") or "").rstrip("/")

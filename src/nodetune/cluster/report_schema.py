@@ -4,6 +4,8 @@ from typing import Annotated, Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from typing import cast
+from nodetune.model.gpu import SamplerReport
 from nodetune.model import documents
 from nodetune.model.gpu import Gpu, Sample, read_gpus
 
@@ -55,7 +57,7 @@ def parse(body: bytes) -> tuple[list[Gpu], float]:
         raise ValueError(f"its answer has over {_MOST_SAMPLES} samples")
     if any(len(row) != len(report.columns) for gpu in report.gpus for row in gpu.samples):
         raise ValueError("a sample does not have one value for each column")
-    gpus = read_gpus(document)
+    gpus = read_gpus(cast(SamplerReport, document))
     for gpu in gpus:
         for name, values in zip(Sample._fields, zip(*gpu.samples, strict=True), strict=False):
             try:

@@ -6,11 +6,12 @@ import tomllib
 
 import pytest
 
+from tests.stand_ins.observations import observed, pod_row
 from nodetune.files.resources import shipped
 from nodetune.node.apply import executor
 from nodetune.node.probes import audit, gpu_access
 from nodetune.node.tiers.observation import observe_window
-from tests.stand_ins.fleet import StandInFleet, pod_row, tune
+from tests.stand_ins.fleet import StandInFleet, tune
 from tests.stand_ins.node import StandInNode
 
 TRAINING = tomllib.loads((shipped("inventory") / "profiles/training.toml").read_text())
@@ -31,12 +32,7 @@ def fleet(tmp_path_factory):
             executor.execute: {"unmovable": [], "held": []},
             audit.ask_kubelet: None,
             gpu_access.probe: [],
-            observe_window: {
-                "agent": "attached",
-                "runnable": 1,
-                "pods": pods,
-                "warnings": [WARNING],
-            },
+            observe_window: observed(pods=pods, warnings=[WARNING]),
         }
         fleet.add_node("training", node, results=results)
         yield fleet

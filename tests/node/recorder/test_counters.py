@@ -10,7 +10,7 @@ from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
 from nodetune.node.recorder import recorder as recorder_module
 from nodetune.node.recorder.pod_counters import PodCounters
-from nodetune.node.recorder.recorder import Recorder
+from nodetune.node.recorder.recorder import FlightRecorder
 from nodetune.node.tiers.agent.status_file import AgentStatus
 from nodetune.node.tiers.tier_mode import Mode
 
@@ -58,7 +58,7 @@ class StandInKernel:
         )
 
     def recorder(self):
-        return Recorder(Tiers(), lambda pod: pod.tier == "critical", str(self.root))
+        return FlightRecorder(Tiers(), lambda pod: pod.tier == "critical", str(self.root))
 
     def losses(self, **rates):
         recorder = self.recorder()

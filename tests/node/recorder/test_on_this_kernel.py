@@ -18,7 +18,7 @@ from nodetune.model.profile import Tiers
 from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder import perf
 from nodetune.node.recorder.recall import recall
-from nodetune.node.recorder.recorder import Recorder
+from nodetune.node.recorder.recorder import FlightRecorder
 from nodetune.node.recorder.switch_log import SwitchLog
 from nodetune.node.recorder.watch import watch
 from tests.stand_ins.pod_cgroups import SPIN, PodCgroups, own_cgroup
@@ -83,7 +83,7 @@ def test_the_neighbour_on_its_cpu_is_named_and_not_a_busy_one_elsewhere(node, wi
 def test_the_time_lost_is_what_the_victims_own_clocks_say(node):
     cgroup = node.add_pod("victim", "critical")
     spin_in(node, node.add_pod("beside"), 3)
-    recorder = Recorder(Tiers(), lambda pod: pod.tier == "critical", str(node.root))
+    recorder = FlightRecorder(Tiers(), lambda pod: pod.tier == "critical", str(node.root))
     program = "import time\nat = time.monotonic()\nwhile time.monotonic() < at + 4: pass\n"
     program += "print(time.monotonic() - at - time.process_time(), flush=True); time.sleep(99)"
     victim, lost_s = node.start(cgroup, program, CPU), 0

@@ -56,7 +56,7 @@ class Arm(NamedTuple):
     load: str | None  # what the neighbours do, if they run
 
 
-class Sample(NamedTuple):
+class ArmSample(NamedTuple):
     figure: float
     batch_cpus: float
 
@@ -125,7 +125,7 @@ def compare(
 
 def alternate(
     arena: Arena, command: Command, arms: Mapping[Key, Arm], rounds: int | None
-) -> tuple[str, dict[Key, list[Sample]]]:
+) -> tuple[str, dict[Key, list[ArmSample]]]:
     """Return the method that suits the command, and a sample of each arm for each round.
 
     The arms have the same cgroups, and the command warms up in the first.
@@ -134,7 +134,7 @@ def alternate(
     arena.arrange(first.groups)
     for load in {arm.load for arm in arms.values() if arm.load}:
         arena.add_neighbours(load)
-    samples: dict[Key, list[Sample]] = {key: [] for key in arms}
+    samples: dict[Key, list[ArmSample]] = {key: [] for key in arms}
     with closing(_Subject(arena, command)) as subject:
         method = WINDOWS if subject.warm_up() else RUNS
         measure = subject.window if method == WINDOWS else subject.whole_run
@@ -176,22 +176,22 @@ class _Subject:
                 return True
         return False
 
-    def whole_run(self) -> Sample:
+    def whole_run(self) -> ArmSample:
         program, batch_cpus, readings = self._start(), self._arena.meter_neighbours(), []
         while more := program.next_readings():
             readings += more
         elapsed_s = time.monotonic() - program.started_at
-        sample = Sample(statistics.median(readings) if readings else elapsed_s, batch_cpus())
+        sample = ArmSample(statistics.median(readings) if readings else elapsed_s, batch_cpus())
         self.close()
         return sample
 
-    def window(self) -> Sample:
+    def window(self) -> ArmSample:
         """Measure one window. A command that has ended is started again."""
         for _ in range(_TRIES):
             if self._read_for(_SETTLING * self._command.window_s):
                 batch_cpus = self._arena.meter_neighbours()
                 if readings := self._read_for(self._command.window_s):
-                    return Sample(self._mean(readings), batch_cpus())
+                    return ArmSample(self._mean(readings), batch_cpus())
             self.warm_up()
         raise NodetuneError(
             "the command keeps ending before a window is over",

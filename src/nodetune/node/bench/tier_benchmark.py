@@ -9,7 +9,7 @@ from nodetune.node.bench import workloads
 from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.layout import Case, lay_out, protection
 from nodetune.node.bench.rows import BenchRow, as_json
-from nodetune.node.bench.workloads import Workload
+from nodetune.node.bench.workloads import BenchWorkload
 from nodetune.node.function import node_function
 from nodetune.node.tiers.tier_mode import lowering_mode
 
@@ -51,7 +51,7 @@ def main_arms(workload: str, pairing: str, *, sweep: bool = False) -> list[Case]
 
 
 def compare(
-    cases: list[Case], known: Mapping[str, Workload], seconds: float, rounds: int = _RUNS
+    cases: list[Case], known: Mapping[str, BenchWorkload], seconds: float, rounds: int = _RUNS
 ) -> list[BenchRow]:
     """Run the cases in turn for some rounds, and return a row of results for each."""
     # Taking turns spreads any drift in the machine's speed over all arms.

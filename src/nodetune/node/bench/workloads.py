@@ -20,7 +20,7 @@ class Window(NamedTuple):
     measuring: Callable[[], AbstractContextManager[None]]  # around the stretch that counts
 
 
-class Workload(NamedTuple):
+class BenchWorkload(NamedTuple):
     unit: str
     run: Callable[[Window], float]
 
@@ -83,9 +83,9 @@ def _compute(cpu_seconds: float) -> None:
 
 ALL = {
     # The critical pod requests 0.5 CPUs when Burstable. `feed` needs 1.3, and `fits-request` 0.3.
-    "feed": Workload("steps/s", functools.partial(feed, load_s=0.013, step_s=0.01)),
-    "wakeup": Workload("p99 µs", wakeup),
-    "fits-request": Workload("steps/s", functools.partial(feed, load_s=0.006, step_s=0.02)),
-    "accelerator-bound": Workload("steps/s", functools.partial(feed, load_s=0.001, step_s=0.1)),
-    "syscalls": Workload("calls/s", syscalls),
+    "feed": BenchWorkload("steps/s", functools.partial(feed, load_s=0.013, step_s=0.01)),
+    "wakeup": BenchWorkload("p99 µs", wakeup),
+    "fits-request": BenchWorkload("steps/s", functools.partial(feed, load_s=0.006, step_s=0.02)),
+    "accelerator-bound": BenchWorkload("steps/s", functools.partial(feed, load_s=0.001, step_s=0.1)),
+    "syscalls": BenchWorkload("calls/s", syscalls),
 }

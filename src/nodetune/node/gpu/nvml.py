@@ -27,7 +27,7 @@ _GPM_METRICS = {
 }
 
 
-def open_devices(root: str) -> list[Device]:
+def open_devices(root: str) -> list[NvmlDevice]:
     """Start NVML. This may change the root of the process, so nothing can be imported later."""
     causes = ""
     for folder in _OPERATOR_LIBRARIES:
@@ -49,12 +49,12 @@ def open_devices(root: str) -> list[Device]:
     except pynvml.NVMLError as error:
         raise NodetuneError(f"NVML does not start ({error}{causes})") from None
     handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
-    devices = [Device(index, handle) for index, handle in handles.items() if handle is not None]
+    devices = [NvmlDevice(index, handle) for index, handle in handles.items() if handle is not None]
     # A lost GPU may still get a handle, and then not say which one it is.
     return [device for device in devices if device.about["uuid"]]
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int, handle: object) -> None:
         self.handle = handle
         self._returned: set[int] = set()  # NVML's return codes, since the last sample

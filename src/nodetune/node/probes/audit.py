@@ -131,7 +131,7 @@ def _intruders(threads: list[Thread], isolated: CpuSet) -> list[Intruder]:
 
 
 def _unread_pods(
-    cgroups: Cgroups, placed: list[placement.Placement], observed: list[ObservedPod]
+    cgroups: Cgroups, placed: list[placement.ContainerCpus], observed: list[ObservedPod]
 ) -> list[str]:
     """What keeps a running pod's tier or throttling from being known."""
     identified = {pod["cgroup"] for pod in observed}
@@ -147,7 +147,7 @@ def _unread_pods(
     ]
 
 
-def _describe(placed: placement.Placement) -> AuditedContainer:
+def _describe(placed: placement.ContainerCpus) -> AuditedContainer:
     return {
         "pod_cgroup": placed.pod_cgroup,
         "name": placed.name,

@@ -43,7 +43,7 @@ class Overlap(TypedDict):
     cpus: str
 
 
-class Placement(NamedTuple):
+class ContainerCpus(NamedTuple):
     pod_cgroup: str
     name: str
     cpuset: CpuSet  # empty where it cannot be read
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
     container: Container | None  # None where the runtime does not know it
 
 
-def placements(root: str = "") -> Iterator[Placement]:
+def placements(root: str = "") -> Iterator[ContainerCpus]:
     """Yield each running container. Sandboxes are left out: they keep every CPU, and never run."""
     cgroups = Cgroups(root + ROOT)
     known = {container.cgroup: container for container in containers(Folder(root or "/"))}
@@ -62,7 +62,7 @@ def placements(root: str = "") -> Iterator[Placement]:
             is_sandbox = container.is_sandbox if container else _look_like_a_sandbox(threads)
             if not is_sandbox and (allowed := CpuSet.union(map(affinity, threads))):
                 name = container.full_name if container else group
-                yield Placement(pod, name, cpuset, allowed, container)
+                yield ContainerCpus(pod, name, cpuset, allowed, container)
 
 
 def effective_cpus(cgroups: Cgroups, cgroup: str) -> CpuSet:

@@ -35,7 +35,7 @@ class Tick(NamedTuple):
     times: Mapping[str, tuple[float, float]] = MappingProxyType({})
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(
         self,
         rules: Tiers,

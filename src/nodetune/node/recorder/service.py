@@ -20,7 +20,7 @@ from nodetune.node.metrics.recorder_status import RecorderStatus
 from nodetune.node.recorder.attribution.causes import CAUSES
 from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import Damaged, History
-from nodetune.node.recorder.recorder import Recorder, Tick
+from nodetune.node.recorder.recorder import FlightRecorder, Tick
 
 # A kill or a power cut loses at most this much, which then reads as not recorded.
 _SAVE_LOSSES_EVERY_S, _SAVE_QUIET_EVERY_S = 10, 30
@@ -55,7 +55,7 @@ class RecorderService:
         self._saved_at = self._check_at = -math.inf
         with contextlib.suppress(NodetuneError, OSError):  # the first save reports it
             self._check_history()
-        self.recorder = Recorder(
+        self.recorder = FlightRecorder(
             profile.tiers,
             lambda pod: pod.tier != BATCH,
             root,

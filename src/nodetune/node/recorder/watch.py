@@ -21,7 +21,7 @@ from nodetune.node.recorder.backlog import GPU_BEFORE_S, Backlog
 from nodetune.node.recorder.history import NODE
 from nodetune.node.recorder.pace import Budget
 from nodetune.node.recorder.pod_list import ListedPod
-from nodetune.node.recorder.recorder import Recorder
+from nodetune.node.recorder.recorder import FlightRecorder
 
 # It is brief, so it may take more than the recorder does.
 _BUDGET = Budget(share_of_a_cpu=0.03, longest_period_s=10)
@@ -38,7 +38,7 @@ def watch(pod: str | None, seconds: int, root: str = "") -> WhyAnswer:
 
     plan, backlog = read_plan(root), Backlog()
     profile = plan.profile if plan else Profile()
-    recorder = Recorder(profile.tiers, follows, root, budget=_BUDGET)
+    recorder = FlightRecorder(profile.tiers, follows, root, budget=_BUDGET)
     start_s, until = time.time(), time.monotonic() + seconds
     with contextlib.closing(recorder), ThreadPoolExecutor(1) as pool:
         has_gpus = any(listed.has_gpu for listed in recorder.pods)

@@ -11,7 +11,7 @@ from nodetune.node.gpu.diagnosis.summary import (
     HANG,
     LULL,
     NO_READINGS,
-    Episode,
+    GpuEpisode,
     Summary,
 )
 
@@ -51,7 +51,7 @@ SECONDS, UNTIMED = Clock(), Clock(unit="samples")
 UTC, LOCAL, TIME_OF_DAY = Clock("%Y-%m-%dT%H:%M:%SZ"), Clock("%Y-%m-%dT%H:%M:%S"), Clock("%H:%M:%S")
 
 
-def notable(summary: Summary, *, lulls: bool) -> dict[str, list[Episode]]:
+def notable(summary: Summary, *, lulls: bool) -> dict[str, list[GpuEpisode]]:
     """Return the episodes by kind, longest first. One that fills the window is no episode."""
     longest = _NEARLY_ALL * (summary.last_s + summary.step_s - summary.start_s)
     return {
@@ -62,7 +62,7 @@ def notable(summary: Summary, *, lulls: bool) -> dict[str, list[Episode]]:
     }
 
 
-def sentence(kind: str, episodes: list[Episode], count: int, clock: Clock) -> str:
+def sentence(kind: str, episodes: list[GpuEpisode], count: int, clock: Clock) -> str:
     named = [
         f"for {clock.span(episode.seconds)} from {clock.at(episode.start_s)}"
         + (f" (CPU wait {episode.cpu_wait:.0f}%)" if kind == CPU_WAIT else "")
@@ -72,7 +72,7 @@ def sentence(kind: str, episodes: list[Episode], count: int, clock: Clock) -> st
     return f"{_PHRASES[kind]} {', '.join(named)}{more}."
 
 
-def as_json(episodes: dict[str, list[Episode]], clock: Clock) -> list[GpuEpisodeJson]:
+def as_json(episodes: dict[str, list[GpuEpisode]], clock: Clock) -> list[GpuEpisodeJson]:
     ordered = sorted((e.start_s, e.end_s, kind) for kind, found in episodes.items() for e in found)
     return [
         {"kind": kind, "start": clock.at(start), "end": clock.at(end)}

@@ -99,7 +99,7 @@ EPISODES: dict[str, Callable[[State], Any]] = {
 }
 
 
-class Episode(NamedTuple):
+class GpuEpisode(NamedTuple):
     start_s: float
     end_s: float
     cpu_wait: float = math.nan  # its mean
@@ -135,7 +135,7 @@ class Summary:
         self.last_known_s: float | None = None
         self.peak = 0.0
         self.missed = 0.0  # samples that are due in the holes between rows
-        self.episodes: dict[str, list[Episode]] = {kind: [] for kind in EPISODES}  # the longest
+        self.episodes: dict[str, list[GpuEpisode]] = {kind: [] for kind in EPISODES}  # the longest
         self.episode_counts = dict.fromkeys(EPISODES, 0)
         self._totals: dict[State, Totals] = {}
 
@@ -145,7 +145,7 @@ class Summary:
 
     def add_run(self, kind: str, first_s: float, last_s: float, cpu_wait: float) -> None:
         """Add consecutive samples of one kind, which are an episode if they last long enough."""
-        episode = Episode(first_s, last_s + self.step_s, cpu_wait)
+        episode = GpuEpisode(first_s, last_s + self.step_s, cpu_wait)
         if episode.seconds >= SHORTEST_EPISODE_S:
             self.episode_counts[kind] += 1
             kept = [*self.episodes[kind], episode]

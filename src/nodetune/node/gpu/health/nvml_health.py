@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from nodetune.node.gpu.nvml import LOST, Device
+from nodetune.node.gpu.nvml import LOST, NvmlDevice
 
 _UNSUPPORTED = {pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
 _GUEST_MODES = (
@@ -17,7 +17,7 @@ _GUEST_MODES = (
 )
 
 
-def read(device: Device) -> dict[str, Any]:
+def read(device: NvmlDevice) -> dict[str, Any]:
     """Return the fields of a GpuHealth."""
     sample = device.read(may_block=False, shared=False)
     health = {key: device.about[key] for key in ("uuid", "pci", "name", "max_link_width")}

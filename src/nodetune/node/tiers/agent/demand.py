@@ -21,7 +21,7 @@ _STOPPING_S = {signal.SIGTERM: 30, signal.SIGKILL: 5}
 _SERVED_CPUS = 0.5
 
 
-class Demand:
+class DemandMeter:
     """Follows normal pods' CPU use, and batch pods that cannot end or run. Keys are cgroups."""
 
     def __init__(self, cgroups: Cgroups, root: str = "") -> None:

@@ -10,7 +10,7 @@ from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import LOWER_NO_IDLE, RAISE, WHILE_RESIZING, Setting, TieredPod
 from nodetune.node.pods.cgroups import Cgroups, online_cpus
-from nodetune.node.tiers.agent.demand import Demand
+from nodetune.node.tiers.agent.demand import DemandMeter
 from nodetune.node.tiers.agent.originals import Originals
 from nodetune.node.tiers.agent.resizes import RETRY_WITHIN_S, ResizeWatcher
 from nodetune.node.tiers.agent.systemd import UnitWeights
@@ -44,7 +44,7 @@ class Enforcer:
         self._live: dict[str, Setting] = {}
         self._tiered: dict[str, TieredPod] = {}  # as the policy last saw them
         self._settled = True
-        self.demand = Demand(cgroups, root)
+        self.demand = DemandMeter(cgroups, root)
         self.pods: dict[str, Pod] = {}
         self.tiers: dict[str, str] = {}
         self.resizing: dict[str, float] = {}  # batch pods that are not idle, and until when
