@@ -5,7 +5,6 @@ import random
 from dataclasses import asdict
 from itertools import product
 
-from tests.stand_ins.observations import pod_row
 from nodetune.model import paths, tiers
 from nodetune.model.example import example_snapshot
 from nodetune.node.datapath import live_details
@@ -24,6 +23,7 @@ from nodetune.node.snapshots import live
 from nodetune.node.tiers.policy.weights import settings
 from tests.stand_ins.fleet import StandInFleet, tune
 from tests.stand_ins.node import StandInNode
+from tests.stand_ins.observations import pod_row
 from tests.verify.stand_in_host import StandInHost
 
 IRQS, PODS, GPU_PODS, VARIANTS = range(24, 280), 30, 8, 16

@@ -8,7 +8,6 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from tests.stand_ins.observations import observed
 from nodetune.fleet import bundle
 from nodetune.model.snapshot import digest
 from nodetune.node import wire
@@ -16,6 +15,7 @@ from nodetune.node.apply import lock
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.snapshots import live
 from nodetune.node.tiers.observation import observe_window
+from tests.stand_ins.observations import observed
 
 
 def tune(node, **tables):

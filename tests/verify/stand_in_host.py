@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict
 
-from tests.stand_ins.observations import observed
 from nodetune.checking import runner
 from nodetune.fleet import bundle
 from nodetune.model import paths
@@ -14,6 +13,7 @@ from nodetune.node.linux.tree import Folder
 from nodetune.node.probes import audit, placement
 from nodetune.node.snapshots import live
 from tests.stand_ins.node import CHECKPOINT
+from tests.stand_ins.observations import observed
 
 KUBEPODS = "/sys/fs/cgroup/kubepods.slice"
 

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from tests.stand_ins.observations import pod_row
 from nodetune.checking import runner
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError, Unreachable
@@ -14,6 +13,7 @@ from nodetune.node.probes.audit import audit
 from nodetune.node.snapshots import live
 from nodetune.profiles import loading
 from tests.stand_ins.node import CHECKPOINT
+from tests.stand_ins.observations import pod_row
 from tests.verify.stand_in_host import KUBEPODS, StandInHost, answered
 from tests.verify.test_verdicts import run
 

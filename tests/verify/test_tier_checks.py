@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.stand_ins import observations
 from nodetune.model import paths
 from nodetune.node.snapshots import live
 from nodetune.node.tiers.observation import observe_window
+from tests.stand_ins import observations
 from tests.verify.stand_in_host import StandInHost
 from verify import test_throttling as throttling
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from nodetune.node.probes.audit import Audit
 from nodetune.checking import probe_calls
 from nodetune.checking.calls import CheckCall, Connection, snapshot_call
 from nodetune.model.errors import InputError, NodetuneError, Unreachable, failing_as
@@ -15,6 +14,8 @@ from nodetune.node.function import NodeFunction, P, R
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.platform import Platform
 from nodetune.node.probes import audit
+from nodetune.node.probes.audit import Audit
+from nodetune.node.probes.results import Jitter, ProbePods
 from nodetune.planning.planner import make_plan
 from nodetune.profiles import loading
 
@@ -94,15 +95,15 @@ class VerifyContext:
 
     def probe(self, name: str) -> dict[str, Any]:
         """`jitter` or `pods`. A probe that could not run is not tried again."""
-        call: CheckCall[Any]
+        found: Jitter | ProbePods
         if name == "jitter":
-            call = probe_calls.jitter(self.node, self.plan)
+            found = self.call_once(probe_calls.jitter(self.node, self.plan))
         elif self.kubelet_error:
             raise NodetuneError("it needs a healthy kubelet")
         else:
-            call = probe_calls.pods(self.node, self.kubelet, self.plan)
-        self.measurements[name] = self.call_once(call)
-        return dict(self.measurements[name])
+            found = self.call_once(probe_calls.pods(self.node, self.kubelet, self.plan))
+        self.measurements[name] = found
+        return dict(found)
 
     def call(self, function: NodeFunction[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call a function on the node, and return its result."""

@@ -4,7 +4,6 @@ import re
 import shlex
 from typing import Any
 
-from nodetune.node.probes.results import Jitter, ProbePods
 from nodetune.checking.calls import STOP_S, CheckCall
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
@@ -18,6 +17,7 @@ from nodetune.node.platform import Platform
 from nodetune.node.pods.work import POD
 from nodetune.node.probes import shell, static_pods
 from nodetune.node.probes.jitter import probe as jitter_probe
+from nodetune.node.probes.results import Jitter, ProbePods
 
 _DEFAULT_MAX_PODS = 110
 # With a pattern, a unit that has already gone is no error.

@@ -1,13 +1,11 @@
 """The schema of a node's answer to `/samples`."""
 
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, cast, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from typing import cast
-from nodetune.model.gpu import SamplerReport
 from nodetune.model import documents
-from nodetune.model.gpu import Gpu, Sample, read_gpus
+from nodetune.model.gpu import Gpu, Sample, SamplerReport, read_gpus
 
 Amount = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
 _Percent = Annotated[Amount, Field(le=100)]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nodetune.files.saved_output import saved_json
 from nodetune.model.errors import NodetuneError
 from nodetune.node.bench import paired, tier_benchmark
+from nodetune.node.bench.rows import BenchRow, PairedRow
 from nodetune.node.function import Call
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _QUICK_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Benchmark:
-    call: Call[list[Row]]
+    call: Call[list[BenchRow]] | Call[list[PairedRow]]
     duration: str  # in words
 
 
@@ -71,7 +72,7 @@ def of_command(
 def run(benchmark: Benchmark, fleet: "Fleet | None", baseline: SavedMedians | None) -> BenchResults:
     """Measure on every host, or with no fleet in this process."""
     function, arguments = benchmark.call.function, benchmark.call.arguments
-    by_host: Mapping[str, list[Row] | NodetuneError]
+    by_host: Mapping[str, Sequence[BenchRow] | NodetuneError]
     if fleet:
         fleet.progress(f"Measuring for {benchmark.duration}")
         by_host = fleet.each(lambda remote: remote.call(function, **arguments), quiet=True)
@@ -82,7 +83,7 @@ def run(benchmark: Benchmark, fleet: "Fleet | None", baseline: SavedMedians | No
     for host, found in by_host.items():
         if isinstance(found, NodetuneError):
             continue
-        rows = [{"host": host, **row} for row in found]
+        rows: list[Row] = [{"host": host, **row} for row in found]
         results.rows.extend(rows)
         if baseline:
             _add_ratios(rows, baseline)

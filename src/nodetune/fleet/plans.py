@@ -14,7 +14,6 @@ from nodetune.model.profile import Profile
 from nodetune.node.apply.preflight import problems as preflight
 from nodetune.node.apply.preview import installed_files
 from nodetune.node.gpu.health import examination, faults
-from nodetune.node.gpu.health.readings import HealthReport
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.kubelet.config import reserved_millicpus
 from nodetune.node.platform import Platform
@@ -143,7 +142,7 @@ def plan_hosts(fleet: "Fleet", profile_file: Path | None, write_files: FileWrite
 def _gpu_faults(remote: "Remote", node: Platform) -> list[str]:
     if not (addresses := faults.nvidia_addresses(node.machine, node.snapshot)):
         return []
-    return faults.faults(addresses, HealthReport.read(remote.call(examination.examine)))
+    return faults.faults(addresses, remote.call(examination.examine))
 
 
 def _dropped_arguments(node: Platform, plan: Plan) -> list[str]:

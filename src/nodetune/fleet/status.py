@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from nodetune.fleet import bundle
 from nodetune.fleet.host_config import require_root
@@ -13,6 +13,7 @@ from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.node.apply import drift
 from nodetune.node.platform import Platform
 from nodetune.node.tiers import observation
+from nodetune.node.tiers.observed import ObservedPod, ObservedWindow
 
 if TYPE_CHECKING:
     from nodetune.fleet.hosts import Fleet
@@ -36,7 +37,7 @@ class StatusDetails(TypedDict, total=False):
 
     agent: str
     tier_mode: str | None
-    pods: list[dict[str, Any]]
+    pods: list[ObservedPod]
     housekeeping: str | None
     isolated: str | None
     left_out: list[str]
@@ -55,7 +56,7 @@ class HostStatus:
     details: StatusDetails
 
     @classmethod
-    def of(cls, node: Platform, observed: dict[str, Any] | None) -> "HostStatus":
+    def of(cls, node: Platform, observed: ObservedWindow | None) -> "HostStatus":
         """Return a node's status. `observed` is None where its pods could not be read."""
         outcome = Outcome(warnings=[_DAMAGED_PLAN]) if node.has_damaged_plan else _drift(node)
         plan = node.readable_plan
@@ -66,7 +67,7 @@ class HostStatus:
         outcome.warnings += [*node.start_notes(), *node.start_notes(paths.start_error)]
         if observed:
             outcome.notes += observation.notes(observed)
-            outcome.warnings += observed.get("warnings", [])
+            outcome.warnings += observed["warnings"]
             try:
                 observation.require_all_seen(observed)
             except NodetuneError as error:
@@ -126,12 +127,12 @@ def _state(node: Platform, outcome: Outcome) -> HostState:
     return "off" if node.switched_off else "tuned"
 
 
-def _details(node: Platform, observed: dict[str, Any] | None) -> StatusDetails:
+def _details(node: Platform, observed: ObservedWindow | None) -> StatusDetails:
     plan = node.readable_plan
     unobserved_agent = "degraded" if node.is_running(paths.AGENT_UNIT) else "not running"
     return {
         "agent": observed["agent"] if observed else unobserved_agent,
-        "tier_mode": observed.get("tier_mode") if observed else None,
+        "tier_mode": observed["tier_mode"] if observed else None,
         "pods": observed["pods"] if observed else [],
         "housekeeping": str(plan.housekeeping) if plan else None,
         "isolated": str(plan.isolated) if plan else None,

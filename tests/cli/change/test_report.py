@@ -6,13 +6,13 @@ import tomllib
 
 import pytest
 
-from tests.stand_ins.observations import observed, pod_row
 from nodetune.files.resources import shipped
 from nodetune.node.apply import executor
 from nodetune.node.probes import audit, gpu_access
 from nodetune.node.tiers.observation import observe_window
 from tests.stand_ins.fleet import StandInFleet, tune
 from tests.stand_ins.node import StandInNode
+from tests.stand_ins.observations import observed, pod_row
 
 TRAINING = tomllib.loads((shipped("inventory") / "profiles/training.toml").read_text())
 WARNING = "the agent reads no pressure stall information"

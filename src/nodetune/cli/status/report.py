@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
-from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
@@ -14,6 +13,7 @@ from nodetune.fleet.groups import count, grouped, names, totals
 from nodetune.fleet.outcome import profile_name
 from nodetune.fleet.status import VERSION, HostStatus
 from nodetune.node.tiers import observation
+from nodetune.node.tiers.observed import ObservedPod
 
 # With more hosts than this, tables of all their pods would bury the rest.
 _HOSTS_WITH_POD_TABLES = 5
@@ -64,7 +64,7 @@ def _pod_counts(statuses: list[HostStatus]) -> str:
     return ", ".join(f"{len(found):,} {kind}" for kind, found in kinds.items()) or "none seen"
 
 
-def _pod_table(rows: list[dict[str, Any]]) -> Table:
+def _pod_table(rows: list[ObservedPod]) -> Table:
     table = Table("Pod", "QoS", "Tier", "Protection", "CPU wait", "Throttled", box=None)
     table.columns[0].overflow = "fold"
     if is_placed := any(map(observation.describe_placement, rows)):

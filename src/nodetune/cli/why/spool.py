@@ -7,7 +7,7 @@ from typing import IO
 
 from nodetune.model import documents
 from nodetune.model.errors import NodetuneError, failing_as
-from nodetune.node.recorder.attribution.text import Answer
+from nodetune.node.recorder.attribution.answer_json import WhyAnswer
 
 
 class EpisodeSpool:
@@ -17,7 +17,7 @@ class EpisodeSpool:
         self._file = file
         self._places: dict[str, tuple[int, int]] = {}  # offsets and lengths
 
-    def add(self, host: str, found: Answer) -> None:
+    def add(self, host: str, found: WhyAnswer) -> None:
         lines = ",".join(f"\n      {json.dumps(episode)}" for episode in found["episodes"])
         # The temporary folder is often in memory.
         packed = zlib.compress(lines.encode(), 1)
@@ -26,7 +26,7 @@ class EpisodeSpool:
             while packed:
                 packed = packed[self._file.write(packed) :]
 
-    def document(self, hosts: Mapping[str, Answer]) -> Iterator[str]:
+    def document(self, hosts: Mapping[str, WhyAnswer]) -> Iterator[str]:
         """Yield the JSON in pieces, with an episode on each line. Indenting them is much slower."""
         yield f'{{\n  "version": {documents.VERSION},\n  "hosts": {{'
         for number, (host, found) in enumerate(hosts.items()):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nodetune.cli.pages import rendering
 from nodetune.fleet.why import MOST_EPISODES
 from nodetune.node.recorder.attribution import text
-from nodetune.node.recorder.attribution.text import Answer
+from nodetune.node.recorder.attribution.answer_json import WhyAnswer
 
 _MOST_HOSTS, _MOST_TICKS = 100, 8
 _STEPS_S = (
@@ -50,7 +50,7 @@ class _Axis(NamedTuple):
         return [(self.percent(at_s), f"{datetime.fromtimestamp(at_s):{form}}") for at_s in times]
 
 
-def timeline(hosts: Mapping[str, Answer], pod: str | None) -> str:
+def timeline(hosts: Mapping[str, WhyAnswer], pod: str | None) -> str:
     """Render the page. `hosts` come worst first."""
     episodes = text.worst_first(hosts)[:MOST_EPISODES]
     drawn = [name for name, found in hosts.items() if found["covered"] or found["episodes"]]

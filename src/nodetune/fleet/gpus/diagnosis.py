@@ -10,6 +10,7 @@ from nodetune.model.gpu import Gpu
 from nodetune.node.gpu.diagnosis import diagnosing
 from nodetune.node.gpu.diagnosis.diagnosing import Diagnosis
 from nodetune.node.recorder.attribution import text
+from nodetune.node.recorder.attribution.answer_json import WhyAnswer
 from nodetune.node.recorder.attribution.question import Question
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def judge(gpu: Gpu) -> Diagnosis:
     return diagnosing.diagnose(gpu.samples_of_its_pods)
 
 
-def _with_culprits(diagnosis: Diagnosis, users: GpuUsers, losses: text.Answer) -> GpuFinding:
+def _with_culprits(diagnosis: Diagnosis, users: GpuUsers, losses: WhyAnswer) -> GpuFinding:
     """Add the worst episode of the GPU's pods, whose advice is the more exact."""
     of_its_pods = (episode for episode in losses["episodes"] if episode["pod"] in users.pods)
     worst = next(of_its_pods, None)

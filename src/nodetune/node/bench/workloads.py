@@ -86,6 +86,8 @@ ALL = {
     "feed": BenchWorkload("steps/s", functools.partial(feed, load_s=0.013, step_s=0.01)),
     "wakeup": BenchWorkload("p99 µs", wakeup),
     "fits-request": BenchWorkload("steps/s", functools.partial(feed, load_s=0.006, step_s=0.02)),
-    "accelerator-bound": BenchWorkload("steps/s", functools.partial(feed, load_s=0.001, step_s=0.1)),
+    "accelerator-bound": BenchWorkload(
+        "steps/s", functools.partial(feed, load_s=0.001, step_s=0.1)
+    ),
     "syscalls": BenchWorkload("calls/s", syscalls),
 }

@@ -33,8 +33,8 @@ class EpisodeJson(TypedDict):
 class _Recorded(TypedDict):
     episodes: list[EpisodeJson]  # the worst first
     lost_s: float
-    window: list[str]  # its start and its end
-    covered: list[list[str]]  # the same, of each time that was recorded
+    window: list[str] | None  # its start and its end, unless the host has an error
+    covered: list[list[str]]  # the start and the end of each time that was recorded
     notes: list[str]
     error: str | None
 

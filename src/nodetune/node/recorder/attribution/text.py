@@ -92,6 +92,8 @@ def summary(found: WhyAnswer, pod: str | None) -> str:
 
 def gaps(found: WhyAnswer) -> list[tuple[float, float]]:
     """Return the parts of the window that were not recorded."""
+    if found["window"] is None:
+        return []
     start, end = found["window"]
     edges = [*map(seconds, [start, *(edge for pair in found["covered"] for edge in pair), end])]
     return [(a, b) for a, b in zip(edges[::2], edges[1::2]) if b - a > _ROUNDING_S]
