@@ -10,7 +10,7 @@ from nodetune.files.saved_output import saved_json
 from nodetune.model.errors import NodetuneError
 from nodetune.node.bench import paired, tier_benchmark
 from nodetune.node.bench.rows import BenchRow, PairedRow
-from nodetune.node.function import Call
+from nodetune.node.function import Call, NodeFunction
 
 if TYPE_CHECKING:
     from nodetune.fleet.hosts import Fleet
@@ -71,7 +71,8 @@ def of_command(
 
 def run(benchmark: Benchmark, fleet: "Fleet | None", baseline: SavedMedians | None) -> BenchResults:
     """Measure on every host, or with no fleet in this process."""
-    function, arguments = benchmark.call.function, benchmark.call.arguments
+    function: NodeFunction[..., Any] = benchmark.call.function
+    arguments = benchmark.call.arguments
     by_host: Mapping[str, Sequence[BenchRow] | NodetuneError]
     if fleet:
         fleet.progress(f"Measuring for {benchmark.duration}")

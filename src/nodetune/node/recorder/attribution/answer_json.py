@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 
 class CulpritJson(TypedDict):
@@ -30,8 +30,14 @@ class EpisodeJson(TypedDict):
     advice: str
 
 
+Episodes = list[EpisodeJson]
+if not TYPE_CHECKING:
+    # `wire` then takes the list as it is. Checking a fleet's million episodes would take long.
+    Episodes = list
+
+
 class _Recorded(TypedDict):
-    episodes: list[EpisodeJson]  # the worst first
+    episodes: Episodes  # the worst first
     lost_s: float
     window: list[str] | None  # its start and its end, unless the host has an error
     covered: list[list[str]]  # the start and the end of each time that was recorded
