@@ -71,7 +71,7 @@ def test_right_settings_pass(host, observed):
 def test_settings_are_read_again_while_pods_come_and_go(host):
     stale = reading(pod("critical", 39, 5000), changed=True)
     answers = [stale, reading(pod("critical", 39, 10000))]
-    host.answers[observe_window] = lambda seconds: answers.pop(0)
+    host.answers[observe_window] = lambda **_: answers.pop(0)
     assert (verdict(host, stale), answers) == (None, [])
     host.answers[observe_window] = stale
     assert "cpu.weight 5000" in verdict(host, stale)
