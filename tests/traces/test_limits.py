@@ -1,4 +1,4 @@
-"""Recordings past a limit of size or nesting. benchmarks/recordings.py times them."""
+"""Recordings past a limit of size or nesting. benchmarks/readers.py times them."""
 
 import pytest
 
@@ -22,6 +22,21 @@ from tests.traces.test_recordings import FORMATS, answer, matrix, means
 def test_input_past_a_limit_is_refused_by_name(judged, text, cause):
     with pytest.raises(InputError, match=cause):
         judged(text)
+
+
+@pytest.mark.parametrize("kind", ["smi", "scrapes", "range", "grafana, as rows"])
+def test_too_many_gpus_are_refused_before_any_samples_are_kept(judged, monkeypatch, kind):
+    monkeypatch.setattr("nodetune.traces.recording.MOST_GPUS", 1)
+    monkeypatch.delattr("nodetune.traces.recording.Recording.add")
+    with pytest.raises(InputError, match="has over 1 GPUs"):
+        judged(FORMATS[kind][1])
+
+
+@pytest.mark.parametrize("kind", ["scrapes", "two ranges"])
+def test_how_many_series_are_held_changes_nothing(judged, monkeypatch, kind):
+    whole = judged(FORMATS[kind][1])
+    monkeypatch.setattr("nodetune.traces.prometheus._MOST_HELD_SERIES", 1)
+    assert judged(FORMATS[kind][1]) == whole
 
 
 @pytest.mark.parametrize("block_chars", [1, 1 << 20])

@@ -8,11 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from charset_normalizer import CharsetMatch, from_bytes
-
 from nodetune.model.errors import InputError, failing_as
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _START_BYTES = 1 << 20
 
 
@@ -26,7 +23,8 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
             content = b"".join(itertools.islice(blocks, limit_mib + 1))
     if max(size, len(content)) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
-    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
+    text = content.decode(_encoding_of(path, content), "replace")
+    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
 @contextlib.contextmanager
@@ -34,21 +32,19 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file of any size, with Unix line endings. Its start decides its encoding."""
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as file:
-            # The start may end within a character.
-            start = file.peek().rstrip(bytes(range(128, 256)))
-            if b"\0" not in start.lstrip(b"\0")[:64]:  # a log, in which a crash may leave zeros
-                start = start.replace(b"\0", b"")
-            match = _decode(path, start)
-            encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-            yield io.TextIOWrapper(file, encoding, errors="replace")
+            start = re.sub(rb"\0{4,}", b"", file.peek())  # a crash may leave zeros in a log
+            yield io.TextIOWrapper(file, _encoding_of(path, start), errors="replace")
     except OSError as error:
         raise InputError(f"cannot read the file {path}: {error.strerror}") from None
 
 
-def _decode(path: Path, content: bytes) -> CharsetMatch:
-    # With no sample to judge by, a byte order mark decides, or else the first encoding that is
-    # valid. Judged by its looks, a short UTF-8 file with "°C" in it is taken for cp1252.
-    match = from_bytes(content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS).best()
-    if match is None or "\0" in str(match):
+def _encoding_of(path: Path, content: bytes) -> str:
+    encoding: str | None = "utf-8"
+    if not content.isascii():  # chardet's models take 26 MB and a tenth of a second to load
+        import chardet
+
+        in_use = chardet.EncodingEra.MODERN_WEB
+        encoding = chardet.detect(content, encoding_era=in_use, max_bytes=len(content))["encoding"]
+    if not encoding or "\0" in content.decode(encoding, "replace"):
         raise InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")
-    return match
+    return encoding

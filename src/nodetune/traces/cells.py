@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from dateutil import parser
+from nodetune.model import times
 
 _UNKNOWN = re.compile(
     r"[-?\N{EN DASH}\N{EM DASH}]*|\[[a-z /]+]|err!"
@@ -15,13 +15,13 @@ _UNKNOWN = re.compile(
 _UNIT = re.compile(r" ?(%|w|mhz|mib|s)$")
 _PLAIN = re.compile(r"[+-]?(\d++[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' ])\d{3})(\2\d{3})*((?!\2)[.,]\d+)?", re.ASCII)
-_YEAR_LAST = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d\d|\d{4})\b")
 TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
-ZONE = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b")
 COMPACT = re.compile(r"(20\d\d)-?(\d\d)-?(\d\d)[_-]?(\d\d)[:_-]?(\d\d)[:_-]?(\d\d)")
 STAMP = re.compile(r".*\d:\d\d:\d\d.*|1\d{9}[\d.]*")
 _ANY_YEAR = datetime(2000, 1, 1)
+_EPOCH, _EPOCH_IN_UTC = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 _LONGEST_TIME = 100  # in characters
+_HOW_TO_WRITE = "write it like 2025-01-31 18:17:03, or give seconds in a column time_s"
 
 
 def number(cell: str, decimal_mark: str | None, *, percent: bool = False) -> float:
@@ -60,7 +60,7 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
 
 def day_comes_first(cells: Iterable[str]) -> bool | None:
     """Infer the order of day and month in dates that end with the year, or return None."""
-    for date in filter(None, map(_YEAR_LAST.match, cells)):
+    for date in filter(None, map(times.YEAR_LAST.search, cells)):
         if date[2] == "." or max(int(date[1]), int(date[3])) > 12:
             return int(date[3]) <= 12
     return None
@@ -70,22 +70,38 @@ def moment(cell: str, day_first: bool | None = None) -> float:
     """Parse a date and time as seconds since 1970. One without a zone is taken as UTC."""
     if clock := TIME_OF_DAY.fullmatch(cell):
         return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
-    if compact := COMPACT.fullmatch(cell):
-        cell = "{}-{}-{} {}:{}:{}".format(*compact.groups())
-    advice = "write it like 2025-01-31 18:17:03, or give seconds in a column time_s"
-    date = _YEAR_LAST.match(cell)
-    if date and day_first is None and int(date[1]) != int(date[3]):
-        raise ValueError(f"whose day and month could be either way round; {advice}")
+    try:
+        return _since_1970(_date_and_time(cell, day_first))
+    except times.AmbiguousDateError:
+        cause = "whose day and month could be either way round"
+    except ValueError:
+        cause = "which is not a time"
+    raise ValueError(f"{cause}; {_HOW_TO_WRITE}")
+
+
+def iso_moment(cell: str) -> float:
+    """Parse the form that tools write, many times faster than `moment`. Any other gives NaN."""
+    try:
+        return _since_1970(datetime.fromisoformat(cell.replace("/", "-")))
+    except ValueError:
+        return math.nan
+
+
+def has_a_zone(cell: str, day_first: bool | None) -> bool:
+    try:
+        return _date_and_time(cell, day_first).tzinfo is not None
+    except ValueError:
+        return False
+
+
+def _date_and_time(cell: str, day_first: bool | None) -> datetime:
     # A spreadsheet may have kept only minutes and seconds.
     if len(cell) > _LONGEST_TIME or not re.search(r"\d{4}|[A-Za-z]{3}|[/-]", cell):
-        raise ValueError(f"which is not a time; {advice}")
-    try:
-        parsed = parser.parse(
-            cell,
-            default=_ANY_YEAR,
-            dayfirst=bool(date and day_first),
-            tzinfos=lambda name, offset: offset or UTC,
-        )
-        return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
-    except (ValueError, ArithmeticError):
-        raise ValueError(f"which is not a time; {advice}") from None
+        raise ValueError(cell)
+    if compact := COMPACT.fullmatch(cell):
+        cell = "".join(compact.groups())
+    return times.parse(cell, _ANY_YEAR, day_first)
+
+
+def _since_1970(time: datetime) -> float:
+    return (time - (_EPOCH_IN_UTC if time.tzinfo else _EPOCH)).total_seconds()

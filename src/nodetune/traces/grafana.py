@@ -1,15 +1,17 @@
 """Reads series that Grafana, or a script, has exported as CSV."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from nodetune.traces import fields, rows, times
 from nodetune.traces.fields import Field
 from nodetune.traces.prometheus import TAKEN, UTILIZATION, gpu_of, labels_of
 from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
-from nodetune.traces.table import Table, Text, column_name, headers
+from nodetune.traces.table import Array, Batch, Table, Text, column_name, headers
 
 # A legend names a GPU by its labels, index or UUID.
 _LEGEND = re.compile(r"(?i)\{|gpu[\W_]?\d|gpu-\w{8}|nvidia\d")
@@ -66,18 +68,33 @@ def _read_long(table: Table, clock: times.Times, recording: Series, positions: l
     value_at = table.names.index("value")
     for batch in table:
         moments = clock.read(batch)
-        for cells, within in rows.groups(batch, *positions):
-            if len(within) == 1 and batch.lines[within[0]] in recording.damage:
-                continue
-            labels = {table.names[at]: cell for at, cell in zip(positions, cells, strict=True)}
-            legend = next((labels[name] for name in _SERIES_NAMES if name in labels), "")
-            if legend and gpu_of(labels).name != UNNAMED:  # so the legend names the figure
-                labels["__name__"] = "gpu_busy" if fields.may_be_utilization(legend) else legend
-            if found := _series(table, recording, legend, labels | labels_of(legend)):
-                values = rows.figure(batch.only(within), value_at, found[1])
-                recording.add(found[0], moments[within], {found[1].column: values})
+        for field, series in _series_by_field(table, batch, recording, positions).items():
+            of_field = np.sort(np.concatenate([within for _, within in series]))
+            values = np.empty(len(batch))
+            values[of_field] = rows.figure(batch.only(of_field), value_at, field)
+            for gpu, within in series:
+                recording.add(gpu, moments[within], {field.column: values[within]})
         if TAKEN in recording.notes and batch is table.first:
             rows.refuse_ratios(table, value_at)
+
+
+def _series_by_field(
+    table: Table, batch: Batch, recording: Series, positions: list[int]
+) -> dict[Field, list[tuple[Gpu, Array]]]:
+    """Return the GPU and the rows of each series, where a table has a row for each value."""
+    series = defaultdict(list)
+    for cells, within in rows.groups(batch, *positions):
+        if len(within) == 1 and batch.lines[within[0]] in recording.damage:
+            continue
+        labels = {table.names[at]: cell for at, cell in zip(positions, cells, strict=True)}
+        legend = next((labels[name] for name in _SERIES_NAMES if name in labels), "")
+        if legend and gpu_of(labels).name != UNNAMED:  # so the legend names the figure
+            labels["__name__"] = "gpu_busy" if fields.may_be_utilization(legend) else legend
+        if found := _series(table, recording, legend, labels | labels_of(legend)):
+            gpu, field = found
+            recording.count(gpu)
+            series[field].append((gpu, within))
+    return series
 
 
 def _series(

@@ -1,6 +1,6 @@
 """Recordings of GPUs. This module writes our own; `formats` reads it and other tools'.
 
-The readers load numpy and pyarrow, so import them only where a recording is read.
+The readers load numpy, so import them only where a recording is read.
 """
 
 import csv

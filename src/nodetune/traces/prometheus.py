@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import httpx2
 import ijson
@@ -16,7 +17,7 @@ from nodetune.traces import fields
 from nodetune.traces.damage import MOST_STRAYS
 from nodetune.traces.fields import Field
 from nodetune.traces.json_limits import BoundedJson
-from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
+from nodetune.traces.recording import MOST_GPUS, UNNAMED, Gpu, Recording, Series
 from nodetune.traces.table import REMARK, SHELL_LINE, Array, Text
 
 # Nothing here backtracks, so a line is read in one pass.
@@ -30,6 +31,7 @@ TAKEN = "Its series do not name their metric, so they are taken as utilization i
 _HOSTS = ("hostname", "node", "instance")
 _QUERY_S = 1800
 _LATEST_S = 1e11  # a later time is in milliseconds
+_MOST_HELD_SERIES, _MOST_HELD_SAMPLES = 2 * MOST_GPUS, 1 << 20
 
 
 def query(
@@ -93,7 +95,7 @@ def read_exposition(text: Text) -> Recording | None:
     recording = Series(text.path, "an exporter's /metrics text")
     scrape, seen, line = 0, set[str](), 0
     spans: dict[Gpu, tuple[int, int]] = {}
-    stamp_digits = None
+    stamp_digits, intake = None, _Intake(recording)
     for block in text.blocks():
         points: dict[str, list[tuple[float, float]]] = defaultdict(list)
         last_line = line + block.count("\n") + 1
@@ -113,12 +115,14 @@ def read_exposition(text: Text) -> Recording | None:
                 recording.clock = episodes.UTC if stamp else episodes.UNTIMED
                 stamp_digits = len(stamp)
         for series, found in points.items():
-            _add(recording, labels_of(series), *np.array(found).T)
-            gpu = gpu_of(labels_of(series))
+            labels = labels_of(series)
+            intake.add(labels, np.array(found))
+            gpu = gpu_of(labels)
             first, last = spans.get(gpu, (int(found[0][0]), 0))
             spans[gpu] = first, max(last, int(found[-1][0]))
         line = last_line - 1
         recording.damage.check(line)
+    intake.flush()
     recording.find_gpus_that_left(spans, margin=1)
     return recording
 
@@ -154,27 +158,17 @@ def _is_known(series: str) -> bool | None:
 
 def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str, *, is_a_log: bool) -> None:
     """Add answers. Those of a log were appended, so one that is cut short leaves the earlier."""
-    bounded = BoundedJson(recording.source, chunks)
+    bounded, intake = BoundedJson(recording.source, chunks), _Intake(recording)
     try:
         for series in ijson.items(
             ijson.from_iter(bounded), prefix, use_float=True, multiple_values=True
         ):
             labels = {name.lower(): str(value) for name, value in series["metric"].items()}
             points = series["values"] if "values" in series else [series["value"]]
-            at_s, values = np.array(points, float).reshape(-1, 2).T
             if not labels.keys() & {"uuid", *_HOSTS}:  # a sum or a mean, by its other labels
                 others = sorted(labels.keys() - {"__name__", "gpu", "device", "gpu_i_id"})
                 labels["instance"] = "/".join(labels[name] for name in others)
-            if "__name__" not in labels:  # any function drops the name
-                if (values > 100).sum() > MOST_STRAYS * len(values) or fields.may_be_ratios(values):
-                    raise InputError(
-                        f"{recording.source} has a series with no metric name, and values that "
-                        "may not be percentages",
-                        hint="query DCGM_FI_DEV_GPU_UTIL itself",
-                    )
-                labels["__name__"] = UTILIZATION.column
-                recording.notes[:] = [TAKEN]
-            _add(recording, labels, at_s, values)
+            intake.add(labels, np.array(points, float).reshape(-1, 2))
     except (ijson.JSONError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         if not (is_a_log and bounded.has_whole_value and isinstance(error, ijson.JSONError)):
@@ -182,19 +176,71 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str, *, is_a_l
                 f"{recording.source} is not a whole answer of Prometheus: {cause}"
             ) from None
         recording.notes.append(f"It is read only up to an answer that is not whole: {cause}.")
+    intake.flush()
 
 
-def _add(recording: Series, labels: Mapping[str, str], at_s: Array, values: Array) -> None:
-    if field := fields.field_of(labels["__name__"]):
-        if not np.isfinite(at_s).all():
-            raise InputError(f"{recording.source} has a time that is not a number")
-        at_s = np.where(at_s > _LATEST_S, at_s / 1000, at_s)
-        gpu, converted = gpu_of(labels), field.convert(values)
-        recording.add(gpu, at_s, {field.column: converted})
-        recording.models.setdefault(gpu, labels.get("modelname", ""))
-        if len(wrong := values[np.isnan(converted) & (values < fields.DCGM_BLANK)]):
-            place = f"{labels['__name__']:.60} of GPU {gpu.name!r:.60} where it is out of range"
-            recording.damage.show(place, f"{wrong[0]:g}")
+class _HeldSeries(NamedTuple):
+    gpu: Gpu
+    metric: str | None  # any function of a query drops the name
+    field: Field
+    samples: Array  # a time and a value in each row
+
+
+class _Intake:
+    """Adds series to a recording, many at a time.
+
+    Adding one costs far more than reading it. Since their GPUs are counted while they are held,
+    a source that has too many is refused before that cost.
+    """
+
+    def __init__(self, recording: Series) -> None:
+        self._recording = recording
+        self._held: list[_HeldSeries] = []
+        self._held_samples = 0
+
+    def add(self, labels: Mapping[str, str], samples: Array) -> None:
+        metric = labels.get("__name__")
+        field = UTILIZATION if metric is None else fields.field_of(metric)
+        if not field:
+            return
+        if metric is None and TAKEN not in self._recording.notes:
+            self._recording.notes.append(TAKEN)
+        gpu = gpu_of(labels)
+        self._recording.count(gpu)
+        self._recording.models.setdefault(gpu, labels.get("modelname", ""))
+        self._held.append(_HeldSeries(gpu, metric, field, samples))
+        self._held_samples += len(samples)
+        if len(self._held) >= _MOST_HELD_SERIES or self._held_samples >= _MOST_HELD_SAMPLES:
+            self.flush()
+
+    def flush(self) -> None:
+        for series in self._held:
+            _add(self._recording, series)
+        self._held, self._held_samples = [], 0
+
+
+def _add(recording: Series, series: _HeldSeries) -> None:
+    gpu, metric, field, samples = series
+    at_s, values = samples.T
+    if metric is None and not _may_be_percentages(values):
+        raise InputError(
+            f"{recording.source} has a series with no metric name, and values that "
+            "may not be percentages",
+            hint="query DCGM_FI_DEV_GPU_UTIL itself",
+        )
+    if not np.isfinite(at_s).all():
+        raise InputError(f"{recording.source} has a time that is not a number")
+    at_s = np.where(at_s > _LATEST_S, at_s / 1000, at_s)
+    converted = field.convert(values)
+    recording.add(gpu, at_s, {field.column: converted})
+    if len(wrong := values[np.isnan(converted) & (values < fields.DCGM_BLANK)]):
+        place = f"{metric or field.column:.60} of GPU {gpu.name!r:.60} where it is out of range"
+        recording.damage.show(place, f"{wrong[0]:g}")
+
+
+def _may_be_percentages(values: Array) -> bool:
+    too_high = np.count_nonzero(values > 100)
+    return too_high <= MOST_STRAYS * len(values) and not fields.may_be_ratios(values)
 
 
 def gpu_of(labels: Mapping[str, str]) -> Gpu:

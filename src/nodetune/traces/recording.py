@@ -46,6 +46,7 @@ class Recording:
         self.models: dict[Gpu, str] = {}
         self.peers_mhz: dict[Gpu, float] = {}  # of the GPUs whose clock is far under that
         self._left_early: set[Gpu] = set()
+        self._counted: set[Gpu] = set()
         self._chunks: dict[Gpu, list[_Chunk]] = defaultdict(list)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._size = 0
@@ -53,17 +54,22 @@ class Recording:
     def close(self) -> None:
         self._file.close()
 
+    def count(self, gpu: Gpu) -> None:
+        """Refuse a GPU that is one too many. Counting ahead of `add` makes that refusal quick."""
+        self._counted.add(gpu)
+        if len(self._counted) > MOST_GPUS:
+            raise InputError(f"{self.source} has over {MOST_GPUS} GPUs", hint="split it")
+
     def add(self, gpu: Gpu, times: Array, columns: Mapping[str, Array]) -> None:
         """Keep samples, but for those whose time is NaN."""
         order = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
         if not len(order):
             return
+        self.count(gpu)
         times = times[order].astype(np.float64)
         values = np.array([column[order] for column in columns.values()], np.float32)
         marks = times[::_MARK_EVERY].copy()
         self._chunks[gpu].append(_Chunk(self._size, len(times), (*columns,), marks, times[-1]))
-        if len(self._chunks) > MOST_GPUS:
-            raise InputError(f"{self.source} has over {MOST_GPUS} GPUs", hint="split it")
         try:
             self._size += self._file.write(times.tobytes() + values.tobytes())
         except OSError as error:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ _GPU_NAMES = (
 _HOST_NAMES = ("hostname", "host", "node", "instance")
 _MODEL_NAMES = ("name", "gpu_name", "modelname", "dvnam")
 _STRICT = fields.COLUMNS[:7]  # a user's own column may have the name of a later one
-_LOST = r"(?i)is lost|requires reset"
+_LOST = r"(?is).*(is lost|requires reset)"
 MOST_IN_A_ROUND, _FEW_ROUNDS = 16, 5
 SMI = "nvidia-smi's CSV"
 
@@ -70,10 +71,14 @@ def read(recording: Recording, path: Path, header: Header, blocks: Iterable[str]
     for batch in gpus.in_order(table):
         columns = _columns(batch, found, is_trace=is_trace)
         moments = clock.read(batch) if clock else None
+        kept = []
         for gpu, rows in gpus.split(batch):
             # A line of other text may happen to have as many cells as a row.
             if len(rows) == 1 and gpu not in counts and batch.lines[rows[0]] in recording.damage:
                 continue
+            recording.count(gpu)
+            kept.append((gpu, rows))
+        for gpu, rows in kept:
             before = counts.get(gpu, 0)
             counts[gpu] = before + len(rows)
             at_s = np.arange(before, counts[gpu]) if moments is None else moments[rows]
@@ -106,7 +111,7 @@ def figure(batch: Batch, at: int, field: Field, *, strict: bool = False) -> Arra
     strict = strict or field.column in fields.UTILIZATION
     values = batch.numbers(at, percent=field.is_percent, strict=strict)
     if field.is_percent and field.factor != 1:  # a ratio may have been formatted as a percentage
-        values = np.where(batch.matches(at, "%"), values / field.factor, values)
+        values = np.where(batch.matches(at, ".*%"), values / field.factor, values)
     converted = field.convert(values)
     wrong = np.isnan(converted) & (values < fields.DCGM_BLANK)
     if strict:
@@ -119,7 +124,8 @@ def refuse_ratios(table: Table, *positions: int) -> None:
     """Refuse columns of an unknown unit, if their utilization may be a ratio."""
     first, titles = table.first, table.header.titles
     if any(
-        first.matches(at, "%").any() or re.search("(?i)%|perc|pct", titles[at]) for at in positions
+        first.matches(at, ".*%").any() or re.search("(?i)%|perc|pct", titles[at])
+        for at in positions
     ):
         return
     values = np.concatenate([first.numbers(at, percent=True, strict=False) for at in positions])
@@ -132,14 +138,14 @@ def refuse_ratios(table: Table, *positions: int) -> None:
 
 def groups(batch: Batch, *positions: int) -> Iterator[tuple[list[str], Array]]:
     """Yield each combination of the cells of these columns, with its rows."""
-    distinct = [batch.distinct(at) for at in positions]
     codes = batch.codes(positions[0])
-    for names, at in zip(distinct[1:], positions[1:], strict=True):
-        codes = np.unique(codes.astype(int) * len(names) + batch.codes(at), return_inverse=True)[1]
+    for at in positions[1:]:
+        pairs = codes * len(batch.distinct(at)) + batch.codes(at)
+        codes = np.unique(pairs, return_inverse=True)[1]
     order = np.argsort(codes, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
-        pairs = zip(distinct, positions, strict=True)
-        yield [names[batch.codes(at)[rows[0]]] for names, at in pairs], rows
+    starts = np.flatnonzero(np.diff(codes[order], prepend=-1)).tolist()
+    for start, end in pairwise([*starts, len(order)]):
+        yield [batch.cell(at, order[start]) for at in positions], order[start:end]
 
 
 class _Gpus:
@@ -182,7 +188,7 @@ class _Gpus:
         present = [at for at in positions if at is not None]
         unnamed = np.zeros(len(batch), bool)
         if self._gpu_at is not None:
-            unnamed = batch.matches(self._gpu_at, f"^$|{LOST_TEXT}")
+            unnamed = batch.matches(self._gpu_at, f"(?s)$|.*{LOST_TEXT}")
             batch.reject(self._gpu_at, unnamed, "which names no GPU")
         for found, rows in groups(batch, *present) if present else ():
             if unnamed[rows[0]]:

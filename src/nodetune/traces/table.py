@@ -7,15 +7,13 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 from numpy.typing import NDArray
 
 from nodetune.model.errors import InputError
@@ -38,6 +36,9 @@ SHELL_LINE = re.compile(
 )
 # With the letter before it. It is short, since a run of accents takes quadratic time to normalize.
 _NOT_ASCII = re.compile(r"[A-Za-z]?[^\x00-\x7f]{1,64}")
+# Most cells, which float() reads as `cells.number` would. The second leaves out such as 1.200.
+_PLAIN = re.compile(r"\d++(?:\.\d++)?", re.ASCII)
+_PLAIN_WITH_ANY_MARK = re.compile(rf"(?!\d{{1,3}}\.\d{{3}}$){_PLAIN.pattern}", re.ASCII)
 LOST_TEXT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -140,23 +141,32 @@ class Table:
                 self.damage.check(self._lines_read)
 
     def _split_regular(self, block: str, line: int) -> "Batch | None":
-        """Split quickly, unless cells are quoted or a row has an unusual number of them."""
-        if '"' in block or self._named < len(self.names):
+        """Split quickly, unless a row has an unusual number of cells, or unusual quotes."""
+        if ' "' in block or block.count('"') % 2 or self._named < len(self.names):
             return None
-        names = [str(at) for at in range(self._named)]
+        texts = block.split("\n")
+        filled = np.flatnonzero(np.fromiter(map(len, texts), int))  # loadtxt skips the others
+        if not len(filled):
+            return None
+        # Numbering the cells as they are read keeps only the distinct ones in memory.
+        numberings = [_numbering() for _ in range(self._named)]
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(content := block.encode()),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(content) + 1, column_names=names
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self.header.delimiter, ignore_empty_lines=False),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            codes = np.loadtxt(
+                texts,
+                np.intp,
+                comments=None,
+                delimiter=self.header.delimiter,
+                quotechar='"',
+                converters={at: each.__getitem__ for at, each in enumerate(numberings)},
+                ndmin=2,
+                encoding=None,
             )
-        except pa.ArrowInvalid:
+        except ValueError:
             return None
-        columns = [column.combine_chunks() for column in table.columns]
-        return Batch(self, columns, line + 1 + np.arange(len(table)))
+        if codes.shape != (len(filled), self._named):
+            return None
+        columns = [_Column.of(*pair) for pair in zip(numberings, codes.T, strict=True)]
+        return Batch(self, columns, line + 1 + filled)
 
     def _split(self, block: str, line: int) -> "Batch":
         width, rows, lines = self._named, [], []
@@ -171,7 +181,7 @@ class Table:
             elif not self._is_remark(row):
                 self._skip_misfit(number, row, is_cut=number == cut_line)
         columns = list(zip(*rows, strict=True)) or [()] * width
-        return Batch(self, [pa.array(c, pa.string()) for c in columns], np.array(lines, int))
+        return Batch(self, [*map(_Column.encode, columns)], np.array(lines, int))
 
     def _csv_rows(self, block: str, line: int) -> Iterator[tuple[int, list[str]]]:
         delimiter = self.header.delimiter
@@ -202,6 +212,8 @@ class Table:
         """Drop repeated headers, remarks and blank rows."""
         repeated = self._repeated_headers(batch)
         self.repeats += batch.lines[repeated][: _HEAD_LINES - len(self.repeats)].tolist()
+        if not (repeated.any() or batch.matches(0, f"$|{_COMPLAINT}|{REMARK}").any()):
+            return batch  # the usual case, told in one pass
         blank = batch.matches(0, "^$")
         for at in range(1, self._named if blank.any() else 0):
             blank &= batch.matches(at, "^$")
@@ -217,11 +229,13 @@ class Table:
         # A script may have put the time before each line, the header's included.
         first = int(last > 1 and bool(cells.STAMP.fullmatch(titles[0])))
         second = min(first + 1, last)
-        repeated: Array = batch.equals(first, titles[first]) & batch.equals(second, titles[second])
-        repeats = batch.only(np.flatnonzero(repeated))
+        repeated = batch.equals(first, titles[first])
+        if not repeated.any():
+            return repeated
+        repeated &= batch.equals(second, titles[second])
         for at in range(second + 1, self._named if repeated.any() else 0):
-            if not (same := repeats.equals(at, titles[at])).all():
-                raise repeats.error(at, ~same, OTHER_COLUMNS)
+            if (other := repeated & ~batch.equals(at, titles[at])).any():
+                raise batch.error(at, other, OTHER_COLUMNS)
         return repeated
 
     def _is_remark(self, row: list[str]) -> bool:
@@ -231,12 +245,38 @@ class Table:
         return not line or bool(re.match(REMARK, line))
 
 
+class _Column(NamedTuple):
+    distinct: list[str]  # its cells, each once
+    codes: Array  # each row's position in `distinct`
+
+    @classmethod
+    def of(cls, distinct: Iterable[str], codes: Array) -> "_Column":
+        return cls([*map(str.strip, distinct)], codes)
+
+    @classmethod
+    def encode(cls, texts: Iterable[str]) -> "_Column":
+        numbering = _numbering()
+        codes = np.fromiter(map(numbering.__getitem__, texts), np.intp)
+        return cls.of(numbering, codes)
+
+    def only(self, rows: Array) -> "_Column":
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return _Column([self.distinct[code] for code in used.tolist()], codes)
+
+    def texts(self) -> Iterator[str]:
+        return map(self.distinct.__getitem__, self.codes.tolist())
+
+
+def _numbering() -> dict[str, int]:
+    """Return a mapping that gives each new cell the next number."""
+    return defaultdict(itertools.count().__next__)
+
+
 class Batch:
     """Some rows of a table. Each distinct cell of a column is parsed once."""
 
-    def __init__(self, table: Table, columns: Sequence[Any], lines: Array) -> None:
+    def __init__(self, table: Table, columns: list[_Column], lines: Array) -> None:
         self._table, self._columns, self.lines = table, columns, lines
-        self._encoded: dict[int, tuple[Any, Array]] = {}
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -244,43 +284,42 @@ class Batch:
     def only(self, rows: Array) -> "Batch":
         if len(rows) == len(self):
             return self
-        return Batch(self._table, [c.take(rows) for c in self._columns], self.lines[rows])
+        return Batch(self._table, [c.only(rows) for c in self._columns], self.lines[rows])
 
     def joined(self, first: int, second: int) -> "Batch":
         """Return the rows with a second column appended to the first, as a time to its date."""
         columns = list(self._columns)
-        parts = (pc.utf8_trim_whitespace(columns[at]) for at in (first, second))
-        columns[first] = pc.binary_join_element_wise(*parts, " ")
+        pairs = zip(columns[first].texts(), columns[second].texts(), strict=True)
+        columns[first] = _Column.encode(map(" ".join, pairs))
         return Batch(self._table, columns, self.lines)
 
     def cell(self, at: int, row: int) -> str:
-        return str(self._columns[at][row].as_py().strip())
+        distinct, codes = self._columns[at]
+        return distinct[int(codes[row])]
 
     def distinct(self, at: int) -> list[str]:
-        return list(self._encode(at)[0].to_pylist())
+        return self._columns[at].distinct
 
     def codes(self, at: int) -> Array:
         """Return each row's position in `distinct`."""
-        return self._encode(at)[1]
+        return self._columns[at].codes
 
     def matches(self, at: int, pattern: str) -> Array:
-        distinct, codes = self._encode(at)
-        return _matches(distinct, pattern)[codes]
+        """Find the rows whose cell starts with this pattern."""
+        return _where(map(re.compile(pattern).match, self.distinct(at)))[self.codes(at)]
 
     def equals(self, at: int, text: str) -> Array:
-        distinct, codes = self._encode(at)
-        same = pc.equal(pc.utf8_lower(distinct), text.lower())
-        return same.to_numpy(zero_copy_only=False)[codes]  # type: ignore[no-any-return]
+        same = map(text.lower().__eq__, map(str.lower, self.distinct(at)))
+        return np.fromiter(same, bool)[self.codes(at)]
 
     def parse(self, at: int, parse: Callable[[str], float], known: Array | None = None) -> Array:
         """Parse a column. `known` has values for `distinct`, and NaN for those left to parse."""
-        distinct, codes = self._encode(at)
+        distinct, codes = self._columns[at]
         values = np.full(len(distinct), math.nan) if known is None else known
-        left = np.flatnonzero(np.isnan(values))
         causes: dict[int, str] = {}
-        for code, cell in zip(left.tolist(), distinct.take(left).to_pylist(), strict=True):
+        for code in np.flatnonzero(np.isnan(values)).tolist():
             try:
-                values[code] = parse(cell)
+                values[code] = parse(distinct[code])
             except ValueError as error:
                 causes[code] = str(error)
                 if len(causes) > _MOST_BAD_CELLS:
@@ -298,24 +337,16 @@ class Batch:
                 return cells.number(cell, mark, percent=percent)
             return math.nan
 
-        bare = pc.utf8_rtrim(self._encode(at)[0], " %" if percent else " W")
-        plain = _matches(bare, r"^\d+(\.\d+)?$")
-        if mark != ".":
-            plain &= ~_matches(bare, r"^\d{1,3}\.\d{3}$")
+        unit = " %" if percent else " W"
+        bare = [cell.rstrip(unit) for cell in self.distinct(at)]
+        plain = _where(map((_PLAIN if mark == "." else _PLAIN_WITH_ANY_MARK).fullmatch, bare))
         known = np.full(len(bare), math.nan)
-        known[plain] = bare.filter(plain).cast(pa.float64()).to_numpy()
+        known[plain] = np.fromiter(map(float, itertools.compress(bare, plain.tolist())), float)
         return self.parse(at, parse, known)
 
     def moments(self, at: int, day_first: bool | None) -> Array:
         """Parse a column of dates and times, as seconds since 1970."""
-        iso = pc.replace_substring(self._encode(at)[0], "/", "-")
-        if len(iso) and re.match(r"\d{8} ", iso[0].as_py()):
-            iso = pc.replace_substring_regex(iso, r"^(\d{4})(\d\d)(\d\d) ", r"\1-\2-\3 ")
-        known = None
-        for zone in (None, "UTC"):
-            with contextlib.suppress(pa.ArrowInvalid):
-                known = iso.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy() / 1e9
-                break
+        known = np.fromiter(map(cells.iso_moment, self.distinct(at)), float)
         return self.parse(at, lambda cell: cells.moment(cell, day_first), known)
 
     def reject(self, at: int, rows: Array, cause: str) -> None:
@@ -330,13 +361,6 @@ class Batch:
         cell = self.cell(at, row)
         return InputError(f"{place} is {cell!r:.40}, {cause}" if cell else f"{place} is empty")
 
-    def _encode(self, at: int) -> tuple[Any, Array]:
-        if at not in self._encoded:
-            encoded = self._columns[at].dictionary_encode()
-            trimmed = pc.utf8_trim_whitespace(encoded.dictionary)
-            self._encoded[at] = trimmed, encoded.indices.to_numpy()
-        return self._encoded[at]
 
-
-def _matches(strings: Any, pattern: str) -> Array:
-    return np.array(pc.match_substring_regex(strings, pattern).to_numpy(zero_copy_only=False))
+def _where(matches: Iterable[re.Match[str] | None]) -> Array:
+    return np.fromiter(matches, bool)

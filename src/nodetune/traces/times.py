@@ -41,13 +41,17 @@ class Times:
         elif cells.is_number(usual) and not cells.COMPACT.fullmatch(usual):
             self._find_unit(name, np.unique(table.first.numbers(at)))
         else:
-            self.clock = episodes.UTC if cells.ZONE.search(usual) else episodes.LOCAL
-            if cells.TIME_OF_DAY.fullmatch(usual) and "date" in table.names:
+            is_time_of_day = cells.TIME_OF_DAY.fullmatch(usual)
+            if is_time_of_day and "date" in table.names:
                 self._date_at = table.names.index("date")
                 seen = table.first.distinct(self._date_at)
-            elif cells.TIME_OF_DAY.fullmatch(usual):
-                self.clock = episodes.TIME_OF_DAY
             self._day_first = cells.day_comes_first(seen)
+            if is_time_of_day and self._date_at is None:
+                self.clock = episodes.TIME_OF_DAY
+            elif cells.has_a_zone(usual, self._day_first):
+                self.clock = episodes.UTC
+            else:
+                self.clock = episodes.LOCAL
 
     def _find_unit(self, name: str, times: Array) -> None:
         times = times[~np.isnan(times)]

@@ -82,7 +82,7 @@ def read_demand(
     path: Path, replicas: int, request_gpu_s: float | None, say: Callable[[str], object]
 ) -> list[float]:
     """Read each step's demand in GPUs. By default, requests keep `replicas` half busy."""
-    from nodetune.traces import demand  # it loads pyarrow, which `cluster serve` has no use for
+    from nodetune.traces import demand  # it loads numpy, which `cluster serve` has no use for
 
     found = demand.read(path, STEP_S)
     for note in found.left_out:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from nodetune.model import times
 from nodetune.model.errors import InputError
 
 DEFAULT_SINCE, DEFAULT_WATCH_S = "24h", 30
@@ -24,11 +25,8 @@ _SECONDS_IN = {
     for name in names.split()
 }
 _AMOUNT = r"(\d{1,9}(?:[.,]\d{1,9})?) ?([a-z]+) ?"
-_MOMENT = re.compile(
-    r"(?:(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|today|yesterday)[t ])?"
-    r"(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)?|(?= ?[ap]m))"
-    r" ?(?P<half>[ap]m)? ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?"
-)
+# They differ in every part, so a part that a time has with either one was written in it.
+_DEFAULTS = datetime(2000, 1, 1, 0), datetime(2004, 3, 3, 1)
 
 
 class Question(NamedTuple):
@@ -67,9 +65,7 @@ def parse(pod: str | None, since: str | None, at: str | None, watch: str | None)
 def moment(text: str, now: datetime) -> float:
     """Read a time. Without a zone it is local, and without a date it is the last such time."""
     try:
-        if not (found := _MOMENT.fullmatch(" ".join(text.lower().split()))):
-            raise ValueError(text)
-        at = _resolve(found, now)
+        at = _resolve(text.upper().strip(), now).timestamp()
     except (ValueError, OverflowError):
         raise InputError(
             f"--at is {text!r:.80}",
@@ -80,23 +76,21 @@ def moment(text: str, now: datetime) -> float:
     return at
 
 
-def _resolve(found: re.Match[str], now: datetime) -> float:
-    hour, minute, second = (int(found[part] or 0) for part in ("hour", "minute", "second"))
-    if found["half"]:
-        if not 1 <= hour <= 12:
-            raise ValueError(hour)
-        hour = hour % 12 + (12 if found["half"] == "pm" else 0)
-    if zone := found["zone"]:
-        digits = re.sub(r"\D", "", zone).ljust(4, "0")
-        offset = timedelta(hours=int(digits[:2]), minutes=int(digits[2:]))
-        now = now.astimezone(timezone(-offset if zone[0] == "-" else offset))
-    at, date = now.replace(hour=hour, minute=minute, second=second, microsecond=0), found["date"]
-    if date == "yesterday" or (not date and at > now):
-        at -= timedelta(days=1)
-    elif date and date != "today":
-        year, month, day = map(int, re.split(r"\D", date))
-        at = at.replace(year, month, day)
-    return at.timestamp()
+def _resolve(text: str, now: datetime) -> datetime:
+    day = next((word for word in ("TODAY", "YESTERDAY") if text.startswith(word)), "")
+    at, again = (times.parse(text.removeprefix(day).strip(), default) for default in _DEFAULTS)
+    if at.hour != again.hour:
+        raise ValueError("it has no time of day")
+    if not at.tzinfo and re.search(r"[A-Z]$(?<![AP]M)", text):
+        raise ValueError("the offset of its zone is not known")
+    if at == again and not day:
+        return at.replace(tzinfo=at.tzinfo or now.tzinfo)
+    if (at.date(), again.date()) != (_DEFAULTS[0].date(), _DEFAULTS[1].date()):
+        raise ValueError("it has part of a date, or two dates")
+    now = now.astimezone(at.tzinfo) if at.tzinfo else now
+    at = datetime.combine(now.date(), at.time(), now.tzinfo)
+    is_yesterday = day == "YESTERDAY" or (not day and at > now)
+    return at - timedelta(days=1) if is_yesterday else at
 
 
 def _duration(flag: str, text: str, most_s: int) -> float:
