@@ -12,8 +12,8 @@ from nodetune.checking.context import NoPlan
 from nodetune.model import paths
 from nodetune.model.changes import Forget
 from nodetune.model.errors import InputError, NodetuneError, failing_as
-from nodetune.node.apply import image_changes as baked
-from nodetune.node.apply.image import snapshot
+from nodetune.node.apply import image_tuning as baked
+from nodetune.node.apply.mounted_image import snapshot
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.knobs.boot.loaders import boot_loader
 from nodetune.node.knobs.knob import DesiredState

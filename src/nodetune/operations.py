@@ -18,7 +18,7 @@ from nodetune.fleet.host_config import HostConfig
 from nodetune.fleet.node_call import CallCommand, read
 from nodetune.model.changes import Change
 from nodetune.model.errors import NodetuneError
-from nodetune.node.apply import executor, image, image_changes
+from nodetune.node.apply import executor, image_tuning, mounted_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Step
 from nodetune.node.function import NodeFunction
@@ -75,14 +75,14 @@ def bake(profile: str | Path | None = None, machine: str | Path | None = None) -
     """
 
     def steps_for(config: HostConfig) -> list[Step]:
-        root = Platform(read(host, image.snapshot, reads_for(config.profile)))
+        root = Platform(read(host, mounted_image.snapshot, reads_for(config.profile)))
         hardware = Path(machine) if machine else baking.machine_of(host)
         plan = baking.plan_image(config, hardware, root)
-        for note in image_changes.notes(root, plan):
+        for note in image_tuning.notes(root, plan):
             logger.warning(f"{host.print_prefix}{note}")
         return baking.baking_steps(config, root, plan)
 
-    yield from _converge(profile, image.execute, steps_for)
+    yield from _converge(profile, mounted_image.execute, steps_for)
 
 
 def _converge(

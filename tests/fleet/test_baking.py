@@ -11,7 +11,7 @@ from nodetune.fleet import baking, captures
 from nodetune.fleet.host_config import HostConfig
 from nodetune.model import paths
 from nodetune.model.errors import InputError
-from nodetune.node.apply import image
+from nodetune.node.apply import mounted_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.platform import Platform
@@ -148,8 +148,8 @@ def test_an_image_that_could_not_be_tuned_is_refused(node, bake, path, text, cau
 
 
 def test_this_machines_own_root_needs_consent(node):
-    snapshot = image.snapshot(reads_for(), root=str(node.root))
-    snapshot.facts["identity_of_root"] = image.identity_of_root("/")
+    snapshot = mounted_image.snapshot(reads_for(), root=str(node.root))
+    snapshot.facts["identity_of_root"] = mounted_image.identity_of_root("/")
     config = HostConfig(None, False, False)
     with pytest.raises(InputError, match="--allow-local"):
         baking.baking_steps(config, Platform(snapshot), baking.plan_image(config, None))

@@ -100,7 +100,7 @@ class Node:
         snapshot, tree = Snapshot(), Folder(str(self.root))
         add_files(snapshot, tree, paths.LEDGER)
         runtimes.collect(snapshot, tree, flavours.detect(snapshot))
-        snapshot.facts["containerd_release"] = release
+        snapshot.facts["runtime_releases"] = {"containerd": release}
         return Platform(snapshot)
 
     def converge(self, release, plan):
@@ -135,7 +135,7 @@ def release_of(program):
         {"/etc/systemd/system/containerd.service": f"[Service]\nExecStart=/{program.name}"}
     )
     runtimes.collect(snapshot, Folder(str(program.parent)), flavours.detect(snapshot))
-    return snapshot.facts["containerd_release"]
+    return snapshot.facts["runtime_releases"]["containerd"]
 
 
 def test_1_6_is_known_to_have_no_nri():

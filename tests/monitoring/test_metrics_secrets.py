@@ -13,7 +13,7 @@ import pytest
 from nodetune.model import paths
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.monitoring import secrets
-from nodetune.node.apply import image_changes
+from nodetune.node.apply import image_tuning
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.profiles import loading
 
@@ -140,7 +140,7 @@ def test_an_image_keeps_none(node, apply):
     apply()
     node.facts.update(image=True, history=[])
     root = node.platform()
-    for step in image_changes.steps(root, DesiredState(root.plan)):
+    for step in image_tuning.steps(root, DesiredState(root.plan)):
         node.execute(step.now)
     assert not node.path(FOLDER).exists()
 

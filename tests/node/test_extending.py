@@ -40,7 +40,7 @@ before = node.persistent_files()
 assert node.platform().flavour.name == "acme"
 
 # A host with nothing installed is read by code that is sent inside the command.
-from nodetune.node.apply.image import snapshot
+from nodetune.node.apply.mounted_image import snapshot
 from nodetune.node.linux.reads import Reads
 command = bundle.command(snapshot.bind(Reads(), str(node.root)))
 taken = bundle.answer(snapshot, subprocess.check_output(command, shell=True, text=True))

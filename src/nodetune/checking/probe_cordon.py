@@ -13,13 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from nodetune.checking import probe_calls
-from nodetune.checking.calls import CheckCall, Connection, snapshot_call
+from nodetune.checking.calls import CheckCall, Connection
 from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.rollout.cluster import PROBE_ANNOTATION, Cluster, ClusterNode, NodePatch, match
 from nodetune.fleet.rollout.drain import wait
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.node.function import R
+from nodetune.node.linux.reads import Reads
 from nodetune.node.platform import Platform
+from nodetune.node.snapshots import live
 
 Say = Callable[[str], object]
 # For a pod that the scheduler had already placed, and has yet to bind.
@@ -68,7 +70,8 @@ class ProbeCordons:
                     on_left(cordon.describe_remains())
 
     def _find(self, connection: Connection) -> tuple[Cluster, str]:
-        host = Platform(connection(snapshot_call(None)))
+        # Its identity is in every snapshot, so no knob's files are asked for.
+        host = Platform(connection(CheckCall(live.snapshot.bind(Reads()))))
         try:
             with self._listing:
                 if self._listed is None:

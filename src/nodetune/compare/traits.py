@@ -110,8 +110,8 @@ def _of_devices(details: Snapshot, machine: Machine) -> Traits:
     }
 
 
-def _any_redirect(controls: list[int]) -> str:
-    return "yes" if any(bits & ACS_REDIRECTS for bits in controls) else "no"
+def _any_redirect(controls: list[int | None]) -> str:
+    return "yes" if any((bits or 0) & ACS_REDIRECTS for bits in controls) else "no"
 
 
 def _of_rdma(details: Snapshot) -> Traits:

@@ -12,7 +12,7 @@ from nodetune.model.changes import Change
 from nodetune.model.errors import InputError, NodetuneError, failing_as
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.node.apply import image, image_changes
+from nodetune.node.apply import image_tuning, mounted_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Step
 from nodetune.node.knobs.knob import DesiredState
@@ -40,10 +40,12 @@ class BakeRequest:
 def bake_root(root: str, request: BakeRequest) -> Outcome:
     """Bake a folder of this machine. Bad input is raised; a later failure is in the outcome."""
     config = HostConfig(loading.load(request.profile_file), allow_restarts=False, allow_local=False)
-    mounted = Platform(image.snapshot(reads_for(config.profile), root))
+    mounted = Platform(mounted_image.snapshot(reads_for(config.profile), root))
     plan = plan_image(config, request.machine, mounted)
     try:
-        return _bake(request, config, mounted, plan, lambda changes: image.execute(changes, root))
+        return _bake(
+            request, config, mounted, plan, lambda changes: mounted_image.execute(changes, root)
+        )
     except NodetuneError as error:
         return Outcome(error=error)
 
@@ -56,10 +58,10 @@ def bake_hosts(fleet: "Fleet", request: BakeRequest) -> dict[str, Outcome]:
 
     def bake_host(remote: "Remote") -> Outcome:
         config = configs[remote.name]
-        root = Platform(remote.call(image.snapshot, reads_for(config.profile)))
+        root = Platform(remote.call(mounted_image.snapshot, reads_for(config.profile)))
         plan = plan_image(config, machines[remote.name], root)
         return _bake(
-            request, config, root, plan, lambda changes: remote.call(image.execute, changes)
+            request, config, root, plan, lambda changes: remote.call(mounted_image.execute, changes)
         )
 
     return {
@@ -87,7 +89,7 @@ def plan_image(config: HostConfig, machine: Path | None, root: Platform | None =
 
 def baking_steps(config: HostConfig, root: Platform, plan: Plan) -> list[Step]:
     facts = root.snapshot.facts
-    if facts["identity_of_root"] == image.identity_of_root("/") and not config.allow_local:
+    if facts["identity_of_root"] == mounted_image.identity_of_root("/") and not config.allow_local:
         raise InputError(
             "this is the root of the machine that nodetune is running on",
             hint="inside a build VM, pass --allow-local, or set nodetune_allow_local = True",
@@ -95,8 +97,8 @@ def baking_steps(config: HostConfig, root: Platform, plan: Plan) -> list[Step]:
     if not facts["root"]:
         raise NodetuneError("cannot write to its /etc", hint="be root, and mount it read-write")
     desired = DesiredState(root.fit(plan), bundle.zipapp())
-    require_no_problems(image_changes.problems(root, desired))
-    return image_changes.steps(root, desired)
+    require_no_problems(image_tuning.problems(root, desired))
+    return image_tuning.steps(root, desired)
 
 
 def _bake(
@@ -109,7 +111,7 @@ def _bake(
     if request.allow_local or request.dry:
         config = replace(config, allow_local=True)
     outcome = Outcome.from_steps(root, baking_steps(config, root, plan))
-    outcome.notes = image_changes.notes(root, plan)
+    outcome.notes = image_tuning.notes(root, plan)
     if outcome.changes and not request.dry:
         execute(outcome.changes)
     return outcome

@@ -6,7 +6,8 @@ import fnmatch
 import hashlib
 import re
 from dataclasses import dataclass, field
-from typing import Any
+
+from nodetune.model.snapshot_facts import SnapshotFacts
 
 
 def to_text(content: bytes) -> str:
@@ -37,12 +38,11 @@ class Snapshot:
     files: dict[str, str] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     # What no file says, such as a program's version.
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: SnapshotFacts = field(default_factory=lambda: SnapshotFacts())
 
     def digest_of(self, path: str) -> str | None:
         """Return the digest that stands for a secret; None where there is no such file."""
-        found: dict[str, str] = self.facts.get("digests", {})
-        return found.get(path)
+        return self.facts.get("digests", {}).get(path)
 
     def value(self, path: str) -> str:
         """Return the content of a one-value file; empty where there is no such file."""

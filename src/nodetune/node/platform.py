@@ -14,6 +14,7 @@ from nodetune.model.ledger import Ledger
 from nodetune.model.machine import Machine
 from nodetune.model.plan import NO_KUBELET, NO_NOHZ_FULL, Plan
 from nodetune.model.snapshot import Snapshot, digest
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.kubelet import flavours
 from nodetune.node.kubelet.config import Kubelet
 from nodetune.node.kubelet.flavour import Flavour
@@ -132,9 +133,12 @@ class Platform:
 
     def with_each_kernel(self) -> list[Platform]:
         """Return an image once for each kernel that its hardware may have it start."""
-        facts = self.snapshot.facts
-        each = ({**facts, "kernels": [release]} for release in facts["kernels"])
-        return [Platform(replace(self.snapshot, facts=changed)) for changed in each]
+        kernels = self.snapshot.facts["kernels"]
+        return [self.with_facts({"kernels": [release]}) for release in kernels]
+
+    def with_facts(self, facts: SnapshotFacts) -> Platform:
+        """Return the node with these facts in place of its own."""
+        return Platform(replace(self.snapshot, facts=self.snapshot.facts | facts))
 
     @property
     def memory_kib(self) -> int | None:

@@ -7,8 +7,8 @@ import pytest
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
-from nodetune.node.apply import image_changes
-from nodetune.node.apply.image import snapshot as snapshot_of_image
+from nodetune.node.apply import image_tuning
+from nodetune.node.apply.mounted_image import snapshot as snapshot_of_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.linux import commands
 from nodetune.node.linux.tree import Folder
@@ -35,7 +35,7 @@ def test_a_module_that_the_kernel_lacks_is_refused_on_a_node_and_in_an_image(nod
     [problem] = node.problems(kernel=kernel).splitlines()
     assert "the module nvidia-peermem cannot be loaded" in problem
     taken = snapshot_of_image(reads_for(node.profile), root=str(node.root))
-    assert image_changes.problems(Platform(taken), node.desired(kernel=kernel)) == [problem]
+    assert image_tuning.problems(Platform(taken), node.desired(kernel=kernel)) == [problem]
     node.write("/proc/modules", "nvidia_peermem 16384 0 - Live 0x0\n")
     assert node.problems(kernel=kernel) == ""
 

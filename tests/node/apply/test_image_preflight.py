@@ -9,8 +9,8 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import sysctl_path
-from nodetune.node.apply import image_changes
-from nodetune.node.apply.image import snapshot
+from nodetune.node.apply import image_tuning
+from nodetune.node.apply.mounted_image import snapshot
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs.boot import boot_args
@@ -26,7 +26,7 @@ WITH_NOHZ_FULL, WITHOUT = "CONFIG_NO_HZ_FULL=y\n", "CONFIG_NO_HZ_IDLE=y\n"
 def problems(node, **tables):
     desired = node.desired(**tables)
     taken = snapshot(reads_for(node.profile), root=str(node.root))
-    return "\n".join(image_changes.problems(Platform(taken), desired))
+    return "\n".join(image_tuning.problems(Platform(taken), desired))
 
 
 def give_the_entry(node, words):
@@ -89,7 +89,7 @@ def test_an_unmounted_boot_is_not_taken_for_one_that_awaits_grub(node):
     node.path("/boot/efi").mkdir()
     assert "/boot is empty" in problems(node)
     any_shape = DesiredState(Plan.for_any_shape(node.profile))
-    assert image_changes.problems(read(node), any_shape) == []
+    assert image_tuning.problems(read(node), any_shape) == []
 
 
 def configure_kernel(node, *lines, release="6.12.0"):
@@ -182,9 +182,7 @@ def test_ipv6_sysctls_are_refused_where_the_entry_turns_ipv6_off(node):
 
 def test_what_only_a_running_kernel_can_tell_is_listed(node):
     plan = node.desired(kernel={"sysctls": {"vm.swappiness": 1}, "sysfs": {THP: "never"}}).plan
-    assert f"judged at the first boot: vm.swappiness, {THP}" in image_changes.notes(
-        read(node), plan
-    )
+    assert f"judged at the first boot: vm.swappiness, {THP}" in image_tuning.notes(read(node), plan)
 
 
 def test_bake_looks_up_modules_and_lists_what_it_cannot_judge(node, nodetune, tmp_path):
@@ -331,7 +329,7 @@ def test_both_entries_that_the_hardware_chooses_between_get_the_arguments(node):
     assert problems(node) == ""
     desired, before = node.desired(), read(node)
     baked = before.after(
-        [change for step in image_changes.steps(before, desired) for change in step.now]
+        [change for step in image_tuning.steps(before, desired) for change in step.now]
     )
     assert baked.snapshot.files[GRUB_CONFIG].count("isolcpus=managed_irq,1-3,5-7") == 2
     assert list(kernel_faults(baked, desired.plan)) == []

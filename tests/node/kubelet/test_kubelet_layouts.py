@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nodetune.node.apply import image
+from nodetune.node.apply import mounted_image
 from nodetune.node.apply.local import start_decision
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.platform import Platform
@@ -20,7 +20,7 @@ OURS = "agent/etc/kubelet.conf.d/90-nodetune.conf"
 
 
 def read(node):
-    return Platform(image.snapshot(reads_for(), root=str(node.root)))
+    return Platform(mounted_image.snapshot(reads_for(), root=str(node.root)))
 
 
 @pytest.fixture

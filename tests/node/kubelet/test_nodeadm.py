@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from nodetune.model import paths
-from nodetune.node.apply import image_changes
+from nodetune.node.apply import image_tuning
 from tests.node.kubelet.test_kubelet_layouts import read, spread_gpus
 from tests.stand_ins import nodeadm
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG
@@ -207,7 +207,7 @@ def test_a_source_may_stand_in_a_list_with_commas(node, eks):
 def test_an_images_node_config_counts_though_no_unit_names_its_folder(node):
     Eks(node, RELEASES["older"])
     node.write(f"{FOLDER}/a.yaml", ENFORCING)
-    [problem] = image_changes.problems(read(node), node.desired())
+    [problem] = image_tuning.problems(read(node), node.desired())
     assert problem.startswith(f"with {FOLDER}/a.yaml, ")
 
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import posixpath
 import re
 from itertools import permutations
-from typing import Any
 
 from nodetune.model.gpu_rule import AMD, NVIDIA
 from nodetune.model.machine import Device
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import GpuContainer
 from nodetune.node.datapath.details import DMI, NVSWITCH_CLASS, PCI, PEER_MEMORY_MODULES
 from nodetune.node.datapath.port_faults import NotJudged, ports_in_use
 from nodetune.node.datapath.rdma_ports import read_ports
@@ -67,7 +67,7 @@ class DataPath:
         control = {port: self._snapshot.facts["acs"].get(port) for port in sorted(crossed)}
         found = [port for port, bits in control.items() if (bits or 0) & ACS_REDIRECTS]
         # With ATS, translated requests go straight across. Whether the devices use it is not read.
-        direct = [port for port in found if control[port] & _ACS_DIRECT_TRANSLATED]
+        direct = [port for port in found if (control[port] or 0) & _ACS_DIRECT_TRANSLATED]
         if faults := [port for port in found if port not in direct]:
             return [f"ACS on {port} redirects peer traffic to the root complex" for port in faults]
         if direct:
@@ -219,7 +219,7 @@ class DataPath:
             return [why]
         raise NotJudged(why)
 
-    def _gpu_containers(self) -> list[dict[str, Any]]:
+    def _gpu_containers(self) -> list[GpuContainer]:
         if not (containers := self._snapshot.facts.get("gpu_containers")):
             raise NotJudged("no running container has a GPU")
         return list(containers)

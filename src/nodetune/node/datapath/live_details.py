@@ -6,9 +6,9 @@ import contextlib
 import glob
 import os
 import re
-from typing import Any
 
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import ContainerLimits
 from nodetune.node.datapath.details import collect_details
 from nodetune.node.function import node_function
 from nodetune.node.linux import files
@@ -25,8 +25,8 @@ _CAP_IPC_LOCK = 1 << 14
 def details() -> Snapshot:
     snapshot = collect_details(Folder("/"))
     names = (files.read(path).strip() for path in glob.glob("/proc/[0-9]*/comm"))
-    snapshot.facts.update(live=True, fabric_manager=_FABRIC_MANAGER in names)
-    snapshot.facts["gpu_containers"] = found = []
+    snapshot.facts.update({"live": True, "fabric_manager": _FABRIC_MANAGER in names})
+    found = snapshot.facts.setdefault("gpu_containers", [])
     for container, _ in gpu_containers():
         for thread in Cgroups().threads(container.cgroup)[:1]:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
@@ -34,7 +34,7 @@ def details() -> Snapshot:
     return snapshot
 
 
-def limits_of(process: str) -> dict[str, Any]:
+def limits_of(process: str) -> ContainerLimits:
     """Return what a container's process has of what GPU libraries need."""
     with open(f"{process}/limits") as limits, open(f"{process}/status") as status:
         memlock = re.search(r"Max locked memory +(\d+)", limits.read())

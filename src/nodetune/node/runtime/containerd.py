@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.linux.collecting import add_files
 from nodetune.node.linux.tree import Tree
 from nodetune.node.runtime import containerd_config
@@ -99,7 +100,7 @@ class Containerd(Runtime):
         config = ["--config", self.config_path] if self.config_path in self.snapshot.files else []
         return [self.program, *config, "config", "dump"]
 
-    def ask(self, run: Callable[[list[str]], str]) -> dict[str, str]:
+    def ask(self, run: Callable[[list[str]], str]) -> SnapshotFacts:
         # The dump can hold registry passwords, so only this one answer leaves the node.
         try:
             dump = run(self.print_config_command())
@@ -165,7 +166,7 @@ class EmbeddedContainerd(Containerd):
     def print_config_command(self) -> list[str]:
         return ["cat", self.config_path]
 
-    def ask(self, run: Callable[[list[str]], str]) -> dict[str, str]:
+    def ask(self, run: Callable[[list[str]], str]) -> SnapshotFacts:
         return {}
 
     @property

@@ -14,6 +14,7 @@ from nodetune.model import paths
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.kubelet.flavour import Flavour
 from nodetune.node.linux.collecting import add_links
 from nodetune.node.linux.service import Service, parse_flags
@@ -86,7 +87,9 @@ class Runtime(ABC):
         if self.is_installed:
             add_links(self.snapshot, tree, paths.enabling_link(self.unit))
             self.collect_config(tree)
-            self.snapshot.facts[f"{self.name}_release"] = self._read_release(tree)
+            self.snapshot.facts.setdefault("runtime_releases", {})[self.name] = self._read_release(
+                tree
+            )
 
     @property
     def has_nri(self) -> bool:
@@ -132,7 +135,7 @@ class Runtime(ABC):
 
     @property
     def possible_releases(self) -> list[str]:
-        known = self.snapshot.facts.get(f"{self.name}_release")
+        known = self.snapshot.facts.get("runtime_releases", {}).get(self.name)
         return [name for name, _ in self.releases if known in (None, name)]
 
     @property
@@ -144,7 +147,7 @@ class Runtime(ABC):
         command = self.service.command if self.service else []
         return next((word for word in command if posixpath.basename(word) == self.name), self.name)
 
-    def ask(self, run: Callable[[list[str]], str]) -> dict[str, str]:
+    def ask(self, run: Callable[[list[str]], str]) -> SnapshotFacts:
         """Return the facts that only its program can give, on a live node."""
         return {}
 

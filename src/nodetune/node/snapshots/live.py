@@ -10,6 +10,7 @@ from functools import cached_property
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.function import node_function
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, files, host_load
@@ -82,8 +83,9 @@ def read_snapshot(reads: Reads) -> Snapshot:
     return taken
 
 
-def ask_programs(taken: Snapshot) -> dict[str, str]:
-    facts, flavour = {}, flavours.detect(taken)
+def ask_programs(taken: Snapshot) -> SnapshotFacts:
+    facts = SnapshotFacts()
+    flavour = flavours.detect(taken)
     if service := Service.read(taken, flavour.unit):
         words = [*taken.facts["kubelet_command"], *service.command]
         program = next((w for w in words if w.endswith(f"/bin/{flavour.program}")), "kubelet")

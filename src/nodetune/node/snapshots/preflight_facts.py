@@ -7,12 +7,12 @@ import importlib
 import os
 import re
 import shutil
-from typing import Any
 
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.profile import sysctl_path
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.kubelet import flavours
 from nodetune.node.linux import commands, host_load
 from nodetune.node.linux.reads import Reads
@@ -26,7 +26,7 @@ _HOST_DROP_IN = f"{paths.UNIT_FOLDER}/init.scope.d/90-nodetune.conf"
 _OPENERS = {"ko": "io", "gz": "gzip", "xz": "lzma"}  # modules of the standard library
 
 
-def read(tree: Folder, reads: Reads, taken: Snapshot, meter: host_load.Meter) -> dict[str, Any]:
+def read(tree: Folder, reads: Reads, taken: Snapshot, meter: host_load.Meter) -> SnapshotFacts:
     """Return more facts for a snapshot. The meter was started before that was taken."""
     return {
         "legacy_gpu_hook": legacy_gpu_hook(tree),

@@ -177,7 +177,7 @@ def _kubelet_problems(node: Platform, plan: Plan) -> list[str]:
     assert kubelet_now
     # As in an image, its program may not be there yet, or may never have run.
     if not kubelet_now.version or unreachable(kubelet_now, False):
-        node = Platform(replace(node.snapshot, facts={**node.snapshot.facts, "image": True}))
+        node = node.with_facts({"image": True})
     judges = [kubelet.KNOB.problems, provisioning.kubelet_contradictions]
     return _problems(node, DesiredState(plan), judges)
 

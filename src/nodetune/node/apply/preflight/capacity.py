@@ -89,8 +89,9 @@ def file_problems(node: Platform, changes: list[Change]) -> list[str]:
             size = len(to_bytes(change.text)) if isinstance(change, Write) else 0
             needed[max(holders, key=len)] += size
     for folder, size in needed.items():
-        if free[folder] is None:
+        room = free[folder]
+        if room is None:
             found.append(f"{folder} is read-only; mount it read-write")
-        elif size > free[folder]:
+        elif size > room:
             found.append(f"{folder} is full: nodetune needs {size} bytes there; free some")
     return found

@@ -1,4 +1,7 @@
-"""Reduces the knobs' changes to those that an image can take: files, and links to enable units."""
+"""Works out how to tune an image: its steps, its problems and notes on it. It changes nothing.
+
+An image can take only files, and links to enable units. `mounted_image` reads and writes it.
+"""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.snapshot import Snapshot
+from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.apply import image_secrets
 from nodetune.node.apply.executor import Execution, Executor
 from nodetune.node.apply.lock import CHANGES_TAKE_S
@@ -46,7 +47,7 @@ def snapshot(reads: Reads, root: str = "/") -> Snapshot:
         raise InputError(f"{root} has no etc", hint="name the root of the image's file system")
     taken = collect(tree, reads)
     add_files(taken, tree, *_CHECKPOINTS, *paths.KERNEL_CONFIGS)
-    taken.facts.update(
+    facts = SnapshotFacts(
         image=True,
         root=os.access(tree.real("/etc"), os.W_OK),
         identity_of_root=identity_of_root(root),
@@ -55,13 +56,12 @@ def snapshot(reads: Reads, root: str = "/") -> Snapshot:
         # By name alone, since it is large.
         history=tree.glob(f"{paths.HISTORY}*"),
         kernels=_kernels(tree, taken),
-        **_secrets(tree, taken),
-        **_programs(tree, taken),
     )
+    taken.facts |= facts | _secrets(tree, taken) | _programs(tree, taken)
     return taken
 
 
-def identity_of_root(root: str) -> list[object]:
+def identity_of_root(root: str) -> list[str | int]:
     """Return a value that tells a system's own root from a chroot or another system's root."""
     folder = os.stat(root)
     return [files.read("/proc/sys/kernel/random/boot_id"), folder.st_dev, folder.st_ino]
@@ -112,7 +112,7 @@ def _missing_programs(tree: ImageRoot) -> list[str]:
     return [*missing, "Python of 3.9 or later"] if too_old else missing
 
 
-def _secrets(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
+def _secrets(tree: ImageRoot, taken: Snapshot) -> SnapshotFacts:
     found = image_secrets.find(tree, flavours.detect(taken).credentials, _token_files(taken))
     return {
         "credentials": found.of_a_cluster,
@@ -139,7 +139,7 @@ def _kernels(tree: ImageRoot, taken: Snapshot) -> list[str]:
     return [release for release in dict.fromkeys(named) if release in releases] or [newest]
 
 
-def _programs(tree: ImageRoot, taken: Snapshot) -> dict[str, object]:
+def _programs(tree: ImageRoot, taken: Snapshot) -> SnapshotFacts:
     flavour = flavours.detect(taken)
     program = _program(tree, Service.read(taken, flavour.unit), flavour.program)
     containerd = _program(tree, Service.read(taken, Containerd.daemon), Containerd.name)
