@@ -121,7 +121,7 @@ def test_selectors_reach_the_server_as_they_were_written(connect):
     labels, fields = "pool in (a,b),!spot", "spec.unschedulable!=true,metadata.name=a"
     with http_server(answer) as server:
         assert connect(server).list_all(NODES, dict, labels=labels, fields=fields) == ([], "7")
-    assert queries == [{"limit": "500", "labelSelector": labels, "fieldSelector": fields}]
+    assert queries == [{"limit": "250", "labelSelector": labels, "fieldSelector": fields}]
 
 
 def test_a_rotated_token_file_is_read_again(connect, tmp_path):

@@ -24,7 +24,8 @@ from nodetune.kube.transport import Transport
 from nodetune.model.errors import InputError
 
 Item = TypeVar("Item")
-_PAGE_SIZE = 500
+# lightkube holds two decoded pages at a time, which sets the peak of memory.
+_PAGE_SIZE = 250
 
 
 class Listing(NamedTuple, Generic[Item]):

@@ -24,7 +24,7 @@ from nodetune.cluster.scale import queueing, scaling
 from nodetune.cluster.scale import replay as replaying
 from nodetune.cluster.source_settings import SourceSettings
 from nodetune.files.text_files import read_text
-from nodetune.kube import client as kube
+from nodetune.kube.client import connect
 from nodetune.model import documents
 from nodetune.model.profile import Gpus, Profile
 from nodetune.profiles import loading
@@ -106,7 +106,7 @@ def serve(
     source = SourceSettings(
         node_port, node_ca, node_server_name, prometheus, scrape_interval, source_token_file
     ).open()
-    client = kube.connect(kubeconfig, context)
+    client = connect(kubeconfig, context)
     config = serving.with_aggregator(client, config) if hpa else config
     serving.serve(client, source, config, **options)
 
