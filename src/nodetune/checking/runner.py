@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, cast
 from nodetune.checking import messages
 from nodetune.checking.calls import STOP_S, CheckCall, Connection, snapshot_call
 from nodetune.checking.messages import CallReply, SuiteCrashed, SuiteFinished, SuiteJob
+from nodetune.checking.summary import HostChecks
 from nodetune.files.resources import shipped
 from nodetune.fleet.interrupt import Interrupted
 from nodetune.model.errors import InputError, NodetuneError, Unreachable
@@ -70,7 +71,7 @@ def verify(
     pending: Collection[str] = (),
     gpu_access: bool = False,
     under_cordon: Callable[[Connection, CheckCall[Any]], Any] | None = None,
-) -> dict[str, Any]:
+) -> HostChecks:
     """Run the suite with these pytest options. Returns its "checks" and "measurements".
 
     `pending` names the knobs whose changes are known to wait. The checks that need one of them
@@ -125,7 +126,7 @@ def connection_to(remote: "Remote") -> Connection:
     return connection
 
 
-def verify_image(root: Path, profile: Profile | None) -> dict[str, Any]:
+def verify_image(root: Path, profile: Profile | None) -> HostChecks:
     checks: list[Check] = []
     suite = _suite(shipped("verify"), f"--image-root={root}", "--assert=plain")
     suite.run(SuiteJob(str(root), profile, _COLLECTION_S), on_check=checks.append)
@@ -137,7 +138,7 @@ def cordon_left(detail: str) -> Check:
     return {"id": "probe_left_no_cordon", "scope": "node", "status": "fail", "detail": detail}
 
 
-def failed(error: NodetuneError, finished: list[Check]) -> dict[str, Any]:
+def failed(error: NodetuneError, finished: list[Check]) -> HostChecks:
     """Return a host's failing result. After an interruption it keeps the finished checks."""
     check = {"id": "node_can_be_examined", "scope": "node", "status": "fail", "detail": str(error)}
     if isinstance(error, Interrupted):

@@ -2,11 +2,20 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from nodetune.fleet.groups import grouped
 
-Results = dict[str, dict[str, Any]]  # by host: "checks", "measurements" and perhaps "interrupted"
+
+class HostChecks(TypedDict):
+    """A host in `nodetune verify --json`."""
+
+    checks: list[dict[str, str]]
+    measurements: dict[str, Any]  # by what measured them
+    interrupted: NotRequired[bool]
+
+
+Results = dict[str, HostChecks]  # by host
 # A failure of one of these can fail other checks too. Reports show them first, in this order.
 CAUSES = (
     "node_can_be_examined",
@@ -76,7 +85,7 @@ def interrupted(results: Results) -> list[str]:
     return [host for host, result in results.items() if result.get("interrupted")]
 
 
-def verdicts(result: dict[str, Any]) -> list[dict[str, str]]:
+def verdicts(result: HostChecks) -> list[dict[str, str]]:
     """A host's checks, without the failure that only marks an interruption."""
     return list(result["checks"][1:] if result.get("interrupted") else result["checks"])
 
@@ -96,7 +105,7 @@ def setups(results: Results) -> list[tuple[dict[str, str], list[str]]]:
     return [(dict(setup), hosts) for setup, hosts in alike.items() if setup]
 
 
-def setup_of(result: dict[str, Any]) -> dict[str, str]:
+def setup_of(result: HostChecks) -> dict[str, str]:
     """Empty for an image, and for a host that could not be examined."""
     node, cpus = result["measurements"].get("node"), result["measurements"].get("cpus", {})
     if not node:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from nodetune.checking import runner
 from nodetune.checking.probe_cordon import ProbeCordons
-from nodetune.checking.summary import Results, tally
+from nodetune.checking.summary import HostChecks, Results, tally
 from nodetune.fleet.hosts import Fleet
 from nodetune.fleet.remote import Remote
 from nodetune.model.errors import NodetuneError
@@ -39,7 +38,7 @@ def verify(
     cordons = ProbeCordons()
     cordons_left: dict[str, str] = {}
 
-    def examine(remote: Remote) -> dict[str, Any]:
+    def examine(remote: Remote) -> HostChecks:
         under_cordon = partial(
             cordons.run,
             say=lambda message: fleet.progress(f"{remote.name}: {message}"),

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from nodetune.checking import summary
-from nodetune.checking.summary import Results, tally
+from nodetune.checking.summary import HostChecks, Results, tally
 from nodetune.cli.pages import rendering
 from nodetune.cli.terminal import heading
 from nodetune.model.cpuset import CpuSet
@@ -47,7 +47,7 @@ def _skips(results: Results) -> dict[str, dict[str, list[str]]]:
     return dict(skips)
 
 
-def _host(name: str, result: dict[str, Any]) -> dict[str, Any]:
+def _host(name: str, result: HostChecks) -> dict[str, Any]:
     measured = result["measurements"]
     jitter = measured.get("jitter", {"runs": [], "emulated": False})
     isolated = [run for run in jitter["runs"] if run["role"] == "isolated"]
