@@ -60,6 +60,8 @@ def test_other_cells_tell_a_thousands_separator_from_a_decimal_mark(tmp_path, ti
         (HEADER + "0,0,25,5,1,2,3,4\n", "line 2 has 8 cells"),
         (HEADER + "0,0,25,5\n", "line 2 has 4 cells"),
         (HEADER + "0,0,250,,,,\n", "line 2: gpu_busy is '250', outside 0 to 100"),
+        (HEADER + "0,0,1.2.3,,,,\n1.5,0,1,,,,\n", "line 2: gpu_busy is '1.2.3', which is not a"),
+        (HEADER + "0,0,1,,,,\n1,a\0,1,,,,\n", "line 3: gpu is .* names no GPU"),
         (HEADER + "0,0,high,,,,\n", "not a number"),
         (HEADER + "1.7E+09,0,1,,,,\n1.7E+09,0,2,,,,\n", "may have rounded time_s"),
         (HEADER.replace(",", ";") + "1.200;0;1;;;;\n", "thousands separator"),

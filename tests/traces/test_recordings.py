@@ -145,8 +145,13 @@ FORMATS = {
         answer([{**found, "metric": {"pod": f"pod-{n}"}} for n, found in enumerate(matrix())]),
     ),
     "range, by promtool": ("GPU-{}", json.dumps(matrix(), indent=2)),
+    "range, pasted": ("GPU-{}", f"```json\n// from the dashboard\n{answer(matrix())}\n```\n"),
     "two ranges": ("GPU-{}", answer(matrix("DCGM_FI_DEV_POWER_USAGE", 3, 0.3)) + answer(matrix())),
     "grafana": ("GPU {}", columns('"Time","GPU 0","GPU 1"', "2025-01-01 00:00:{at:02},{}%,{}%")),
+    "grafana, with spaces before quotes": (
+        "GPU {}",
+        columns('"Time", "GPU 0", "GPU 1"', '{epoch}000, "{},0", "{},0"'),
+    ),
     "grafana, for Excel": (
         "GPU {}",
         columns('sep=,\r\n"Time","GPU 0","GPU 1"', "{epoch}000,{},{}"),

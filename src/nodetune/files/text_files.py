@@ -24,6 +24,8 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     if max(size, len(content)) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
     text = content.decode(_encoding_of(path, content), "replace")
+    if "\0" in text:
+        raise _not_text(path)
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
@@ -32,19 +34,28 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file of any size, with Unix line endings. Its start decides its encoding."""
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as file:
-            start = re.sub(rb"\0{4,}", b"", file.peek())  # a crash may leave zeros in a log
-            yield io.TextIOWrapper(file, _encoding_of(path, start), errors="replace")
+            # A crash may leave zeros in a log, which are no sign of its encoding.
+            start = re.sub(rb"\0{4,}", b"", file.peek())
+            encoding = _encoding_of(path, start)
+            if "\0" in start[:64].decode(encoding, "replace"):
+                raise _not_text(path)
+            yield io.TextIOWrapper(file, encoding, errors="replace")
     except OSError as error:
         raise InputError(f"cannot read the file {path}: {error.strerror}") from None
 
 
 def _encoding_of(path: Path, content: bytes) -> str:
-    encoding: str | None = "utf-8"
-    if not content.isascii():  # chardet's models take 26 MB and a tenth of a second to load
-        import chardet
+    if content.isascii():  # as most files are, and chardet takes 26 MB and 0.1 s to load
+        return "utf-8"
+    import chardet
 
-        in_use = chardet.EncodingEra.MODERN_WEB
-        encoding = chardet.detect(content, encoding_era=in_use, max_bytes=len(content))["encoding"]
-    if not encoding or "\0" in content.decode(encoding, "replace"):
-        raise InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")
-    return encoding
+    found = chardet.detect(
+        content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content)
+    )
+    if not found["encoding"]:
+        raise _not_text(path)
+    return found["encoding"]
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 import httpx2
@@ -26,6 +27,8 @@ _LABEL = re.compile(rf'\b(\w++)\s*+=\s*+"({_QUOTED})"')
 _LABELS = re.compile(rf'\{{\s*+(?:(?:\w++|"{_QUOTED}")\s*+=\s*+"{_QUOTED}"\s*+,?\s*+)*+\}}')
 _SAMPLE = re.compile(r"((?=[\w{])[\w:]*+(?:\s*+\{.*\})?)\s++([^\s{]++)(?:\s++([\d.e+]++))?")
 _EXPOSITION = re.compile(r"# (HELP|TYPE) \w+ |\w*\{.*\} +\S+( \d+)? *$|DCGM_\w+ \S+$")
+# A comment or a code fence, with which no line of JSON starts.
+_AROUND_JSON = re.compile(r"\n(//|#|```).*")
 UTILIZATION = Field("gpu_busy")
 TAKEN = "Its series do not name their metric, so they are taken as utilization in percent."
 _HOSTS = ("hostname", "node", "instance")
@@ -76,14 +79,15 @@ def query(
 
 def read_json(text: Text) -> Recording | None:
     """Read answers to queries, or only their lists of series, as promtool and jq print them."""
-    start = "".join(text.head)[: 1 << 16].lstrip()
+    remarks = len([*takewhile(lambda line: _AROUND_JSON.match(f"\n{line}"), text.head)])
+    start = "".join(text.head[remarks:])[: 1 << 16].lstrip()
     if not (
         re.match(r'[\[{\s]*\{\s*"\w+"\s*:', start) and re.search(r'"(metric|resultType)"', start)
     ):
         return None
     prefix = "item" if start[0] == "[" else "result.item" if '"result"' in start else ""
     recording = Series(text.path, "Prometheus's JSON", episodes.UTC)
-    chunks = (block.encode() for block in text.blocks())
+    chunks = (_AROUND_JSON.sub("", block).encode() for block in text.blocks(remarks))
     _add_json(recording, chunks, f"data.{prefix}" if '"data"' in start else prefix, is_a_log=True)
     return recording
 
@@ -239,7 +243,7 @@ def _add(recording: Series, series: _HeldSeries) -> None:
 
 
 def _may_be_percentages(values: Array) -> bool:
-    too_high = np.count_nonzero(values > 100)
+    too_high = int(np.count_nonzero(values > 100))
     return too_high <= MOST_STRAYS * len(values) and not fields.may_be_ratios(values)
 
 

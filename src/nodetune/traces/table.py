@@ -210,6 +210,8 @@ class Table:
 
     def _data_rows(self, batch: "Batch") -> "Batch":
         """Drop repeated headers, remarks and blank rows."""
+        if batch.has_only_digits(0) and not cells.STAMP.fullmatch(self.header.titles[0]):
+            return batch  # none of those starts with a number
         repeated = self._repeated_headers(batch)
         self.repeats += batch.lines[repeated][: _HEAD_LINES - len(self.repeats)].tolist()
         if not (repeated.any() or batch.matches(0, f"$|{_COMPLAINT}|{REMARK}").any()):
@@ -304,6 +306,11 @@ class Batch:
         """Return each row's position in `distinct`."""
         return self._columns[at].codes
 
+    def has_only_digits(self, at: int) -> bool:
+        """Tell at little cost whether every cell is made of digits and points."""
+        distinct = self.distinct(at)
+        return all(distinct) and "".join(distinct).encode().replace(b".", b"").isdigit()
+
     def matches(self, at: int, pattern: str) -> Array:
         """Find the rows whose cell starts with this pattern."""
         return _where(map(re.compile(pattern).match, self.distinct(at)))[self.codes(at)]
@@ -331,6 +338,9 @@ class Batch:
     def numbers(self, at: int, *, percent: bool = False, strict: bool = True) -> Array:
         """Parse a column of numbers. Unless `strict`, what is not a number is unknown."""
         mark = self._table.decimal_mark
+        if mark == "." and self.has_only_digits(at):
+            with contextlib.suppress(ValueError):  # such as 1.2.3, which is named below
+                return np.fromiter(map(float, self.distinct(at)), float)[self.codes(at)]
 
         def parse(cell: str) -> float:
             with contextlib.suppress(*() if strict else (ValueError,)):
