@@ -224,7 +224,7 @@ def test_time_lost_by_cause_is_a_metric(lab, noted):
 
 
 def test_gpu_diagnose_names_the_culprit_of_starvation(lab, noted):
-    lab.run('systemd-run --quiet sh -c "$(cat)"', order("trainer", 90))
+    lab.run('systemd-run --quiet --unit=order sh -c "$(cat)"', order("trainer", 90))
     lab.run(f"{on_the_host('indexer', 90)}; sleep 25")
     done = lab.tool("nodetune", "gpu", "diagnose", lab.inventory, "--window=20", "--json")
     found = json.loads(done.stdout)["gpus"]["GPU-0"]
@@ -234,7 +234,7 @@ def test_gpu_diagnose_names_the_culprit_of_starvation(lab, noted):
 
 
 def test_an_episode_on_a_full_disk_is_saved_once_there_is_room(lab, noted):
-    lab.run("systemctl stop indexer || true")
+    lab.run("systemctl stop indexer order || true")  # or that order would take the next answer
     lab.remove_pods()
     start_workers(lab, python_pod("trainer"))
     lab.run("sleep 5; fallocate -l 9G /var/tmp/full || cat /dev/zero >> /var/tmp/full || true")
