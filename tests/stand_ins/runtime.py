@@ -42,13 +42,13 @@ _SCHEMA = {
     "Response": "status=1:Status payload=2:bytes",
 }
 _AGENT = """
-import sys
+import json, sys
 sys.path.insert(0, sys.argv[1] + "/nodetune-node")
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.profile import Metrics, Profile, Tiers
 from nodetune.node.tiers.agent import service
-if sys.argv[4:]:
-    service._ATTACH_TIMEOUT_S = float(sys.argv[4])
+for name, seconds in json.loads(sys.argv[4]).items():
+    setattr(service, f"_{name.upper()}", seconds)
 tiers = Tiers(placement="gpu-local" if sys.argv[3] else "none")
 profile = Profile(tiers=tiers, metrics=Metrics(port=int(sys.argv[2])))
 service.Agent(profile, sys.argv[1], reserved=CpuSet.parse(sys.argv[3])).run()
@@ -106,12 +106,11 @@ class StandInRuntime:
             self.kubelet.write(f"/sys/devices/system/node/node{number}/cpulist", cpus)
         self.kubelet.write(checkpoints.CPUS, checkpoints.cpus(every))
 
-    def start_agent(self, attach_timeout_s=None):
+    def start_agent(self, **periods):
+        """`periods` replace the agent's own, such as `reconcile_s`."""
         self.kill_agent()
         command = [sys.executable, "-IS", "-c", _AGENT, self.root, str(self.metrics_port)]
-        command.append(self.reserved)
-        if attach_timeout_s:
-            command.append(str(attach_timeout_s))
+        command += [self.reserved, json.dumps(periods)]
         # These keep the agent from asking the containerd and systemd of the machine.
         for name in ("ctr", "systemctl"):
             self.kubelet.write(f"/bin/{name}", "#!/bin/sh\nexit 1\n").chmod(0o755)

@@ -1,11 +1,14 @@
+import json
 import os
 
 import pytest
 
 from nodetune.model.errors import NodetuneError
+from nodetune.node import wire
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import counters, jitter, loops, threads
 from nodetune.node.probes.histogram import Histogram
+from nodetune.node.probes.results import JitterRun
 from nodetune.node.probes.threads import Thread
 from nodetune.node.probes.workers import Job
 
@@ -33,6 +36,16 @@ def test_the_probe_names_the_task_that_took_its_cpu():
     )
     assert "nodetune-noise" in [task["name"] for task in counts[cpu]["tasks"]]
     assert gaps["samples"] > 0
+    run = {"cpu": cpu, "role": "isolated", "condition": "idle", "gaps": gaps, "timer": None}
+    sent = json.loads(json.dumps({**run, **counts[cpu]}))
+    assert wire.decode(JitterRun, sent) == sent
+
+
+@pytest.mark.parametrize("text", ["{", "{}", "[]", '{"policyName": "static", "entries": {"a": 1}}'])
+def test_a_damaged_checkpoint_does_not_mean_that_tenants_hold_no_cpu(tmp_path, text):
+    (tmp_path / "state").write_text(text)
+    with pytest.raises(NodetuneError, match="is damaged"):
+        jitter.held_by_tenants(str(tmp_path / "state"))
 
 
 @pytest.mark.parametrize(("owner", "by_pods"), [("pod", 37), ("unconfined", 37), ("host", 0)])

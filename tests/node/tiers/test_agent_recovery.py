@@ -1,5 +1,6 @@
 """The agent goes on enforcing when its files are damaged, /run is full or the runtime hangs."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -10,9 +11,11 @@ from nodetune.model import paths
 from nodetune.model.errors import InputError
 from nodetune.model.example import example_snapshot
 from nodetune.model.profile import Profile, Tiers
+from nodetune.node import wire
 from nodetune.node.platform import Platform
 from nodetune.node.tiers import observation
 from nodetune.node.tiers.agent import service
+from nodetune.node.tiers.observed import Observation
 from nodetune.planning.planner import make_plan
 from tests.stand_ins.runtime import wait_until
 
@@ -52,6 +55,7 @@ def test_status_and_release_read_past_damaged_files(make_runtime, monkeypatch, t
         runtime.kubelet.write(path, text)
     observed = observation.Observer(str(runtime.root)).observe(agent_running=True)
     assert len(observed["pods"]) == 2
+    assert wire.decode(Observation, json.loads(wire.dumps(observed))) == observed
     for name in ("originals.json", "status.json", "plan.json"):
         assert name in " ".join(observed["warnings"])
     service.release(str(runtime.root))
@@ -66,7 +70,7 @@ def test_a_full_run_costs_only_the_files_until_there_is_room(make_runtime):
         pytest.skip("a small tmpfs needs root")
     try:
         (folder / "filler").write_bytes(bytes(64 << 10))
-        runtime.start_agent()
+        runtime.start_agent(reconcile_s=0.1)
         runtime.accept()
         pod = runtime.run_pod(39, tier="critical")
         wait_until((folder / os.path.basename(paths.AGENT_ATTACHED)).exists)

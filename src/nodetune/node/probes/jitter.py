@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.node.function import node_function
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.linux import commands, files
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import loops
@@ -105,11 +105,11 @@ def measure(
 
 
 def held_by_tenants(checkpoint: str) -> CpuSet:
-    try:
-        entries = json.loads(files.read(checkpoint) or "{}").get("entries") or {}
-    except ValueError:
-        raise NodetuneError(f"{checkpoint} is damaged, so the tenants' CPUs are unknown") from None
-    return CpuSet.union(CpuSet.parse(cpus) for pod in entries.values() for cpus in pod.values())
+    text = files.read(checkpoint)
+    held = cpu_checkpoint.exclusive_cpus(text) if text else {}
+    if held is None:
+        raise NodetuneError(f"{checkpoint} is damaged, so the tenants' CPUs are unknown")
+    return CpuSet.union(held.values())
 
 
 def _emulated() -> bool:

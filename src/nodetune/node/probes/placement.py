@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import glob
-import json
 import os
 import time
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.errors import NodetuneError
 from nodetune.model.pod import uid_of_cgroup
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT, Cgroups
@@ -117,7 +116,7 @@ def is_below(cgroup: str, ancestor: str) -> bool:
 
 
 def _overlaps(checkpoint: str, root: str) -> list[Overlap] | None:
-    held = _exclusive_cpus(root + checkpoint)
+    held = cpu_checkpoint.exclusive_cpus(files.read(root + checkpoint))
     if held is None:
         return None
     running = list(placements(root)) if held else []
@@ -133,15 +132,6 @@ def _overlaps(checkpoint: str, root: str) -> list[Overlap] | None:
         for pod_cgroup, (holder, cpus) in holders.items()
         if pod_cgroup != placed.pod_cgroup and placed.affinity & cpus
     ]
-
-
-def _exclusive_cpus(checkpoint: str) -> dict[str, CpuSet] | None:
-    try:
-        state = json.loads(files.read(checkpoint))
-        entries = (state.get("entries") or {}) if state["policyName"] else {}
-        return {uid: CpuSet.union(map(CpuSet.parse, pod.values())) for uid, pod in entries.items()}
-    except (ValueError, KeyError, TypeError, AttributeError, NodetuneError):
-        return None
 
 
 def _children(cgroups: Cgroups, cgroup: str) -> list[str]:

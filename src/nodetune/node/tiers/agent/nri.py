@@ -29,7 +29,7 @@ _SEND_TIMEOUT_S = 5
 log = logging.getLogger(__name__)
 
 
-class Connection:
+class NriConnection:
     def __init__(
         self, path: str, enforcer: Enforcer, root: str = "", placer: Placer | None = None
     ) -> None:

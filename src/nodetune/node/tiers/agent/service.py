@@ -115,7 +115,7 @@ class Agent:
         self._finder = listing.PodFinder(root)
         self._searches = ThreadPoolExecutor(max_workers=1)
         self._search: Future[list[Pod]] | None = None
-        self._connection: nri.Connection | None = None
+        self._connection: nri.NriConnection | None = None
         self._reporter = Reporter(root)
         self._reported: tuple[object, ...] = ()
         self._reconcile_at = self._attach_by = 0.0
@@ -159,7 +159,7 @@ class Agent:
         if self._connection is None:
             socket = files.read(self._root + paths.NRI_SOCKET_FILE).strip() or paths.NRI_SOCKET
             try:
-                self._connection = nri.Connection(
+                self._connection = nri.NriConnection(
                     self._root + socket, self._enforcer, self._root, self._placer
                 )
             except OSError:
