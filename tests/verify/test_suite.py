@@ -124,8 +124,12 @@ def test_a_node_with_no_plan_does_not_match_one(node):
 @pytest.mark.parametrize(("options", "status"), [([], "fail"), (["--allow-skip=jitter"], "skip")])
 def test_stolen_time_is_no_excuse_unless_it_is_allowed(host, options, status):
     quiet = {"irqs": [], "tasks": [], "preemptions_by_pods": 0}
-    runs = [run(steal_percent=9, **quiet), run(lost=30, role="control")]
-    host.run = lambda command, takes_s: (True, answered({"emulated": False, "runs": runs}), "")
+    runs = [
+        run(steal_percent=9, **quiet),
+        run(lost=30, role="control", irqs=[], preemptions_by_pods=0),
+    ]
+    measured = {"emulated": False, "measured_s": 25, "runs": runs}
+    host.run = lambda command, takes_s: (True, answered(measured), "")
     [check] = runner.verify(host, None, ["-k", "lose_less_time", *options])["checks"]
     assert (check["status"], "the hypervisor took up to 9%" in check["detail"]) == (status, True)
 

@@ -23,7 +23,9 @@ def run(lost=0.1, p99=20, **changed):
     loop = {
         "samples": 100,
         "lost_percent": lost,
+        "p50_us": 5,
         "p99_us": p99,
+        "p999_us": p99,
         "max_us": 2000,
         "buckets": [[5, 99], [p99, 1]],
     }
@@ -31,7 +33,9 @@ def run(lost=0.1, p99=20, **changed):
         "seconds": 4,
         "ticks": 1000,
         "steal_percent": 0,
-        "tasks": [{"name": "nodetune-noise"}],
+        "ipis": {},
+        "softirqs": {},
+        "tasks": [{"name": "nodetune-noise", "pid": 9, "owner": "probe", "ms": 1, "times": 1}],
     }
     return {
         "cpu": 6,

@@ -1,4 +1,4 @@
-"""What `observation` reports of a node's pods. `status --json` prints the pods' rows as they are."""
+"""What `observation` reports of the pods. `status --json` prints their rows as they are."""
 
 from __future__ import annotations
 
