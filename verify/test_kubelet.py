@@ -36,7 +36,7 @@ def test_kubelet_runs_the_static_cpu_manager(partitioned, expect_none):
     assert not undone, undone
     partitioned.read(kubelet.checkpoint_path)
     # The running kubelet writes its policy there as it starts.
-    policy = kubelet.checkpoint().get("policyName", "unknown")
+    policy = kubelet.checkpoint_policy() or "unknown"
     assert policy == "static", f"by its checkpoint, the kubelet's CPU manager policy is {policy}"
     asked, settings = partitioned.plan.profile.kubelet, kubelet.settings()
     due = {"cpuManagerPolicy": "static", "reservedSystemCPUs": str(partitioned.plan.housekeeping)}

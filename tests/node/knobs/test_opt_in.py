@@ -75,7 +75,7 @@ def test_a_policy_option_needs_a_kubelet_that_has_it(node):
     settings = node.platform().kubelet.settings()
     assert settings["cpuManagerPolicyOptions"] == {"strict-cpu-reservation": "true"}
     assert settings["topologyManagerPolicy"] == "restricted"
-    assert node.platform().kubelet.checkpoint() == {}
+    assert node.platform().kubelet.checkpoint() is None
 
 
 @pytest.mark.parametrize(

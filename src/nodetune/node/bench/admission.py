@@ -22,7 +22,7 @@ def admit(tree: Tree) -> CpuSet:
     node.work.require_free(_BENCHMARK)
     if node.kubelet is None:
         return CpuSet()
-    if node.is_running(node.flavour.unit) and not node.kubelet.checkpoint().get("policyName"):
+    if node.is_running(node.flavour.unit) and not node.kubelet.checkpoint_policy():
         raise NodetuneError(
             f"cannot read {node.kubelet.checkpoint_path}, so the CPUs that pods hold are unknown"
         )

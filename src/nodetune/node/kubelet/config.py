@@ -10,6 +10,7 @@ from typing import Any
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.kubelet.documents import drop_ins_below, read_json, read_yaml
 from nodetune.node.kubelet.flags import FLAG_OF_SETTING, TABLES, Arguments, apply_flags, is_true
 from nodetune.node.kubelet.flavour import Flavour, kubelet_root
@@ -89,7 +90,7 @@ class Kubelet:
 
     @property
     def checkpoint_path(self) -> str:
-        return f"{kubelet_root(self.flags)}/cpu_manager_state"
+        return f"{kubelet_root(self.flags)}/{cpu_checkpoint.FILE_NAME}"
 
     @property
     def memory_checkpoint_path(self) -> str:
@@ -167,15 +168,18 @@ class Kubelet:
                 raise NodetuneError(f"{key} in {path} is not a list")
         return table
 
-    def checkpoint(self) -> dict[str, Any]:
-        return read_json(self.snapshot, self.checkpoint_path)
+    def checkpoint(self) -> cpu_checkpoint.CpuCheckpoint | None:
+        return cpu_checkpoint.parse(self.snapshot.files.get(self.checkpoint_path, ""))
+
+    def checkpoint_policy(self) -> str | None:
+        """Return the CPU manager's policy when the kubelet last ran, or None if that is unknown."""
+        checkpoint = self.checkpoint()
+        return checkpoint.policy if checkpoint else None
 
     def exclusive_cpus(self) -> dict[str, CpuSet]:
         """Return the CPUs that each pod has to itself, by UID."""
-        return {
-            uid: CpuSet.union(CpuSet.parse(cpus) for cpus in containers.values())
-            for uid, containers in (self.checkpoint().get("entries") or {}).items()
-        }
+        checkpoint = self.checkpoint()
+        return checkpoint.exclusive if checkpoint else {}
 
     def memory_checkpoint_fits(self) -> bool:
         """Return whether the memory manager's checkpoint has the configured policy."""
@@ -188,10 +192,10 @@ class Kubelet:
             return True
         settings = self.settings()
         checkpoint, policy = self.checkpoint(), settings.get("cpuManagerPolicy") or "none"
-        if checkpoint.get("policyName") != policy:
+        if checkpoint is None or checkpoint.policy != policy:
             return False
-        shared = CpuSet.parse(checkpoint.get("defaultCpuSet", ""))
-        held = CpuSet.union(self.exclusive_cpus().values())
+        shared = checkpoint.shared or CpuSet()
+        held = CpuSet.union(checkpoint.exclusive.values())
         if policy == "none" or not (shared or held):
             return True
         reserved = CpuSet.parse(str(settings.get("reservedSystemCPUs") or ""))

@@ -1,18 +1,32 @@
-"""Reads which CPUs the running kubelet's CPU manager has given to pods."""
+"""Reads the checkpoint in which the kubelet's CPU manager keeps the CPUs that it has given out."""
 
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
 
+FILE_NAME = "cpu_manager_state"
 
-def exclusive_cpus(text: str) -> dict[str, CpuSet] | None:
-    """Return the CPUs that each pod has to itself, by UID. None: the checkpoint is damaged."""
+
+@dataclass(frozen=True)
+class CpuCheckpoint:
+    policy: str  # none or static
+    shared: CpuSet | None  # the pool that pods share; None where the file does not say
+    exclusive: dict[str, CpuSet]  # the CPUs that each pod has to itself, by UID
+
+
+def parse(text: str) -> CpuCheckpoint | None:
+    """Return None for a checkpoint that is empty or damaged."""
     try:
         state = json.loads(text)
-        entries = (state.get("entries") or {}) if state["policyName"] else {}
-        return {uid: CpuSet.union(map(CpuSet.parse, pod.values())) for uid, pod in entries.items()}
-    except (ValueError, KeyError, TypeError, AttributeError, NodetuneError):
+        policy = state["policyName"]
+        shared = CpuSet.parse(state["defaultCpuSet"]) if "defaultCpuSet" in state else None
+        exclusive = {}
+        for uid, containers in (state.get("entries") or {}).items():
+            exclusive[uid] = CpuSet.union(map(CpuSet.parse, containers.values()))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, NodetuneError):
         return None
+    return CpuCheckpoint(policy, shared, exclusive) if policy else None

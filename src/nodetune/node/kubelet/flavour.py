@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nodetune.model import paths
 from nodetune.model.snapshot import Snapshot
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.kubelet.documents import collect_drop_ins
 from nodetune.node.kubelet.flags import Arguments
 from nodetune.node.linux.collecting import add_files, add_links
@@ -108,7 +109,7 @@ class Flavour:
 
 def collect_checkpoints(snapshot: Snapshot, tree: Tree, flags: dict[str, str]) -> None:
     root = kubelet_root(flags)
-    add_files(snapshot, tree, f"{root}/cpu_manager_state", f"{root}/memory_manager_state")
+    add_files(snapshot, tree, f"{root}/{cpu_checkpoint.FILE_NAME}", f"{root}/memory_manager_state")
     # A socket has no text to read. During a rolling update, its name also has the pod's UID.
     if sockets := tree.glob(f"{root}/plugins_registry/dra.cpu-*reg.sock"):
         snapshot.facts["dra_cpu_driver"] = sockets[0]

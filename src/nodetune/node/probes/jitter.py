@@ -106,10 +106,12 @@ def measure(
 
 def held_by_tenants(checkpoint: str) -> CpuSet:
     text = files.read(checkpoint)
-    held = cpu_checkpoint.exclusive_cpus(text) if text else {}
-    if held is None:
+    if not text:
+        return CpuSet()
+    found = cpu_checkpoint.parse(text)
+    if found is None:
         raise NodetuneError(f"{checkpoint} is damaged, so the tenants' CPUs are unknown")
-    return CpuSet.union(held.values())
+    return CpuSet.union(found.exclusive.values())
 
 
 def _emulated() -> bool:

@@ -116,9 +116,10 @@ def is_below(cgroup: str, ancestor: str) -> bool:
 
 
 def _overlaps(checkpoint: str, root: str) -> list[Overlap] | None:
-    held = cpu_checkpoint.exclusive_cpus(files.read(root + checkpoint))
-    if held is None:
+    found = cpu_checkpoint.parse(files.read(root + checkpoint))
+    if found is None:
         return None
+    held = found.exclusive
     running = list(placements(root)) if held else []
     # The checkpoint can still list a pod that has ended.
     holders = {

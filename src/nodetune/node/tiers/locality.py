@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.errors import InputError
 from nodetune.model.pod import Pod
 from nodetune.model.tiers import BATCH, CRITICAL
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.kubelet.cpu_weights import least_request
 from nodetune.node.linux import cgroup_files, files, processes
 from nodetune.node.linux.tree import Folder
@@ -39,7 +37,7 @@ class Locality:
 
     def forget(self) -> None:
         roots = kubelet_roots(self._tree)
-        self._checkpoints = [f"{self._root}{root}/cpu_manager_state" for root in roots]
+        self._checkpoints = [f"{self._root}{root}/{cpu_checkpoint.FILE_NAME}" for root in roots]
         self.online = online_cpus(self._root)
         self._near = {names: cpus for names, cpus in self._near.items() if cpus}
         self._limits, self._checkpoint, self.pool = {}, "", None
@@ -99,13 +97,13 @@ class Locality:
         return text if found else None
 
     def _parse_pool(self) -> Pool | None:
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, InputError):
-            state = json.loads(self._checkpoint)
-            if state["policyName"] == "none":
-                return Pool(self.online, CpuSet(), can_shrink=False)
-            cpus = CpuSet.parse(state["defaultCpuSet"]) & self.online
-            return Pool(cpus, cpus & self._reserved, can_shrink=True)
-        return None
+        checkpoint = cpu_checkpoint.parse(self._checkpoint)
+        if checkpoint and checkpoint.policy == "none":
+            return Pool(self.online, CpuSet(), can_shrink=False)
+        if checkpoint is None or checkpoint.shared is None:
+            return None
+        cpus = checkpoint.shared & self.online
+        return Pool(cpus, cpus & self._reserved, can_shrink=True)
 
     def _limit(self, cgroup: str) -> float | None:
         if cgroup not in self._limits:

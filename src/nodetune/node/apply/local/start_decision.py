@@ -139,7 +139,7 @@ def _under_pods(node: Platform, plan: Plan, exits: Exits) -> Decision:
     # Someone has rewritten the kubelet's files, or the CPUs have changed.
     candidates = list(_candidates(node, plan))
     fitting = next((decision for decision in candidates if _fits(node, decision)), None)
-    if fitting is None and node.kubelet.checkpoint().get("policyName") == "none":
+    if fitting is None and node.kubelet.checkpoint_policy() == "none":
         return kept  # the change of policy is the user's own
     return _with_checkpoints(node, fitting or candidates[0])
 
