@@ -1,18 +1,15 @@
 """Packs nodetune's code for a node: whole as a zipapp, or one function inside a command."""
 
-import ast
 import base64
-import io
 import json
 import re
 import shlex
-import zipfile
 import zlib
 from functools import cache, lru_cache
 from typing import Any
 
 from nodetune.files.resources import PACKAGE
-from nodetune.fleet import packing
+from nodetune.fleet import node_sources, packing
 from nodetune.model.errors import NodetuneError
 from nodetune.node import wire
 from nodetune.node.function import Call, NodeFunction, R
@@ -22,10 +19,6 @@ _ANSWER_MARK = "nodetune-answer:"
 _MAX_ANSWER_MIB = 64
 # Linux takes 128 KiB in one argument, and sudo and the login shell add to ours.
 _LONGEST_COMMAND = 120_000
-_TYPING_ONLY = r"(?m)^if TYPE_CHECKING:\n(?: .*\n|\n)+"
-_UNUSED_NVML = re.compile(
-    "nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink(?!State|RemoteDevice)|ConfCompute|System|Fan|Account)"
-)
 
 # Runs under whatever Python the node has, so it checks the version before it uses it.
 _BOOTSTRAP = f"""\
@@ -87,7 +80,7 @@ def command_and_stdin(call: Call[Any]) -> tuple[str, str]:
 @lru_cache(maxsize=64)
 def _command(function: NodeFunction[..., Any], arguments_json: str) -> str:
     """Build the command. It is cached, so that a fleet's hosts share one copy."""
-    sources = _sources(function.module)
+    sources = node_sources.needed_by(function.module)
     return _bootstrap([sources, function.module, function.name, json.loads(arguments_json)])
 
 
@@ -97,7 +90,7 @@ def _bootstrap(payload: list[object]) -> str:
 
 @cache
 def _packed_sources(module: str) -> str:
-    return pack(_sources(module))
+    return pack(node_sources.needed_by(module))
 
 
 def pack(value: object) -> str:
@@ -134,59 +127,3 @@ def _unpack(text: str) -> object:
         return json.loads(content) if stream.eof else None
     except (ValueError, zlib.error, RecursionError):
         return None
-
-
-@cache
-def _sources(module: str) -> dict[str, str]:
-    """Return the sources of a module, of the nodetune modules it imports, and pynvml if used."""
-    sources: dict[str, str] = {}
-    queue = [module]
-    for name in queue:
-        stem = PACKAGE.parent.joinpath(*name.split("."))
-        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        if name in sources or not name.startswith("nodetune") or not path.is_file():
-            continue
-        text = path.read_text(encoding="utf-8")
-        sources[name] = re.sub(_TYPING_ONLY, lambda block: "\n" * block[0].count("\n"), text)
-        queue.append(name.rpartition(".")[0])
-        nodes = list(ast.walk(ast.parse(sources[name])))
-        sources[name] = _without_prose(sources[name], nodes)
-        for statement in nodes:
-            if isinstance(statement, ast.ImportFrom) and statement.module:
-                queue += [
-                    statement.module,
-                    *(f"{statement.module}.{a.name}" for a in statement.names),
-                ]
-            elif isinstance(statement, ast.Import) and statement.names[0].name == "pynvml":
-                sources["pynvml"] = _short_pynvml()
-    return sources
-
-
-def _without_prose(source: str, nodes: list[ast.AST]) -> str:
-    """Empty docstrings and lines of comment, to keep the command short. Line numbers stay."""
-    in_strings = {
-        number
-        for node in nodes
-        if isinstance(node, ast.Constant | ast.JoinedStr)
-        for number in range(node.lineno, node.end_lineno or node.lineno)
-    }
-    lines = [
-        "" if line.lstrip().startswith("#") and number not in in_strings else line
-        for number, line in enumerate(source.split("\n"))
-    ]
-    for node in nodes:
-        if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
-            first, end = node.lineno - 1, node.end_lineno or node.lineno
-            lines[first:end] = [" " * node.col_offset + '""', *[""] * (end - first - 1)]
-    return "\n".join(lines)
-
-
-@cache
-def _short_pynvml() -> str:
-    """Return pynvml without its comments and unused calls, or the command would be too long."""
-    tree = ast.parse(zipfile.ZipFile(io.BytesIO(zipapp())).read("pynvml.py"))
-    functions = {s.name: s for s in tree.body if isinstance(s, ast.FunctionDef)}
-    called = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for name in filter(_UNUSED_NVML.match, functions.keys() - called):
-        tree.body.remove(functions[name])
-    return ast.unparse(tree)

@@ -42,6 +42,12 @@ def archive(entries: Mapping[str, bytes], shebang: bytes = b"") -> bytes:
     return buffer.getvalue()
 
 
+def library_source(name: str) -> bytes:
+    """Return one file of the pinned libraries, from the wheel's zipapp or the checkout."""
+    built = PACKAGE / IN_WHEEL
+    return zipfile.Path(built, name).read_bytes() if built.is_file() else checkout_libraries()[name]
+
+
 def checkout_libraries() -> dict[str, bytes]:
     """Return the pinned libraries from the editable install, or else from this environment."""
     if zipfile.is_zipfile(CHECKOUT_LIBRARIES):

@@ -16,7 +16,7 @@ from nodetune.fleet.ssh import connector, passwords
 from nodetune.model.changes import Change
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.profile import Profile
-from nodetune.node.apply import executor, lock
+from nodetune.node.apply import executor, lock, reboot
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.function import NodeFunction, P, R
 from nodetune.node.platform import Platform
@@ -34,9 +34,9 @@ class Remote:
         self.host = host
         self.name = host.name
         self.timeout_s = timeout_s
-        self._ssh: connector.Connector | None = None
+        self._ssh: connector.TimedConnector | None = None
         if type(host.connector) is SSHConnector:
-            self._ssh = host.connector = connector.Connector(host, timeout_s)
+            self._ssh = host.connector = connector.TimedConnector(host, timeout_s)
         self._pod = host.connector if isinstance(host.connector, kubernetes.Connector) else None
         # Until `close`, later steps fail at once, so that a frozen host costs one timeout.
         self._no_answer: str | None = None
@@ -73,7 +73,7 @@ class Remote:
 
     def reboot(self, *, evict_pods: bool) -> bool:
         """Start a reboot. Return False where the node refuses, because it has work."""
-        return self.call(lock.reboot, evict_pods=evict_pods)
+        return self.call(reboot.start, evict_pods=evict_pods)
 
     def await_boot(self, old_boot_id: str, limit_s: int, say: Callable[[str], None]) -> None:
         """Wait until the node has a new boot id and has finished starting."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nodetune.node.apply import lock
+from nodetune.node.apply import reboot
 from nodetune.node.linux import commands
 from tests.stand_ins import checkpoints, gpu_operator
 
@@ -142,7 +142,7 @@ def reboots(node, monkeypatch, evict_pods=False):
         return node.answer(command)
 
     monkeypatch.setattr(commands, "run", run)
-    assert lock.reboot(evict_pods, str(node.root)) == bool(ran)
+    assert reboot.start(evict_pods, str(node.root)) == bool(ran)
     return bool(ran)
 
 

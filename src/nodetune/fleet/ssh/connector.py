@@ -32,7 +32,7 @@ class NoAnswer(BaseException):
     """A host timed out. It is not an Exception, since pyinfra and paramiko retry after those."""
 
 
-class Connector(SSHConnector):
+class TimedConnector(SSHConnector):
     hides_passwords = True
 
     def __init__(self, host: Host, timeout_s: float) -> None:

@@ -17,10 +17,7 @@ from collections.abc import Iterator
 from nodetune.model import documents, paths
 from nodetune.model.errors import InputError, LaterFormat, NodetuneError
 from nodetune.node.function import node_function
-from nodetune.node.linux import commands, files, processes
-from nodetune.node.linux.tree import Folder
-from nodetune.node.pods.live_work import NodePrograms
-from nodetune.node.pods.work import Work
+from nodetune.node.linux import files, processes
 
 # Programs that can sit between the connection's process and the command that it runs.
 _WRAPPERS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "tcsh", "sudo", "su", "doas", "env"}
@@ -71,19 +68,9 @@ def acquire(root: str = "") -> None:
             _set_holder(ours, root)
 
 
-@node_function()
-def reboot(evict_pods: bool = False, root: str = "") -> bool:
-    """Start a reboot. Return False, and do nothing, where that would end work without consent."""
-    acquire(root)
-    with exclusive(root + paths.LOCK):
-        tree = Folder(root or "/")
-        if Work.read(tree, NodePrograms(tree)).in_the_way_of_a_reboot(evict_pods=evict_pods):
-            return False
-        # On a timer, so that the command answers before the connection goes.
-        timer = ["systemd-run", "--on-active=1", "--timer-property=AccuracySec=100ms"]
-        commands.run([*timer, "systemctl", "reboot"])
-        _set_holder(_INIT, root)
-    return True
+def hold_until_shutdown(root: str = "") -> None:
+    """Keep every run out of a node that is rebooting. Call it inside `exclusive`."""
+    _set_holder(_INIT, root)
 
 
 def _live_holder(root: str) -> int | None:
