@@ -21,8 +21,8 @@ from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import executor, image_tuning, mounted_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Step
+from nodetune.node.apply.step_run import StepRun
 from nodetune.node.function import NodeFunction
-from nodetune.node.knobs import toolkit
 from nodetune.node.platform import Platform
 from nodetune.node.snapshots import live
 
@@ -107,19 +107,16 @@ def _converge(
         if titles := [step.knob.title for step in steps if step.now]:
             logger.info(f"{host.print_prefix}will change: {'; '.join(titles)}")
         _log_pending(pending)
-    finished = True
-    for step in steps:
-        # The next boot needs the program to finish a rollback.
-        if step.now and (finished or step.knob is not toolkit.KNOB):
-            command = CallCommand(execute.bind(step.now))
-            yield command
-            held = command.result.held if command.result else []
-            pending += [step.now[index] for index in held]
-            finished = finished and command.result is not None and not held
+    run = StepRun(steps)
+    for step in run.due():
+        command = CallCommand(execute.bind(step.now))
+        yield command
+        if command.result:
+            run.record(step, command.result)
     if state.is_executing:
-        _log_pending(pending)
-    if errors := [step.error for step in steps if step.error]:
-        yield _fail(errors)
+        _log_pending(pending + run.held)
+    if run.errors:
+        yield _fail(run.errors)
     elif not any(step.now for step in steps):
         host.noop("nodetune has nothing to change")
 

@@ -1,4 +1,4 @@
-"""Bakes an image, in a mounted root or in a build VM: plans it, and runs the steps."""
+"""Bakes an image, in a mounted root or in a build VM: plans it, and makes the changes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -113,5 +113,6 @@ def _bake(
     outcome = Outcome.from_steps(root, baking_steps(config, root, plan))
     outcome.notes = image_tuning.notes(root, plan)
     if outcome.changes and not request.dry:
+        # All at once, so that a path that leads out of the image is refused before any write.
         execute(outcome.changes)
     return outcome

@@ -108,7 +108,7 @@ class Rollout:
 
         def converge(host: Host) -> bool:
             self._started.add(host.name)
-            return host.converge(may_disrupt=may_disrupt)
+            return host.converge(may_disrupt=may_disrupt).counts_as_canary
 
         disrupting = [host.name for host in batch if host.disrupts or host.unfinished]
         finished = self._each(batch, converge)

@@ -4,7 +4,8 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Protocol
 
 from nodetune.fleet.host_config import HostConfig, is_this_machine
 from nodetune.fleet.outcome import Outcome
@@ -15,9 +16,11 @@ from nodetune.fleet.rollout.occupants import Occupants
 from nodetune.fleet.rollout.options import Options
 from nodetune.model import paths
 from nodetune.model.changes import Disturbs, Remove, Write, flatten
+from nodetune.model.check_result import CheckResult
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply.scheduling import Step
-from nodetune.node.knobs import kubelet, toolkit
+from nodetune.node.apply.step_run import StepResult, StepRun
+from nodetune.node.knobs import kubelet
 from nodetune.node.knobs.boot import trial_boot
 from nodetune.node.platform import Platform
 from nodetune.node.pods.work import Work
@@ -26,12 +29,25 @@ from nodetune.node.probes import room
 _HELD = "work started after the changes were planned, so the node held back those that disturb it"
 
 
-class Check(Protocol):
+class Convergence(Enum):
+    """How far a host has come towards its plan."""
+
+    DEFERRED = auto()  # it is untouched
+    HELD_BACK = auto()  # its work, or a knob's error, kept back changes that were meant for now
+    STAGED = auto()  # it passed its checks, and the rest waits for a later run
+    COMPLETE = auto()
+
+    @property
+    def counts_as_canary(self) -> bool:
+        return self in (Convergence.STAGED, Convergence.COMPLETE)
+
+
+class Gate(Protocol):
     """Runs the checks on a changed node. The keywords are those of `checking.runner.verify`."""
 
     def __call__(
         self, remote: Remote, *, pending: Collection[str], gpu_access: bool
-    ) -> list[dict[str, Any]]: ...
+    ) -> list[CheckResult]: ...
 
 
 @dataclass
@@ -41,7 +57,7 @@ class Host:
     remote: Remote
     config: HostConfig
     steps_for: Callable[[HostConfig, Platform], list[Step]]
-    check: Check
+    check: Gate
     options: Options
     progress: Callable[[str], None]
     outcome: Outcome = field(default_factory=Outcome)
@@ -122,11 +138,11 @@ class Host:
             return False
         return self.options.reboot or bool(self.drain and not outcome.needs_reboot)
 
-    def converge(self, *, may_disrupt: bool) -> bool:
+    def converge(self, *, may_disrupt: bool) -> Convergence:
         """Drain the host if need be, change it, reboot it and check what is then in force.
 
-        Return whether it can count as a canary: it took all the changes that were meant for this
-        run, and passed its checks. A host that work kept from finishing stays cordoned.
+        With `may_disrupt` false, a host that needs a drain or a reboot is deferred untouched.
+        One that fails, or that work keeps from finishing, stays cordoned for the next run.
         """
         self.outcome.reset()
         self.remote.acquire_lock()
@@ -145,23 +161,23 @@ class Host:
             node = self._clear_pods(node) if disrupts else node
         except Deferred as reason:
             outcome.notes.append(f"deferred, because {reason}")
-            return False
+            return Convergence.DEFERRED
         held = self._change(node, drained=disrupts and self.drain is not None)
         # Only a node that has been made ready for it is rebooted.
         if disrupts and self.options.reboot and outcome.pending and not outcome.knob_errors:
             node = self._reboot()
         if outcome.knob_errors:
-            return False
+            return Convergence.HELD_BACK
         if outcome.pending:
             self._check(node)
-            return not (disrupts or held)
+            return Convergence.HELD_BACK if disrupts or held else Convergence.STAGED
         if self.drain and self.cordoned:
             self.drain.await_ready(node.boot_id)
         self._check(node)
         if self.drain and self.cordoned:
             self.drain.uncordon()
             self.cordoned = False
-        return True
+        return Convergence.COMPLETE
 
     def read_work(self) -> Work:
         return self._snapshot().work
@@ -218,32 +234,27 @@ class Host:
         outcome.titles |= planned.titles
         outcome.diffs |= planned.diffs
         self._pending_knobs = {step.knob.name for step in steps if step.later}
-        held = False
-        for step in steps:
-            # A rollback removes nodetune-node last, and only once nothing is left for it to do.
-            if step is steps[-1] and step.knob is toolkit.KNOB and (held or outcome.knob_errors):
-                outcome.notes.append("nodetune-node stays until the rollback is complete")
-            elif step.now:
-                held |= self._execute(step)
-        if held:
+        run = StepRun(steps)
+        for step in run.due():
+            self.say(step.knob.title)
+            self._account_for(step, run.record(step, self.remote.execute(step.now)))
+        if run.keeps_program:
+            outcome.notes.append("nodetune-node stays until the rollback is complete")
+        if run.held:
             outcome.notes.append(_HELD)
-        return held
+        return bool(run.held)
 
-    def _execute(self, step: Step) -> bool:
-        """Execute a step on the node, and return whether it held back any of the changes."""
-        self.say(step.knob.title)
-        executed, outcome = self.remote.execute(step.now), self.outcome
-        unmovable = executed.unmovable
-        sent = [change for index, change in enumerate(step.now) if index not in executed.held]
-        no_longer_pending = set(map(id, sent))
+    def _account_for(self, step: Step, result: StepResult) -> None:
+        outcome = self.outcome
+        no_longer_pending = set(map(id, result.made + result.unmovable))
         outcome.pending = [c for c in outcome.pending if id(c) not in no_longer_pending]
-        outcome.changes += [c for c in sent if getattr(c, "path", "") not in unmovable]
-        outcome.notes += [f"unmovable, by the kernel's choice: {path}" for path in unmovable]
-        if sent:
+        outcome.changes += result.made
+        for change in result.unmovable:
+            outcome.notes.append(f"unmovable, by the kernel's choice: {change.path}")
+        if no_longer_pending:
             self._changed_knobs.add(step.knob.name)
-        if executed.held:
+        if result.held:
             self._pending_knobs.add(step.knob.name)
-        return bool(executed.held)
 
     def _reboot(self) -> Platform:
         node, outcome = self._snapshot(), self.outcome
