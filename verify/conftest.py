@@ -31,16 +31,6 @@ def pytest_addoption(parser, pluginmanager):
     add = parser.getgroup("nodetune").addoption
     add("--image-root", help="verify this mounted image, in place of hosts")
     add("--baseline", type=Path, help="take latency limits from a saved verify --json")
-    add("--profile", dest="nodetune_profile", type=Path, help="short for --nodetune-profile")
-    add("--quick", dest="nodetune_quick", action="store_true", help="short for --nodetune-quick")
-    add(
-        "--allow-skip",
-        dest="nodetune_allow_skip",
-        action="append",
-        default=[],
-        choices=["jitter", "pods"],
-        help="short for --nodetune-allow-skip",
-    )
 
 
 def pytest_configure(config):

@@ -7,6 +7,7 @@ imports the rest of nodetune only then.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -20,7 +21,7 @@ from nodetune.node.probes.results import JitterRun as JitterRun
 from nodetune.node.probes.results import ProbePod as ProbePod
 
 if TYPE_CHECKING:
-    from nodetune.checking.calls import CheckCall, Connection
+    from nodetune.checking.calls import CheckCall, HostConnection
     from nodetune.checking.context import VerifyContext
     from nodetune.model.machine import Machine
     from nodetune.model.plan import Plan
@@ -129,14 +130,14 @@ def jitter_probe(_nodetune_probe: VerifyContext, pytestconfig: pytest.Config) ->
     """What interrupted a busy thread on each CPU. It is measured once for each host."""
     if not _nodetune_probe.plan.profile.cpus.partition:
         pytest.skip("the profile leaves the CPUs unpartitioned")
-    return cast(Jitter, _measure(_nodetune_probe, "jitter", pytestconfig))
+    return _measure(_nodetune_probe.measure_jitter, "jitter", pytestconfig)
 
 
 @pytest.fixture
 def pod_probe(_nodetune_probe: VerifyContext, pytestconfig: pytest.Config) -> dict[str, ProbePod]:
     """The test pods "guaranteed", "critical", "batch" and "control", run once for each host."""
     _ = _nodetune_probe.plan  # --nodetune-allow-skip does not excuse a damaged plan
-    return dict(_measure(_nodetune_probe, "pods", pytestconfig)["pods"])
+    return _measure(_nodetune_probe.measure_pods, "pods", pytestconfig)["pods"]
 
 
 @pytest.fixture
@@ -168,7 +169,7 @@ def _nodetune_context(host: Any, request: Any) -> VerifyContext:
     return cast(VerifyContext, known[host])
 
 
-def _connection(host: Any) -> Connection:
+def _connection(host: Any) -> HostConnection:
     """Return the connection to a host, which cordons its Node for a call that needs that."""
     from nodetune.checking.calls import connection_through
 
@@ -187,9 +188,9 @@ def _connection(host: Any) -> Connection:
     return direct if host.backend.NAME == "nodetune" else connection
 
 
-def _measure(context: VerifyContext, probe: str, config: pytest.Config) -> dict[str, Any]:
+def _measure(measure: Callable[[], R], probe: str, config: pytest.Config) -> R:
     try:
-        return context.probe(probe)
+        return measure()
     except NodetuneError as error:
         reason = f"the {probe} probe could not run: {error}"
     if probe in config.option.nodetune_allow_skip:

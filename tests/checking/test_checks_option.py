@@ -68,7 +68,7 @@ def test_plain_pytest_runs_our_checks_and_a_sites_together(chroot, tmp_path):
         shipped("verify"),
         "site",
         "--hosts=local://",
-        "--quick",
+        "--nodetune-quick",
         "-k",
         "sysctls or readable",
     ]

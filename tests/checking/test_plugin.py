@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tomllib
-from types import SimpleNamespace
 
 import pytest
 
@@ -39,7 +38,10 @@ import pytest, sys
 def pod_probe(): pass
 def test_imports(pod_probe):
     loaded = {name for name in sys.modules if name.startswith(("nodetune.", "gevent"))}
-    assert loaded == {"nodetune.model.errors", "nodetune.pytest_plugin"}
+    modules = {name for name in loaded if not hasattr(sys.modules[name], "__path__")}
+    assert modules == {
+        "nodetune.model.errors", "nodetune.node.probes.results", "nodetune.pytest_plugin"
+    }
 def test_no_gevent_once_in_use():
     import nodetune.checking.context, nodetune.checking.relay
     assert "gevent" not in sys.modules
@@ -54,16 +56,21 @@ def test_it_refuses_the_implicit_local_host(run_pytest):
 
 
 @pytest.mark.parametrize("environment", [{}, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}])
-def test_the_suite_takes_its_short_options_with_and_without_autoload(run_pytest, environment):
-    suite = [shipped("verify"), "--collect-only", "--hosts=ssh://127.0.0.1", "--allow-skip=pods"]
-    said = run_pytest(*suite, "--quick", "--profile=training", **environment)
+def test_the_suite_takes_the_plugins_options_with_and_without_autoload(run_pytest, environment):
+    suite = [
+        shipped("verify"),
+        "--collect-only",
+        "--hosts=ssh://127.0.0.1",
+        "--nodetune-allow-skip=pods",
+    ]
+    said = run_pytest(*suite, "--nodetune-quick", "--nodetune-profile=training", **environment)
     assert ("test_kubelet_is_healthy" in said, "noisy_control" in said) == (True, False), said
-    assert "absent.toml" in run_pytest(*suite, "--profile=absent.toml", **environment)
+    assert "absent.toml" in run_pytest(*suite, "--nodetune-profile=absent.toml", **environment)
 
 
 def test_a_probe_that_cannot_run_advises_an_option_that_pytest_takes(pytestconfig):
-    def probe(name):
+    def probe():
         raise NodetuneError("it needs root")
 
     with pytest.raises(pytest.fail.Exception, match=r"\(--nodetune-allow-skip jitter accepts"):
-        pytest_plugin._measure(SimpleNamespace(probe=probe), "jitter", pytestconfig)
+        pytest_plugin._measure(probe, "jitter", pytestconfig)

@@ -17,7 +17,9 @@ from tests.verify.stand_in_host import StandInHost
 
 
 def server():
-    return runner._suite(shipped("verify"), runner._HOSTS, "--assert=plain", "--quick").process
+    return runner._suite(
+        shipped("verify"), runner._HOSTS, "--assert=plain", "--nodetune-quick"
+    ).process
 
 
 def forks():

@@ -35,7 +35,7 @@ def test_on_a_full_node_no_pod_is_started_and_no_tenants_cpu_is_used(tuned):
         "verify/test_throttling.py",
         f"--hosts=ssh://{HOST}",
         f"--ssh-config={tuned.ssh_config}",
-        "--allow-skip=pods",
+        "--nodetune-allow-skip=pods",
     )
     assert (allowed.returncode, "6 skipped" in allowed.stdout) == (0, True)
     assert tuned.run(tenants) == before

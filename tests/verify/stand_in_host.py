@@ -72,7 +72,7 @@ class StandInHost:
         }
 
     def verify(self, *options, profile=None, site=None):
-        return runner.verify(self, profile, ["--quick", *options], site)
+        return runner.verify(self, profile, ["--nodetune-quick", *options], site)
 
     def failures(self, *options, **keywords):
         checks = self.verify(*options, **keywords)["checks"]

@@ -9,7 +9,7 @@ from nodetune.node.apply.scheduling import schedule
 from nodetune.node.probes import gpu_access
 from tests.verify.stand_in_host import StandInHost
 
-GATE = ["--quick", "-m", "not workload and not gpu"]
+GATE = ["--nodetune-quick", "-m", "not workload and not gpu"]
 
 
 def apply(node, **tables):

@@ -121,7 +121,9 @@ def test_a_node_with_no_plan_does_not_match_one(node):
     assert list(StandInHost(node).failures("-k", "matches_its_plan")) == ["node_matches_its_plan"]
 
 
-@pytest.mark.parametrize(("options", "status"), [([], "fail"), (["--allow-skip=jitter"], "skip")])
+@pytest.mark.parametrize(
+    ("options", "status"), [([], "fail"), (["--nodetune-allow-skip=jitter"], "skip")]
+)
 def test_stolen_time_is_no_excuse_unless_it_is_allowed(host, options, status):
     quiet = {"irqs": [], "tasks": [], "preemptions_by_pods": 0}
     runs = [

@@ -36,13 +36,13 @@ class CheckCall(Generic[R]):
         return bundle.answer(self.call.function, stdout, stderr)
 
 
-class Connection(Protocol):
+class HostConnection(Protocol):
     """Makes the suite's calls to one host."""
 
     def __call__(self, asked: CheckCall[R], /) -> R: ...
 
 
-def connection_through(host: Any) -> Connection:
+def connection_through(host: Any) -> HostConnection:
     """Return the connection to a testinfra host. `nodetune verify` lends its own."""
 
     def shell(command: str) -> tuple[str, str]:

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from nodetune.checking import probe_calls
-from nodetune.checking.calls import CheckCall, Connection, snapshot_call
+from nodetune.checking.calls import CheckCall, HostConnection, snapshot_call
+from nodetune.checking.results import Measurements, NodeSetup
 from nodetune.model.errors import InputError, NodetuneError, Unreachable, failing_as
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
@@ -25,12 +26,12 @@ class NoPlan(NodetuneError):
 
 
 class VerifyContext:
-    def __init__(self, connection: Connection, profile: Profile | None) -> None:
+    def __init__(self, connection: HostConnection, profile: Profile | None) -> None:
         self._connection = connection
         self.profile = profile  # the one that was asked for, if any
         self._results: dict[NodeFunction[..., Any], Any] = {}  # or errors
         self._unreachable: Unreachable | None = None
-        self.measurements: dict[str, Any] = {}
+        self.measurements: Measurements = {}
         self.node = Platform(self._send(snapshot_call(profile)))
         if not self.node.snapshot.facts["root"]:
             raise NodetuneError("verify needs root", hint="connect as root, or use sudo")
@@ -93,17 +94,17 @@ class VerifyContext:
             error = self.call_once(CheckCall(audit.ask_kubelet.bind(*self._healthz())))
         return str(error) if error else None
 
-    def probe(self, name: str) -> dict[str, Any]:
-        """`jitter` or `pods`. A probe that could not run is not tried again."""
-        found: Jitter | ProbePods
-        if name == "jitter":
-            found = self.call_once(probe_calls.jitter(self.node, self.plan))
-        elif self.kubelet_error:
+    def measure_jitter(self) -> Jitter:
+        """Run the jitter probe. A probe that could not run is not tried again."""
+        self.measurements["jitter"] = self.call_once(probe_calls.jitter(self.node, self.plan))
+        return self.measurements["jitter"]
+
+    def measure_pods(self) -> ProbePods:
+        if self.kubelet_error:
             raise NodetuneError("it needs a healthy kubelet")
-        else:
-            found = self.call_once(probe_calls.pods(self.node, self.kubelet, self.plan))
-        self.measurements[name] = found
-        return dict(found)
+        call = probe_calls.pods(self.node, self.kubelet, self.plan)
+        self.measurements["pods"] = self.call_once(call)
+        return self.measurements["pods"]
 
     def call(self, function: NodeFunction[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call a function on the node, and return its result."""
@@ -131,7 +132,7 @@ class VerifyContext:
                 self._unreachable = error
         raise self._unreachable.with_traceback(None)
 
-    def _describe(self) -> dict[str, str]:
+    def _describe(self) -> NodeSetup:
         """The profile and versions that reports show."""
         try:
             stored = self.stored_plan

@@ -13,8 +13,9 @@ from nodetune.fleet.remote import Remote
 from nodetune.fleet.rollout import tuner
 from nodetune.fleet.rollout.batches import Rollout
 from nodetune.fleet.rollout.cluster import Cluster
-from nodetune.fleet.rollout.host import Check, Host
+from nodetune.fleet.rollout.host import Gate, Host
 from nodetune.fleet.rollout.options import Options
+from nodetune.model.check_result import CheckResult
 from nodetune.model.profile import Profile
 from nodetune.node.apply.scheduling import Step
 from nodetune.node.platform import Platform
@@ -24,10 +25,10 @@ _StepsFor = Callable[[HostConfig, Platform], list[Step]]
 
 # pytest's options for each gate. A node may be tuned before it has a GPU driver, and no apply fixes
 # a narrow link.
-_QUICK_CHECKS = ["--quick", "-m", "not workload and not gpu"]
-_WITH_HARDWARE = ["--quick", "-m", "not workload"]
+_QUICK_CHECKS = ["--nodetune-quick", "-m", "not workload and not gpu"]
+_WITH_HARDWARE = ["--nodetune-quick", "-m", "not workload"]
 _SITE_CHECKS = ["--nodetune-quick", "-m", "not workload"]
-_KUBELET_CHECK = ["--quick", "-k", "kubelet_is_healthy"]
+_KUBELET_CHECK = ["--nodetune-quick", "-k", "kubelet_is_healthy"]
 
 
 def tuning(
@@ -107,9 +108,9 @@ def tuner_of(
     )
 
 
-def _gate(pytest_options: list[str], site: runner.SiteChecks | None = None) -> Check:
-    def check(remote: Remote, **scope: Any) -> list[dict[str, Any]]:
-        return list(runner.verify(remote, None, pytest_options, site, **scope)["checks"])
+def _gate(pytest_options: list[str], site: runner.SiteChecks | None = None) -> Gate:
+    def check(remote: Remote, **scope: Any) -> list[CheckResult]:
+        return runner.verify(remote, None, pytest_options, site, **scope)["checks"]
 
     return check
 
@@ -118,7 +119,7 @@ def _rollout(
     remotes: Sequence[Remote],
     profile: Path | None,
     steps_for: _StepsFor,
-    gate: Check,
+    gate: Gate,
     options: Options,
     progress: Progress,
 ) -> Rollout:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from io import BufferedIOBase
 from typing import Any
 
+from nodetune.checking.results import Measurements
 from nodetune.model.profile import Profile
 
 
@@ -31,7 +32,7 @@ class CallReply:
 
 @dataclass(frozen=True)
 class SuiteFinished:
-    measurements: dict[str, Any]
+    measurements: Measurements
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nodetune.checking import runner
-from nodetune.checking.summary import Results
+from nodetune.checking.results import Results
 from nodetune.node.apply import mounted_image
 from nodetune.node.apply.reads import reads_for
 from nodetune.profiles import loading

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from nodetune.checking import probe_calls
-from nodetune.checking.calls import CheckCall, Connection
+from nodetune.checking.calls import CheckCall, HostConnection
 from nodetune.fleet.connectors.addressing import CONTEXT_VARIABLE
 from nodetune.fleet.rollout.cluster import PROBE_ANNOTATION, Cluster, ClusterNode, NodePatch, match
 from nodetune.fleet.rollout.drain import wait
@@ -38,7 +38,7 @@ class ProbeCordons:
         self._listing = threading.Lock()
         self._listed: tuple[Cluster, list[ClusterNode]] | None = None
 
-    def run(self, connection: Connection, probe: CheckCall[R], *, say: Say, on_left: Say) -> R:
+    def run(self, connection: HostConnection, probe: CheckCall[R], *, say: Say, on_left: Say) -> R:
         """Make the probe's call under a cordon. `on_left` is told of a cordon that remains."""
         cordon = _Cordon(*self._find(connection))
         may_be_running = False
@@ -69,7 +69,7 @@ class ProbeCordons:
                 if cordon.is_ours or cordon.is_abandoned:
                     on_left(cordon.describe_remains())
 
-    def _find(self, connection: Connection) -> tuple[Cluster, str]:
+    def _find(self, connection: HostConnection) -> tuple[Cluster, str]:
         # Its identity is in every snapshot, so no knob's files are asked for.
         host = Platform(connection(CheckCall(live.snapshot.bind(Reads()))))
         try:

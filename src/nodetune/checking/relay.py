@@ -16,6 +16,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Collection, Generator
+from dataclasses import dataclass
 from io import BufferedIOBase
 from typing import Any, NoReturn, cast
 
@@ -28,7 +29,9 @@ from nodetune.checking.already_failed import AlreadyFailed
 from nodetune.checking.calls import CheckCall
 from nodetune.checking.context import VerifyContext
 from nodetune.checking.messages import CallReply, SuiteCrashed, SuiteFinished, SuiteJob
+from nodetune.checking.results import Measurements
 from nodetune.files.resources import shipped
+from nodetune.model.check_result import CheckResult, CheckStatus
 from nodetune.model.errors import NodetuneError, Unreachable
 from nodetune.model.profile import Profile
 from nodetune.node.function import R
@@ -36,14 +39,23 @@ from nodetune.node.probes import shell
 from nodetune.profiles import loading
 
 _LONGEST_DETAIL = 2000
-_REPEATED = "repeated"  # the status of a failure that is not reported again
 testinfra.backend.BACKENDS["nodetune"] = f"{__name__}.RelayBackend"
 
+
+@dataclass
+class _Judgement:
+    """The verdict on a check, so far."""
+
+    status: CheckStatus | None = None
+    detail: str = "it gave no verdict"
+    is_repeated: bool = False  # it failed for a cause that has been reported
+
+
+_JUDGEMENT = pytest.StashKey[_Judgement]()
 _ids: dict[pytest.Item, str] = {}
-# In a fork: its connection to the controller, what that asked for, and the current check's result.
+# In a fork: its connection to the controller, and what that asked for.
 _channel: BufferedIOBase
 _job = SuiteJob("node")
-_result: dict[str, str] = {}
 
 
 class RelayBackend(BaseBackend):  # type: ignore[misc]
@@ -135,13 +147,14 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """Keep the first failure of a check's setup, call and teardown, or else its verdict."""
     report = yield
-    if _result.get("status") != "fail" and (report.when == "call" or not report.passed):
+    judgement = item.stash[_JUDGEMENT]
+    has_failed = judgement.status == "fail" and not judgement.is_repeated
+    if not has_failed and (report.when == "call" or not report.passed):
         said = report.longrepr or dict(item.user_properties).get("detail", "")
         detail = _describe(call.excinfo.value) if call.excinfo else str(said)
-        _result["status"] = "pass" if report.passed else "skip" if report.skipped else "fail"
-        _result["detail"] = " ".join(detail.split())[:_LONGEST_DETAIL]
-        if call.excinfo and call.excinfo.errisinstance(AlreadyFailed):
-            _result["status"] = _REPEATED
+        judgement.status = "pass" if report.passed else "skip" if report.skipped else "fail"
+        judgement.detail = " ".join(detail.split())[:_LONGEST_DETAIL]
+        judgement.is_repeated = bool(call.excinfo and call.excinfo.errisinstance(AlreadyFailed))
     return report
 
 
@@ -180,25 +193,25 @@ def _judge(session: pytest.Session) -> None:
     items = session.items if _job.host else []
     items = [item for item in items if not _must_wait(item, pending)]
     for item, following in zip(items, [*items[1:], None], strict=False):
-        _result.update(status="", detail="it gave no verdict")
+        judgement = item.stash[_JUDGEMENT] = _Judgement()
         config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        if _result["status"] != _REPEATED:
-            messages.send(_channel, _check(item))
-    measurements: dict[str, Any] = {}
+        if not judgement.is_repeated:
+            messages.send(_channel, _check(item, judgement))
+    measurements: Measurements = {}
     context: VerifyContext
     for context in filter(None, config.nodetune_contexts.values()):
         measurements |= context.measurements
     messages.send(_channel, SuiteFinished(measurements))
 
 
-def _check(item: Any) -> dict[str, str]:
+def _check(item: Any, judgement: _Judgement) -> CheckResult:
     """A check's docstring says what a pass proves, and after `Fix:` what to do about a failure."""
     proves, _, fix = " ".join((inspect.getdoc(item.obj) or "").split()).partition("Fix: ")
     return {
         "id": _ids[item],
         "scope": "workload" if item.get_closest_marker("workload") else "node",
-        "status": _result["status"] or "fail",
-        "detail": _result["detail"],
+        "status": judgement.status or "fail",
+        "detail": judgement.detail,
         "proves": proves.strip(),
         "fix": fix,
     }

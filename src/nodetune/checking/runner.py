@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nodetune.checking import messages
-from nodetune.checking.calls import STOP_S, CheckCall, Connection, snapshot_call
+from nodetune.checking.calls import STOP_S, CheckCall, HostConnection, snapshot_call
 from nodetune.checking.messages import CallReply, SuiteCrashed, SuiteFinished, SuiteJob
-from nodetune.checking.summary import HostChecks
+from nodetune.checking.results import HostChecks, Measurements
 from nodetune.files.resources import shipped
 from nodetune.fleet.interrupt import Interrupted
+from nodetune.model.check_result import CheckResult
 from nodetune.model.errors import InputError, NodetuneError, Unreachable
 from nodetune.model.profile import Profile
 from nodetune.node.function import R
@@ -28,7 +29,6 @@ from nodetune.node.function import R
 if TYPE_CHECKING:
     from nodetune.fleet.remote import Remote
 
-Check = dict[str, str]
 _Answer = Callable[[CheckCall[Any]], CallReply]
 MOST_FORKS = 32
 _EXIT_PATIENCE_S = 2
@@ -36,7 +36,6 @@ _COLLECTION_S = 60
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
 _HOSTS = "--hosts=nodetune://node"
 _GPU_ACCESS = ("-k", "pods_still_reach_their_gpus")
-_SITE_FAILED = {"id": "site_checks_ran_to_the_end", "scope": "node", "status": "fail"}
 _forks = threading.BoundedSemaphore(MOST_FORKS)
 
 
@@ -66,13 +65,13 @@ def verify(
     options: Sequence[str] = (),
     site: SiteChecks | None = None,
     on_activity: Callable[[str], None] = lambda activity: None,
-    on_check: Callable[[Check], None] = lambda check: None,
+    on_check: Callable[[CheckResult], None] = lambda check: None,
     *,
     pending: Collection[str] = (),
     gpu_access: bool = False,
-    under_cordon: Callable[[Connection, CheckCall[Any]], Any] | None = None,
+    under_cordon: Callable[[HostConnection, CheckCall[Any]], Any] | None = None,
 ) -> HostChecks:
-    """Run the suite with these pytest options. Returns its "checks" and "measurements".
+    """Run the suite on a host, with these pytest options.
 
     `pending` names the knobs whose changes are known to wait. The checks that need one of them
     are left out. `gpu_access` adds the GPU access probe to options that leave it out.
@@ -95,9 +94,9 @@ def verify(
     # Made before the fork, so that a frozen host waits out its timeout without holding one.
     first = snapshot_call(profile)
     replies = {first.call.function: _reply(connection, first)}
-    checks: list[Check] = []
+    checks: list[CheckResult] = []
 
-    def keep(check: Check) -> None:
+    def keep(check: CheckResult) -> None:
         checks.append(check)
         on_check(check)
 
@@ -111,11 +110,11 @@ def verify(
             try:
                 site.suite().run(job, answer, keep)
             except NodetuneError as error:
-                keep({**_SITE_FAILED, "detail": str(error)})
+                keep(_failure("site_checks_ran_to_the_end", str(error)))
     return {"checks": checks, "measurements": measurements}
 
 
-def connection_to(remote: "Remote") -> Connection:
+def connection_to(remote: "Remote") -> HostConnection:
     def connection(asked: CheckCall[R]) -> R:
         call = asked.call
         if not asked.wrapper:
@@ -127,23 +126,27 @@ def connection_to(remote: "Remote") -> Connection:
 
 
 def verify_image(root: Path, profile: Profile | None) -> HostChecks:
-    checks: list[Check] = []
+    checks: list[CheckResult] = []
     suite = _suite(shipped("verify"), f"--image-root={root}", "--assert=plain")
     suite.run(SuiteJob(str(root), profile, _COLLECTION_S), on_check=checks.append)
     return {"checks": checks, "measurements": {}}
 
 
-def cordon_left(detail: str) -> Check:
+def cordon_left(detail: str) -> CheckResult:
     """Return the failure of a host whose Node is still cordoned. No --allow-skip excuses it."""
-    return {"id": "probe_left_no_cordon", "scope": "node", "status": "fail", "detail": detail}
+    return _failure("probe_left_no_cordon", detail)
 
 
-def failed(error: NodetuneError, finished: list[Check]) -> HostChecks:
+def failed(error: NodetuneError, finished: list[CheckResult]) -> HostChecks:
     """Return a host's failing result. After an interruption it keeps the finished checks."""
-    check = {"id": "node_can_be_examined", "scope": "node", "status": "fail", "detail": str(error)}
+    check = _failure("node_can_be_examined", str(error))
     if isinstance(error, Interrupted):
         return {"checks": [check, *finished[1:]], "measurements": {}, "interrupted": True}
     return {"checks": [check], "measurements": {}}
+
+
+def _failure(name: str, detail: str) -> CheckResult:
+    return {"id": name, "scope": "node", "status": "fail", "detail": detail}
 
 
 class _Suite:
@@ -181,8 +184,8 @@ class _Suite:
         self,
         job: SuiteJob,
         answer: _Answer | None = None,
-        on_check: Callable[[Check], None] = lambda check: None,
-    ) -> dict[str, Any]:
+        on_check: Callable[[CheckResult], None] = lambda check: None,
+    ) -> Measurements:
         """Check a host in a fork, and return its measurements."""
         ours, theirs = socket.socketpair()
         ours.settimeout(_COLLECTION_S + 3 * job.timeout_s)  # for a check's setup, call and teardown
@@ -225,14 +228,15 @@ def _suite(folder: Path, *options: str) -> _Suite:
 
 
 def _serve(
-    answer: _Answer | None, channel: BufferedIOBase, on_check: Callable[[Check], None]
-) -> dict[str, Any] | None:
+    answer: _Answer | None, channel: BufferedIOBase, on_check: Callable[[CheckResult], None]
+) -> Measurements | None:
     """Answer a fork's calls and pass on its verdicts. Returns None if it ended early."""
     while True:
         match messages.receive(channel):
             case dict() as check:
                 # A fleet's hosts share one copy of each text.
-                on_check({sys.intern(key): sys.intern(text) for key, text in check.items()})
+                shared = {sys.intern(key): sys.intern(text) for key, text in check.items()}
+                on_check(cast(CheckResult, shared))
             case CheckCall() as asked if answer:
                 messages.send(channel, answer(asked))
             case SuiteFinished(measurements):
@@ -243,7 +247,7 @@ def _serve(
                 return None
 
 
-def _reply(connection: Connection, asked: CheckCall[Any]) -> CallReply:
+def _reply(connection: HostConnection, asked: CheckCall[Any]) -> CallReply:
     try:
         return CallReply(connection(asked))
     except NodetuneError as error:

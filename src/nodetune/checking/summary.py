@@ -2,20 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
 
+from nodetune.checking.results import HostChecks, Results
 from nodetune.fleet.groups import grouped
+from nodetune.model.check_result import CheckResult
 
-
-class HostChecks(TypedDict):
-    """A host in `nodetune verify --json`."""
-
-    checks: list[dict[str, str]]
-    measurements: dict[str, Any]  # by what measured them
-    interrupted: NotRequired[bool]
-
-
-Results = dict[str, HostChecks]  # by host
 # A failure of one of these can fail other checks too. Reports show them first, in this order.
 CAUSES = (
     "node_can_be_examined",
@@ -68,7 +59,7 @@ class CheckTotal:
         return next(status for status in ("fail", "pass", "skip") if self.counts[status])
 
 
-def tally(checks: list[dict[str, str]]) -> Counter[str]:
+def tally(checks: list[CheckResult]) -> Counter[str]:
     return Counter(check["status"] for check in checks)
 
 
@@ -85,7 +76,7 @@ def interrupted(results: Results) -> list[str]:
     return [host for host, result in results.items() if result.get("interrupted")]
 
 
-def verdicts(result: HostChecks) -> list[dict[str, str]]:
+def verdicts(result: HostChecks) -> list[CheckResult]:
     """A host's checks, without the failure that only marks an interruption."""
     return list(result["checks"][1:] if result.get("interrupted") else result["checks"])
 
@@ -107,13 +98,13 @@ def setups(results: Results) -> list[tuple[dict[str, str], list[str]]]:
 
 def setup_of(result: HostChecks) -> dict[str, str]:
     """Empty for an image, and for a host that could not be examined."""
-    node, cpus = result["measurements"].get("node"), result["measurements"].get("cpus", {})
+    node, cpus = result["measurements"].get("node"), result["measurements"].get("cpus")
     if not node:
         return {}
     return {
         "profile": node["profile"],
-        "housekeeping CPUs": cpus.get("housekeeping", "unknown"),
-        "isolated CPUs": cpus.get("isolated", "unknown") or "none",
+        "housekeeping CPUs": cpus["housekeeping"] if cpus else "unknown",
+        "isolated CPUs": (cpus["isolated"] or "none") if cpus else "unknown",
         "kernel": node["kernel"],
         "kubelet": node["kubelet"],
     }

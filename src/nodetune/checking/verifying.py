@@ -8,9 +8,11 @@ from pathlib import Path
 
 from nodetune.checking import runner
 from nodetune.checking.probe_cordon import ProbeCordons
-from nodetune.checking.summary import HostChecks, Results, tally
+from nodetune.checking.results import HostChecks, Results
+from nodetune.checking.summary import tally
 from nodetune.fleet.hosts import Fleet
 from nodetune.fleet.remote import Remote
+from nodetune.model.check_result import CheckResult
 from nodetune.model.errors import NodetuneError
 
 # With more hosts than this, a line for each step of each host would bury the report.
@@ -77,7 +79,7 @@ class _Activity:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._doing: dict[str, str] = {}
-        self.finished: dict[str, list[runner.Check]] = {name: [] for name in fleet.names}
+        self.finished: dict[str, list[CheckResult]] = {name: [] for name in fleet.names}
 
     def begin(self, host: str, activity: str) -> None:
         if self._doing.get(host) != activity and len(self._fleet.remotes) <= _MOST_NAMED_HOSTS:

@@ -20,7 +20,7 @@ def compare(fleet: Fleet, verified: SavedVerify | None, *, jitter: bool) -> find
     def read(remote: Remote) -> Traits:
         traits = sources.read_host(remote)
         if jitter:
-            traits |= of_jitter(VerifyContext(runner.connection_to(remote), None).probe("jitter"))
+            traits |= of_jitter(VerifyContext(runner.connection_to(remote), None).measure_jitter())
         return traits
 
     nodes = fleet.each(read, at_once=runner.MOST_FORKS if jitter else None)

@@ -3,14 +3,17 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, Literal
 
 from nodetune.checking import summary
-from nodetune.checking.summary import HostChecks, Results, tally
+from nodetune.checking.results import HostChecks, Results
+from nodetune.checking.summary import tally
 from nodetune.cli.pages import rendering
 from nodetune.cli.terminal import heading
 from nodetune.model.cpuset import CpuSet
+from nodetune.node.probes.results import Jitter, JitterRun
 
+_LOOPS: tuple[Literal["timer", "gaps"], ...] = ("timer", "gaps")
 _OUTLIER_FACTOR = 2
 # The plot's axes are logarithmic: 1 µs to 1 s across, and all samples to one in 10,000 down.
 _WIDTH, _HEIGHT, _DECADES_ACROSS, _DECADES_DOWN = 360, 140, 6, 4
@@ -49,7 +52,7 @@ def _skips(results: Results) -> dict[str, dict[str, list[str]]]:
 
 def _host(name: str, result: HostChecks) -> dict[str, Any]:
     measured = result["measurements"]
-    jitter = measured.get("jitter", {"runs": [], "emulated": False})
+    jitter = measured.get("jitter") or Jitter(emulated=False, measured_s=0, runs=[])
     isolated = [run for run in jitter["runs"] if run["role"] == "isolated"]
     ticks: dict[int, float] = {}
     for run in jitter["runs"]:
@@ -57,7 +60,7 @@ def _host(name: str, result: HostChecks) -> dict[str, Any]:
     cpus = [
         {"id": cpu, "role": role, "ticks": ticks.get(cpu)}
         for role, listed in measured.get("cpus", {}).items()
-        for cpu in CpuSet.parse(listed)
+        for cpu in CpuSet.parse(str(listed))
         if ticks
     ]
     return {
@@ -69,16 +72,17 @@ def _host(name: str, result: HostChecks) -> dict[str, Any]:
         "emulated": jitter["emulated"],
         "ticks": max((ticks[run["cpu"]] for run in isolated), default=None),
         "p99_us": max((run["timer"]["p99_us"] for run in isolated if run["timer"]), default=None),
-        "plots": {loop: _curves(jitter["runs"], loop) for loop in ("timer", "gaps") if isolated},
+        "plots": {loop: _curves(jitter["runs"], loop) for loop in _LOOPS if isolated},
     }
 
 
-def _curves(runs: list[dict[str, Any]], loop: str) -> list[dict[str, str]]:
+def _curves(runs: list[JitterRun], loop: Literal["timer", "gaps"]) -> list[dict[str, str]]:
     """For each role and condition, the share of samples that were at least so long."""
     pooled: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
     for run in runs:
-        if run[loop]:
-            pooled[run["role"], run["condition"]].update(dict(run[loop]["buckets"]))
+        if timed := run[loop]:
+            for micros, count in timed["buckets"]:
+                pooled[run["role"], run["condition"]][micros] += count
     curves = []
     for (role, condition), counts in pooled.items():
         remaining, points = counts.total(), []

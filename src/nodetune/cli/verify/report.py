@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 from rich.console import Console
 
 from nodetune.checking import summary
-from nodetune.checking.summary import FailureGroup, Results, tally
+from nodetune.checking.results import Results
+from nodetune.checking.summary import FailureGroup, tally
 from nodetune.cli.terminal import heading, plain, printable
 from nodetune.fleet.groups import count, first
 
