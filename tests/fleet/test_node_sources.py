@@ -23,10 +23,10 @@ def test_only_prose_is_dropped():
 SCRIPT = """
 # kept, with a ' and a \\""" in it
 """
-def f(a="#", b='"'):  # prose: it's "gone"
+def f(a="#", b='"'):
     """Prose,
     on two lines."""
-    return g(
+    return g(  # prose: it's "gone"
         """kept""", r"\\"#"
     )
 '''
