@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from nodetune.model.gpu import Sample
 from nodetune.node.gpu.diagnosis.diagnosing import diagnose, judge
 from nodetune.node.gpu.diagnosis.summary import Figures
-from nodetune.traces.recording import BLOCK_ROWS, Gpu, Recording
+from nodetune.traces.recording import BLOCK_ROWS, GpuId, Recording
 from nodetune.traces.summary import summarize
 
 FIGURES = st.tuples(*[st.sampled_from([None, 0, 30, 100])] * 6)
@@ -28,7 +28,7 @@ def test_arrays_in_blocks_get_the_diagnosis_that_samples_get(phases, block_rows)
 
 def test_rows_in_any_order_come_back_in_order_and_in_bounded_blocks():
     times = np.random.default_rng(1).permutation(3 * BLOCK_ROWS)
-    recording, gpu = Recording("test", "a test"), Gpu("", "0")
+    recording, gpu = Recording("test", "a test"), GpuId("", "0")
     for part in np.split(times, 6):
         recording.add(gpu, part, {"gpu_busy": part % 100})
     blocks = list(recording.blocks(gpu))

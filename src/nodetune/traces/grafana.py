@@ -10,7 +10,7 @@ import numpy as np
 from nodetune.traces import fields, rows, times
 from nodetune.traces.fields import Field
 from nodetune.traces.prometheus import TAKEN, UTILIZATION, gpu_of, labels_of
-from nodetune.traces.recording import UNNAMED, Gpu, Recording, Series
+from nodetune.traces.recording import UNNAMED, GpuId, Recording, Series
 from nodetune.traces.table import Array, Batch, Table, Text, column_name, headers
 
 # A legend names a GPU by its labels, index or UUID.
@@ -54,7 +54,7 @@ def _read_wide(table: Table, clock: times.Times, recording: Series, positions: l
     counts = Counter(titles)
     for at in positions:  # one legend may be that of several hosts' GPUs
         if (found := series[at]) and "{" not in titles[at] and counts[titles[at]] > 1:
-            series[at] = Gpu("", f"{titles[at]} (column {at + 1})"), found[1]
+            series[at] = GpuId("", f"{titles[at]} (column {at + 1})"), found[1]
     if TAKEN in recording.notes:
         rows.refuse_ratios(table, *(at for at in positions if series[at]))
     for batch in table:
@@ -80,7 +80,7 @@ def _read_long(table: Table, clock: times.Times, recording: Series, positions: l
 
 def _series_by_field(
     table: Table, batch: Batch, recording: Series, positions: list[int]
-) -> dict[Field, list[tuple[Gpu, Array]]]:
+) -> dict[Field, list[tuple[GpuId, Array]]]:
     """Return the GPU and the rows of each series, where a table has a row for each value."""
     series = defaultdict(list)
     for cells, within in rows.groups(batch, *positions):
@@ -99,7 +99,7 @@ def _series_by_field(
 
 def _series(
     table: Table, recording: Series, legend: str, labels: Mapping[str, str]
-) -> tuple[Gpu, Field] | None:
+) -> tuple[GpuId, Field] | None:
     """Return the GPU and figure of a series in a table, or None if it is of no use."""
     gpu = gpu_of(labels)
     recording.models.setdefault(gpu, labels.get("modelname", ""))
@@ -110,7 +110,7 @@ def _series(
         return None
     if TAKEN not in recording.notes:
         recording.notes.append(TAKEN)
-    return Gpu("", legend) if legend and gpu.name == UNNAMED else gpu, UTILIZATION
+    return GpuId("", legend) if legend and gpu.name == UNNAMED else gpu, UTILIZATION
 
 
 def _panel(path: Path) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nodetune.model.gpu import SLOW_CLOCK
 from nodetune.node.gpu.diagnosis.summary import FULL_GPU
-from nodetune.traces.recording import Gpu, Recording
+from nodetune.traces.recording import GpuId, Recording
 
 _AT_THE_CAP = 0.9  # of the power limit
 _FEWEST_SAMPLES = 5
@@ -22,7 +22,7 @@ class SlowClock(NamedTuple):
 class _Clocks:
     """A GPU's figures while it is full. One with little work lowers its clock by itself."""
 
-    def __init__(self, recording: Recording, gpu: Gpu, window_s: float | None) -> None:
+    def __init__(self, recording: Recording, gpu: GpuId, window_s: float | None) -> None:
         self.counts = Counter[float]()  # of samples, by clock
         self.power_limit_w = self.memory_mhz = 0.0
         self.samples_at_the_cap = 0
@@ -44,11 +44,11 @@ class _Clocks:
         return self.under(mhz).total() / self.counts.total()
 
 
-def slow_clocks(recording: Recording, window_s: float | None) -> dict[Gpu, SlowClock]:
+def slow_clocks(recording: Recording, window_s: float | None) -> dict[GpuId, SlowClock]:
     """Compare the GPUs of each model. Where none is named, a host and a memory clock stand in."""
     if "clock_mhz" not in recording.columns or len(recording.gpus) < 2:
         return {}
-    groups: dict[object, dict[Gpu, _Clocks]] = defaultdict(dict)
+    groups: dict[object, dict[GpuId, _Clocks]] = defaultdict(dict)
     for gpu in recording.gpus.values():
         clocks = _Clocks(recording, gpu, window_s)
         if clocks.counts.total() >= _FEWEST_SAMPLES:
@@ -56,7 +56,7 @@ def slow_clocks(recording: Recording, window_s: float | None) -> dict[Gpu, SlowC
     return {gpu: slow for group in groups.values() for gpu, slow in _slow_among(group).items()}
 
 
-def _slow_among(group: dict[Gpu, _Clocks]) -> dict[Gpu, SlowClock]:
+def _slow_among(group: dict[GpuId, _Clocks]) -> dict[GpuId, SlowClock]:
     usual_mhz = statistics.median_high(_median(clocks.counts) for clocks in group.values())
     slow_mhz = SLOW_CLOCK * usual_mhz
     # A heavy phase of a job lowers every GPU's clock.

@@ -18,7 +18,7 @@ from nodetune.traces import fields
 from nodetune.traces.damage import MOST_STRAYS
 from nodetune.traces.fields import Field
 from nodetune.traces.json_limits import BoundedJson
-from nodetune.traces.recording import MOST_GPUS, UNNAMED, Gpu, Recording, Series
+from nodetune.traces.recording import MOST_GPUS, UNNAMED, GpuId, Recording, Series
 from nodetune.traces.table import REMARK, SHELL_LINE, Array, Text
 
 # Nothing here backtracks, so a line is read in one pass.
@@ -98,7 +98,7 @@ def read_exposition(text: Text) -> Recording | None:
         return None
     recording = Series(text.path, "an exporter's /metrics text")
     scrape, seen, line = 0, set[str](), 0
-    spans: dict[Gpu, tuple[int, int]] = {}
+    spans: dict[GpuId, tuple[int, int]] = {}
     stamp_digits, intake = None, _Intake(recording)
     for block in text.blocks():
         points: dict[str, list[tuple[float, float]]] = defaultdict(list)
@@ -184,7 +184,7 @@ def _add_json(recording: Series, chunks: Iterable[bytes], prefix: str, *, is_a_l
 
 
 class _HeldSeries(NamedTuple):
-    gpu: Gpu
+    gpu: GpuId
     metric: str | None  # any function of a query drops the name
     field: Field
     samples: Array  # a time and a value in each row
@@ -247,12 +247,12 @@ def _may_be_percentages(values: Array) -> bool:
     return too_high <= MOST_STRAYS * len(values) and not fields.may_be_ratios(values)
 
 
-def gpu_of(labels: Mapping[str, str]) -> Gpu:
+def gpu_of(labels: Mapping[str, str]) -> GpuId:
     """Name a GPU by its UUID, or else by its host and index. A MIG instance counts as a GPU."""
     host = next(filter(None, map(labels.get, _HOSTS)), "")
     name = labels.get("uuid") or labels.get("gpu") or labels.get("device") or UNNAMED
     part = f"/{labels['gpu_i_id']}" if labels.get("gpu_i_id") else ""
-    return Gpu("" if labels.get("uuid") else host, name + part)
+    return GpuId("" if labels.get("uuid") else host, name + part)
 
 
 @lru_cache(maxsize=1 << 14)

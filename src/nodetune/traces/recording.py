@@ -22,7 +22,7 @@ MOST_GPUS = 20_000
 BLOCK_ROWS, _MARK_EVERY, _IN_MEMORY = 1 << 16, 256, 8 << 20
 
 
-class Gpu(NamedTuple):
+class GpuId(NamedTuple):
     host: str
     name: str
 
@@ -43,24 +43,24 @@ class Recording:
         self.notes: list[str] = []  # what was assumed in reading it
         self.until_s: float | None = None  # the end that was asked for
         self.damage = Damage()
-        self.models: dict[Gpu, str] = {}
-        self.peers_mhz: dict[Gpu, float] = {}  # of the GPUs whose clock is far under that
-        self._left_early: set[Gpu] = set()
-        self._counted: set[Gpu] = set()
-        self._chunks: dict[Gpu, list[_Chunk]] = defaultdict(list)
+        self.models: dict[GpuId, str] = {}
+        self.peers_mhz: dict[GpuId, float] = {}  # of the GPUs whose clock is far under that
+        self._left_early: set[GpuId] = set()
+        self._counted: set[GpuId] = set()
+        self._chunks: dict[GpuId, list[_Chunk]] = defaultdict(list)
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         self._size = 0
 
     def close(self) -> None:
         self._file.close()
 
-    def count(self, gpu: Gpu) -> None:
+    def count(self, gpu: GpuId) -> None:
         """Refuse a GPU that is one too many. Counting ahead of `add` makes that refusal quick."""
         self._counted.add(gpu)
         if len(self._counted) > MOST_GPUS:
             raise InputError(f"{self.source} has over {MOST_GPUS} GPUs", hint="split it")
 
-    def add(self, gpu: Gpu, times: Array, columns: Mapping[str, Array]) -> None:
+    def add(self, gpu: GpuId, times: Array, columns: Mapping[str, Array]) -> None:
         """Keep samples, but for those whose time is NaN."""
         order = np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
         if not len(order):
@@ -77,7 +77,7 @@ class Recording:
             raise NodetuneError(cause, hint="make room there, or set TMPDIR") from None
 
     @property
-    def gpus(self) -> dict[str, Gpu]:
+    def gpus(self) -> dict[str, GpuId]:
         """Return the GPUs by name, which has the host only where there are several."""
         several = len({gpu.host for gpu in self._chunks} - {""}) > 1
         return {"/".join(gpu) if several and gpu.host else gpu.name: gpu for gpu in self._chunks}
@@ -90,12 +90,12 @@ class Recording:
     def start_s(self) -> float:
         return float(min(chunk.marks[0] for chunks in self._chunks.values() for chunk in chunks))
 
-    def ends(self) -> dict[Gpu, float]:
+    def ends(self) -> dict[GpuId, float]:
         """Return the time until which each GPU should have rows, where that is known."""
         due = self._left_early if self.clock is episodes.UNTIMED else self._chunks
         return dict.fromkeys(due, self.until_s or max(map(self.last_s, self._chunks)))
 
-    def find_gpus_that_left(self, spans: Mapping[Gpu, tuple[int, int]], margin: int) -> None:
+    def find_gpus_that_left(self, spans: Mapping[GpuId, tuple[int, int]], margin: int) -> None:
         """With no times, a GPU has left if another's rows go on from among its own.
 
         `spans` has the positions of each GPU's first and last rows in the file.
@@ -111,16 +111,16 @@ class Recording:
             for chunks in self._chunks.values()
         )
 
-    def last_s(self, gpu: Gpu) -> float:
+    def last_s(self, gpu: GpuId) -> float:
         return float(max(chunk.last_s for chunk in self._chunks[gpu]))
 
-    def blocks(self, gpu: Gpu, window_s: float | None = None) -> Iterator[tuple[Array, Figures]]:
+    def blocks(self, gpu: GpuId, window_s: float | None = None) -> Iterator[tuple[Array, Figures]]:
         """Yield a GPU's times and figures in order, for its last `window_s` or in all."""
         for times, columns in self.column_blocks(gpu, window_s):
             yield times, fields.figures(columns, self.peers_mhz.get(gpu))
 
     def column_blocks(
-        self, gpu: Gpu, window_s: float | None
+        self, gpu: GpuId, window_s: float | None
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         """Yield the same blocks, with the columns as they were recorded."""
         chunks = self._chunks[gpu]
@@ -136,7 +136,7 @@ class Recording:
                 times, columns = self._combine(gpu, *_sorted(parts))
                 yield times, fields.completed(columns, len(times))
 
-    def samples(self, gpu: Gpu, window_s: float | None = None) -> Iterator[Sample]:
+    def samples(self, gpu: GpuId, window_s: float | None = None) -> Iterator[Sample]:
         for times, figures in self.blocks(gpu, window_s):
             # By way of text, so that a float32 is written with the digits that it was read with.
             known = {c: v for c, v in figures._asdict().items() if not np.isnan(v).all()}
@@ -145,7 +145,7 @@ class Recording:
                 yield Sample(time_s, **{c: v for c, v in zip(known, row, strict=True) if v >= 0})
 
     def _combine(
-        self, gpu: Gpu, times: Array, columns: dict[str, Array]
+        self, gpu: GpuId, times: Array, columns: dict[str, Array]
     ) -> tuple[Array, dict[str, Array]]:
         return times, columns
 
@@ -171,11 +171,11 @@ class Trace(Recording):
 
     is_single_reading = False
 
-    def ends(self) -> dict[Gpu, float]:
+    def ends(self) -> dict[GpuId, float]:
         return {}
 
     def _combine(
-        self, gpu: Gpu, times: Array, columns: dict[str, Array]
+        self, gpu: GpuId, times: Array, columns: dict[str, Array]
     ) -> tuple[Array, dict[str, Array]]:
         again = np.flatnonzero(np.diff(times) == 0)
         for values in columns.values():
@@ -195,7 +195,7 @@ class Series(Recording):
     """A series for each figure. A GPU has one for each of its pods, of which the highest counts."""
 
     def _combine(
-        self, gpu: Gpu, times: Array, columns: dict[str, Array]
+        self, gpu: GpuId, times: Array, columns: dict[str, Array]
     ) -> tuple[Array, dict[str, Array]]:
         # Separate queries give other figures other times, so each goes to the nearest utilization.
         best = next((columns[c] for c in fields.UTILIZATION if c in columns), times)

@@ -14,7 +14,7 @@ from nodetune.node.gpu.diagnosis import episodes
 from nodetune.traces import cells, fields, times
 from nodetune.traces.fields import Field
 from nodetune.traces.own_format import name_in
-from nodetune.traces.recording import UNNAMED, Gpu, Recording, Trace
+from nodetune.traces.recording import UNNAMED, GpuId, Recording, Trace
 from nodetune.traces.table import LOST_TEXT, Array, Batch, Header, Table, Text, column_name, headers
 
 # The best first.
@@ -67,7 +67,7 @@ def read(recording: Recording, path: Path, header: Header, blocks: Iterable[str]
         if field.column == "gpu_busy" and not fields.field_of(table.header.titles[at]):
             refuse_ratios(table, at)
     model_at = _first_of(table.names, _MODEL_NAMES)
-    counts, spans = dict[Gpu, int](), dict[Gpu, tuple[int, int]]()
+    counts, spans = dict[GpuId, int](), dict[GpuId, tuple[int, int]]()
     for batch in gpus.in_order(table):
         columns = _columns(batch, found, is_trace=is_trace)
         moments = clock.read(batch) if clock else None
@@ -183,7 +183,7 @@ class _Gpus:
                 self._notes.append(f"It is read only up to line {end}, where a row is missing.")
                 return
 
-    def split(self, batch: Batch) -> Iterator[tuple[Gpu, Array]]:
+    def split(self, batch: Batch) -> Iterator[tuple[GpuId, Array]]:
         positions = [self._host_at, self._gpu_at, self._part_at]
         present = [at for at in positions if at is not None]
         unnamed = np.zeros(len(batch), bool)
@@ -197,10 +197,10 @@ class _Gpus:
                 found[present.index(at)] if at in present else "" for at in positions
             )
             name = name_in(name) if self._is_trace else _as_index(name)
-            yield Gpu(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
+            yield GpuId(host, "/".join(filter(None, [name or UNNAMED, part]))), rows
         for index in range(0 if present else self._round):
             rows = np.arange((index - self._seen) % self._round, len(batch), self._round)
-            yield Gpu("", str(index) if self._round > 1 else UNNAMED), rows
+            yield GpuId("", str(index) if self._round > 1 else UNNAMED), rows
         self._seen += len(batch)
 
 
