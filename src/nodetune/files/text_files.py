@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from charset_normalizer import CharsetMatch, from_bytes
+
 from nodetune.model.errors import InputError, failing_as
 
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _START_BYTES = 1 << 20
 
 
@@ -23,10 +26,7 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
             content = b"".join(itertools.islice(blocks, limit_mib + 1))
     if max(size, len(content)) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
-    text = content.decode(_encoding_of(path, content), "replace")
-    if "\0" in text:
-        raise _not_text(path)
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
 
 
 @contextlib.contextmanager
@@ -34,28 +34,21 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file of any size, with Unix line endings. Its start decides its encoding."""
     try:
         with io.BufferedReader(io.FileIO(path), _START_BYTES) as file:
-            # A crash may leave zeros in a log, which are no sign of its encoding.
-            start = re.sub(rb"\0{4,}", b"", file.peek())
-            encoding = _encoding_of(path, start)
-            if "\0" in start[:64].decode(encoding, "replace"):
-                raise _not_text(path)
+            # The start may end within a character.
+            start = file.peek().rstrip(bytes(range(128, 256)))
+            if b"\0" not in start.lstrip(b"\0")[:64]:  # a log, in which a crash may leave zeros
+                start = start.replace(b"\0", b"")
+            match = _decode(path, start)
+            encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
             yield io.TextIOWrapper(file, encoding, errors="replace")
     except OSError as error:
         raise InputError(f"cannot read the file {path}: {error.strerror}") from None
 
 
-def _encoding_of(path: Path, content: bytes) -> str:
-    if content.isascii():  # as most files are, and chardet takes 26 MB and 0.1 s to load
-        return "utf-8"
-    import chardet
-
-    found = chardet.detect(
-        content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content)
-    )
-    if not found["encoding"]:
-        raise _not_text(path)
-    return found["encoding"]
-
-
-def _not_text(path: Path) -> InputError:
-    return InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")
+def _decode(path: Path, content: bytes) -> CharsetMatch:
+    # With no sample to judge by, a byte order mark decides, or else the first encoding that is
+    # valid. Judged by its looks, a short file with "°C" or "µs" in it is often misread.
+    match = from_bytes(content, steps=1, chunk_size=0, cp_isolation=_ENCODINGS).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{path} is not a text file", hint="save it as text, in UTF-8")
+    return match
