@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from zipfile import ZIP_STORED
 
 import pytest
 
@@ -37,7 +38,8 @@ def pack_in(checkout):
 
 def install_editable(checkout):
     (checkout / "build").mkdir()
-    libraries = packing.archive(packing.checkout_libraries())
+    with packing._libraries() as packed:
+        libraries = packing._archive({n: packed.read(n) for n in packed.namelist()}, ZIP_STORED)
     (checkout / "build/node-libraries.zip").write_bytes(libraries)
 
 

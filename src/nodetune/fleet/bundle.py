@@ -8,7 +8,6 @@ import zlib
 from functools import cache, lru_cache
 from typing import Any
 
-from nodetune.files.resources import PACKAGE
 from nodetune.fleet import node_sources, packing
 from nodetune.model.errors import NodetuneError
 from nodetune.node import wire
@@ -55,9 +54,8 @@ sys.exit(answer.get("error"))
 
 @cache
 def zipapp() -> bytes:
-    """Return the wheel's zipapp, or in a checkout build one from the sources."""
-    built = PACKAGE / packing.IN_WHEEL
-    return built.read_bytes() if built.is_file() else packing.zipapp(packing.checkout_libraries())
+    """Return `nodetune-node`, which is built once for all hosts."""
+    return packing.zipapp()
 
 
 def command(call: Call[Any]) -> str:

@@ -14,51 +14,63 @@ from nodetune.files.resources import PACKAGE, shipped
 from nodetune.model.errors import NodetuneError
 
 NODE_PYTHON = "/usr/bin/python3"
-IN_WHEEL = "_data/nodetune-node"
+LIBRARIES_IN_WHEEL = "_data/node-libraries.zip"
 _CHECKOUT = PACKAGE.parents[1]
-# An editable install leaves the libraries here, and the sources are added to them at each run.
+# An editable install leaves the libraries here instead.
 CHECKOUT_LIBRARIES = _CHECKOUT / "build/node-libraries.zip"
 _NODE_PACKAGES = ("node", "planning", "model")
 _NODE_MODULES = ("__init__", "files/__init__", "files/rendering", "files/resources")
 _PINS_ENTRY = "libraries.txt"
 
 
-def zipapp(libraries: Mapping[str, bytes]) -> bytes:
+def zipapp() -> bytes:
+    """Return `nodetune-node`. One release always gives the same bytes."""
     ours = [PACKAGE / f"{name}.py" for name in _NODE_MODULES]
     ours += [path for name in _NODE_PACKAGES for path in (PACKAGE / name).rglob("*.py")]
     entries = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in ours}
     for path in shipped("templates").glob("*.j2"):
         entries[f"nodetune/_data/templates/{path.name}"] = path.read_bytes()
     entries["__main__.py"] = b"from nodetune.node.main import main\n\nmain()\n"
-    return archive({**libraries, **entries}, f"#!{NODE_PYTHON} -I\n".encode())
-
-
-def archive(entries: Mapping[str, bytes], shebang: bytes = b"") -> bytes:
-    """Zip the entries reproducibly: sorted, undated and uncompressed."""
-    buffer = io.BytesIO(shebang)
-    with zipfile.ZipFile(buffer, "a") as packed:
-        for name, content in sorted(entries.items()):
-            packed.writestr(zipfile.ZipInfo(name), content)
-    return buffer.getvalue()
+    with _libraries() as libraries:
+        entries |= {name: libraries.read(name) for name in libraries.namelist()}
+    # Uncompressed, since zlib's versions give different bytes.
+    return _archive(entries, zipfile.ZIP_STORED, f"#!{NODE_PYTHON} -I\n".encode())
 
 
 def library_source(name: str) -> bytes:
-    """Return one file of the pinned libraries, from the wheel's zipapp or the checkout."""
-    built = PACKAGE / IN_WHEEL
-    return zipfile.Path(built, name).read_bytes() if built.is_file() else checkout_libraries()[name]
+    """Return one file of the pinned libraries."""
+    with _libraries() as libraries:
+        return libraries.read(name)
 
 
-def checkout_libraries() -> dict[str, bytes]:
-    """Return the pinned libraries from the editable install, or else from this environment."""
+def pack_libraries() -> bytes:
+    """Return an archive of the pinned libraries, from this environment."""
+    return _archive(_installed_libraries(), zipfile.ZIP_DEFLATED)
+
+
+def _archive(entries: Mapping[str, bytes], compression: int, shebang: bytes = b"") -> bytes:
+    """Zip the entries, sorted and undated."""
+    buffer = io.BytesIO(shebang)
+    with zipfile.ZipFile(buffer, "a") as packed:
+        for name, content in sorted(entries.items()):
+            packed.writestr(zipfile.ZipInfo(name), content, compression)
+    return buffer.getvalue()
+
+
+def _libraries() -> zipfile.ZipFile:
+    """Open the pinned libraries of the wheel, of the editable install or of this environment."""
+    if (PACKAGE / LIBRARIES_IN_WHEEL).is_file():
+        return zipfile.ZipFile(PACKAGE / LIBRARIES_IN_WHEEL)
     if zipfile.is_zipfile(CHECKOUT_LIBRARIES):
-        with zipfile.ZipFile(CHECKOUT_LIBRARIES) as packed:
-            entries = {name: packed.read(name) for name in packed.namelist()}
-        if entries.get(_PINS_ENTRY) == "\n".join(_pins()).encode():
-            return entries
-    return installed_libraries()
+        libraries = zipfile.ZipFile(CHECKOUT_LIBRARIES)
+        pins = zipfile.Path(libraries, _PINS_ENTRY)
+        if pins.exists() and pins.read_text() == "\n".join(_pins()):
+            return libraries
+        libraries.close()
+    return zipfile.ZipFile(io.BytesIO(pack_libraries()))
 
 
-def installed_libraries() -> dict[str, bytes]:
+def _installed_libraries() -> dict[str, bytes]:
     """Return the pinned libraries' sources and licences, by their paths in the zipapp."""
     pins = _pins()
     entries = {_PINS_ENTRY: "\n".join(pins).encode()}
