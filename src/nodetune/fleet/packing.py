@@ -63,8 +63,7 @@ def _libraries() -> zipfile.ZipFile:
         return zipfile.ZipFile(PACKAGE / LIBRARIES_IN_WHEEL)
     if zipfile.is_zipfile(CHECKOUT_LIBRARIES):
         libraries = zipfile.ZipFile(CHECKOUT_LIBRARIES)
-        pins = zipfile.Path(libraries, _PINS_ENTRY)
-        if pins.exists() and pins.read_text() == "\n".join(_pins()):
+        if libraries.read(_PINS_ENTRY).decode() == "\n".join(_pins()):
             return libraries
         libraries.close()
     return zipfile.ZipFile(io.BytesIO(pack_libraries()))
