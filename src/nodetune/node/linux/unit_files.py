@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux.collecting import add_files, add_links
@@ -111,14 +112,21 @@ def read_section(snapshot: Snapshot, paths: list[str], section: str) -> dict[str
     """Return each key's values. An empty assignment drops those before it."""
     settings: dict[str, list[str]] = {}
     for path in paths:
-        inside = False
-        for line in _lines(snapshot.files[path]):
-            key, equals, value = (part.strip(" \t") for part in line.partition("="))
-            if line.startswith("["):
-                inside = line == f"[{section}]"
-            elif inside and equals:
-                settings[key] = [*settings.get(key, []), value] if value else []
+        for key, value in _assignments(snapshot.files[path], section):
+            settings[key] = [*settings.get(key, []), value] if value else []
     return settings
+
+
+@lru_cache(maxsize=64)  # a run reads each unit many times, and a fleet's hosts have the same ones
+def _assignments(text: str, section: str) -> list[tuple[str, str]]:
+    found, inside = [], False
+    for line in _lines(text):
+        key, equals, value = (part.strip(" \t") for part in line.partition("="))
+        if line.startswith("["):
+            inside = line == f"[{section}]"
+        elif inside and equals:
+            found.append((key, value))
+    return found
 
 
 def source_of(snapshot: Snapshot, paths: list[str], section: str, key: str) -> str:
@@ -145,9 +153,8 @@ def _entry(snapshot: Snapshot, name: str) -> str:
     """Return the file or link that decides what a unit's name means."""
     for path in (f"{folder}/{name}" for folder in FOLDERS):
         # systemd ignores a link to the same name in another of its folders.
-        if _linked_unit(snapshot, path) != name and (
-            path in snapshot.files or path in snapshot.links
-        ):
+        exists = path in snapshot.files or path in snapshot.links
+        if exists and _linked_unit(snapshot, path) != name:
             return path
     return ""
 

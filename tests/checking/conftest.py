@@ -1,8 +1,0 @@
-import pytest
-
-from tests.verify.stand_in_host import StandInHost
-
-
-@pytest.fixture
-def host(node):
-    return StandInHost.tuned(node)
