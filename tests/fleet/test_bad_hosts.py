@@ -84,10 +84,10 @@ def test_a_flood_of_output_is_cut_short(status):
     assert "it printed over 16 MiB" in hosts["loud"]["error"]
 
 
-def test_an_unexpected_exception_is_one_hosts_failure(status):
+def test_a_malformed_answer_is_one_hosts_failure(status):
     hosts = status({"odd": "odd", "good": "n"})
     assert hosts["good"]["state"] == "untuned"
-    assert hosts["odd"]["error"].startswith("unexpected TypeError")
+    assert hosts["odd"]["error"].startswith("its answer to `snapshot` is malformed")
 
 
 @pytest.mark.parametrize("sudo", [{}, {"_sudo": True, "_sudo_password": "secret"}])

@@ -5,6 +5,7 @@ GRUB's drop-ins are sourced by a real shell. tests/lab covers the same ground on
 
 import json
 import re
+import shutil
 import subprocess
 import uuid
 from pathlib import Path
@@ -85,6 +86,12 @@ class StandInNode:
         self.checkpoint("none")
         self.update_grub()
         self.reboot()
+
+    def copy_from(self, other):
+        """Takes the state of another stand-in, which is quicker than reaching it again."""
+        shutil.rmtree(self.root)
+        shutil.copytree(other.root, self.root, symlinks=True, copy_function=shutil.copy)
+        self.commands, self.profile = list(other.commands), other.profile
 
     def path(self, path):
         return self.root / path.lstrip("/")

@@ -29,12 +29,15 @@ def imports_a_knob(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             names += [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
-    return any(re.search(r"knob(?!s\.boot\.loader)|apply\.(?!reads)", name) for name in names)
+    return any(
+        re.search(r"knob(?!s\.boot\.loader)|apply\.(?!reads|mounted_image)", name) for name in names
+    )
 
 
 def test_only_the_drift_checks_of_a_host_and_of_an_image_import_knobs():
     files = [*shipped("verify").glob("*.py"), *PACKAGE.glob("checking/*.py")]
     assert {path.name for path in files if imports_a_knob(path)} == {
+        "gated.py",  # it runs a rollout's checks, and judges nothing
         "test_drift.py",
         "test_image.py",
     }
