@@ -136,6 +136,12 @@ def test_a_rotated_token_file_is_read_again(connect, tmp_path):
         assert api.http.get("/").status_code == 200
 
 
+@pytest.mark.parametrize("key", ["tokenFile", "client-certificate"])
+def test_a_credential_file_without_an_end_is_refused(connect, key):
+    with answering() as server, pytest.raises(NodetuneError, match="over the limit of 4 MiB"):
+        connect(server, {key: "/dev/zero"}).http.get("/")
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [("exit 3", "exit status 3"), ("echo secret", "did not print an ExecCredential")],

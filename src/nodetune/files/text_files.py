@@ -14,11 +14,19 @@ from nodetune.model.errors import InputError, failing_as
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _START_BYTES = 1 << 20
+_CREDENTIAL_MIB = 4
 
 
 def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     """Return a file's text, with Unix line endings."""
-    with failing_as(f"cannot read the {kind} {path}"), path.open("rb") as file:
+    with failing_as(f"cannot read the {kind} {path}"):
+        content = read_bytes(path, limit_mib, kind)
+    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
+
+
+def read_bytes(path: Path, limit_mib: int, kind: str) -> bytes:
+    """Return a file's content. Raises InputError past the limit, and OSError as `open` does."""
+    with path.open("rb") as file:
         size, content = path.stat().st_size, b""
         if size <= limit_mib << 20:
             # A pipe has no size until it is read, and one read would reserve the whole limit.
@@ -26,7 +34,12 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
             content = b"".join(itertools.islice(blocks, limit_mib + 1))
     if max(size, len(content)) > limit_mib << 20:
         raise InputError(f"{path} is over the limit of {limit_mib} MiB for a {kind}")
-    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
+    return content
+
+
+def read_credential(path: Path) -> bytes:
+    """Return a token, a key or certificates, as `read_bytes` does."""
+    return read_bytes(path, _CREDENTIAL_MIB, "token, key or certificate")
 
 
 @contextlib.contextmanager

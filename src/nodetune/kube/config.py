@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from nodetune.files import yaml_documents
-from nodetune.files.text_files import read_text
+from nodetune.files.text_files import read_credential, read_text
 from nodetune.model.errors import InputError
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -101,7 +101,7 @@ class ClusterEntry(_Section):
     @property
     def authority(self) -> bytes:
         file = self.certificate_authority
-        return self.certificate_authority_data or (file.read_bytes() if file else b"")
+        return self.certificate_authority_data or (read_credential(file) if file else b"")
 
 
 class _ContextEntry(_Section):

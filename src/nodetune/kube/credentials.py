@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
+from nodetune.files.text_files import read_credential
 from nodetune.kube import oidc
 from nodetune.kube.config import ClusterEntry, Exec, Target
 from nodetune.model.errors import NodetuneError
@@ -51,9 +52,9 @@ def obtain(target: Target) -> Credentials:
             (user.client_certificate_data, user.client_certificate),
             (user.client_key_data, user.client_key),
         )
-        pair = b"\n".join(data or (file.read_bytes() if file else b"") for data, file in parts)
+        pair = b"\n".join(data or (read_credential(file) if file else b"") for data, file in parts)
     if user.token_file and (user.token_file.exists() or not user.token):
-        authorization = _bearer(user.token_file.read_text(errors="replace"))
+        authorization = _bearer(read_credential(user.token_file).decode(errors="replace"))
     elif user.token:
         authorization = _bearer(user.token)
     elif user.username:

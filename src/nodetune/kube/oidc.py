@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 import yaml
 
-from nodetune.files.text_files import read_text
+from nodetune.files.text_files import read_credential, read_text
 from nodetune.kube import config, tls
 from nodetune.kube.tokens import may_travel_to
 from nodetune.model.errors import NodetuneError
@@ -60,7 +60,7 @@ def _refresh(settings: dict[str, str], folder: Path) -> dict[str, str]:
     try:
         authority = base64.b64decode(settings.get("idp-certificate-authority-data", ""))
         if not authority and (file := settings.get("idp-certificate-authority")):
-            authority = (folder / file).read_bytes()
+            authority = read_credential(folder / file)
         form = {"grant_type": "refresh_token", "refresh_token": settings["refresh-token"]}
         client = settings["client-id"], settings.get("client-secret", "")
         issuer = settings["idp-issuer-url"].rstrip("/")

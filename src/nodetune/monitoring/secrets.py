@@ -9,6 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from nodetune.files.text_files import read_credential
 from nodetune.model.errors import InputError, failing_as
 from nodetune.model.profile import Metrics
 from nodetune.model.snapshot import to_text
@@ -33,7 +34,7 @@ def ensure(folder: Path) -> dict[str, str]:
         for name, text in made.items():
             if not (folder / name).exists():
                 save(folder / name, text)
-        found = {name: (folder / name).read_text("ascii", "replace") for name in _NAMES}
+        found = {name: read_credential(folder / name).decode("ascii", "replace") for name in _NAMES}
     return {**found, "token": found["token"].strip()}
 
 
@@ -50,7 +51,7 @@ def for_nodes(metrics: Metrics) -> dict[str, str]:
     folder, texts = Path(metrics.secrets), {}
     for name, path in metrics.secret_paths.items():
         with failing_as(f"metrics.secrets: cannot read {folder / name}"):
-            texts[path] = to_text((folder / name).read_bytes())
+            texts[path] = to_text(read_credential(folder / name))
         if not texts[path].strip():
             raise InputError(f"metrics.secrets: {folder / name} is empty")
     try:
