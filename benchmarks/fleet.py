@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.mock_hosts import VARIANTS, add_nodes
-from nodetune.fleet import captures as archive
+from nodetune.fleet import captures
 from nodetune.node.recorder.answer import MOST_EPISODES
 from tests.stand_ins.fleet import StandInFleet
 
@@ -122,9 +122,9 @@ def plan(fleet: StandInFleet, hosts: int, timeout: int) -> None:
 def capture(fleet: StandInFleet, hosts: int, timeout: int) -> None:
     hosts = min(hosts, MORE_HOSTS_THAN_FILES)
     run = measure(fleet, ["capture", "--out", "captures"], "untuned", hosts)
-    captures = list((fleet.folder / "captures").iterdir())
-    assert len(captures) == hosts
-    assert archive.manifest(captures[0]).get("traits"), "the hosts' details were not read"
+    saved = list((fleet.folder / "captures").iterdir())
+    assert len(saved) == hosts
+    assert captures.manifest(saved[0]).get("traits"), "the hosts' details were not read"
     print(f"capture, {hosts} hosts: {run}", flush=True)
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from nodetune.compare.sharing import TABLES, shareable
 from nodetune.compare.traits import JITTER, MEMORY, UNREAD, Traits, of_kubelet, traits_of
-from nodetune.fleet import captures as archive
+from nodetune.fleet import captures
 from nodetune.model.errors import InputError, NodetuneError, failing_as
 from nodetune.node.datapath import live_details
 from nodetune.node.datapath.details import KUBELET_CONFIG, collect_details
@@ -40,15 +40,15 @@ def find_captures(given: Sequence[Path]) -> dict[str, Path]:
             if not inside:
                 raise InputError(f"{path} holds no capture", hint="see `nodetune capture`")
         for capture in inside:
-            other = found.setdefault(archive.machine_name(capture), capture)
+            other = found.setdefault(captures.machine_name(capture), capture)
             if other.resolve() != capture.resolve():
                 raise InputError(f"{other} and {capture} have the same name", hint="rename one")
     return found
 
 
-def read_captures(captures: dict[str, Path]) -> dict[str, Traits | InputError]:
-    found = {name: _attempt(path, stored_only=True) for name, path in captures.items()}
-    slow = {name: captures[name] for name, traits in found.items() if not traits}
+def read_captures(paths: dict[str, Path]) -> dict[str, Traits | InputError]:
+    found = {name: _attempt(path, stored_only=True) for name, path in paths.items()}
+    slow = {name: paths[name] for name, traits in found.items() if not traits}
     if len(slow) <= _MOST_IN_ONE_PROCESS:
         return found | {name: _attempt(path) for name, path in slow.items()}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
@@ -79,7 +79,7 @@ def _attempt(path: Path, stored_only: bool = False) -> Traits | InputError:
 
 def _stored(path: Path) -> Traits:
     """Return the traits that a capture holds. An old one holds none."""
-    traits = archive.manifest(path).get("traits")
+    traits = captures.manifest(path).get("traits")
     if traits is None:
         return {}
     if not (isinstance(traits, dict) and _is_sound(traits)):
@@ -107,7 +107,7 @@ def _is_sound(traits: dict[str, Any]) -> bool:
 
 
 def _from_files(path: Path) -> Traits:
-    tree = archive.open_machine(path)
+    tree = captures.open_machine(path)
     with failing_as(path):
         traits = traits_of(collect_details(tree))
     try:

@@ -10,7 +10,7 @@ from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
 from nodetune.monitoring import secrets
-from nodetune.node.apply.preflight import problems as preflight
+from nodetune.node.apply.preflight import preflight
 from nodetune.node.apply.scheduling import Consent, Step, schedule
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.node.platform import Platform

@@ -11,7 +11,7 @@ from nodetune.model.errors import InputError, NodetuneError
 from nodetune.model.machine import Device, Machine
 from nodetune.model.plan import Plan
 from nodetune.model.profile import Profile
-from nodetune.node.apply.preflight import problems as preflight
+from nodetune.node.apply.preflight import preflight
 from nodetune.node.apply.preview import installed_files
 from nodetune.node.gpu.health import examination, faults
 from nodetune.node.knobs.knob import DesiredState

@@ -11,8 +11,7 @@ from nodetune.model import paths
 from nodetune.model.changes import Change, Enable, Forget, Remove, Write, flatten
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.plan import Plan
-from nodetune.node.apply.preflight import image_kernel
-from nodetune.node.apply.preflight import problems as preflight
+from nodetune.node.apply.preflight import image_kernel, preflight
 from nodetune.node.apply.scheduling import Step, schedule
 from nodetune.node.boot.firmware import BootPath
 from nodetune.node.knobs.boot import boot_args

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from nodetune.model.profile import Profile
-from nodetune.node.apply.preflight import problems
+from nodetune.node.apply.preflight import preflight
 from nodetune.node.apply.scheduling import TUNING_ORDER
 from nodetune.node.linux.reads import Reads
 
-_ALWAYS = Reads.union([problems.READS, *(knob.reads for knob in TUNING_ORDER)])
+_ALWAYS = Reads.union([preflight.READS, *(knob.reads for knob in TUNING_ORDER)])
 
 
 def reads_for(profile: Profile | None = None) -> Reads:

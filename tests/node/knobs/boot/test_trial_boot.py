@@ -6,7 +6,7 @@ import pytest
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import Plan
-from nodetune.node.apply.preflight import problems
+from nodetune.node.apply.preflight import preflight
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
 from nodetune.node.knobs import first_boot
 from nodetune.node.knobs.boot import trial_boot
@@ -92,7 +92,7 @@ def test_where_grub_cannot_count_the_entries_change_only_with_consent(node, moun
     assert "no fallback, since GRUB cannot write" in node.problems()
     assert "--allow-no-fallback" in node.problems()
     consenting = replace(node.desired(), allow_no_fallback=True)
-    assert problems.problems(node.platform(), consenting) == []
+    assert preflight.problems(node.platform(), consenting) == []
     assert "with no trial boot, since GRUB cannot write" in node.converge(consenting)[1][0]
     assert not node.path(CUSTOM).exists()
 
