@@ -110,7 +110,8 @@ class LabNode(Lab):
 
     def _over_one_login(self, script, stdin):
         """A login costs an emulated CPU far more than most scripts do."""
-        return subprocess.run([*self._shared_ssh(), HOST, script], input=stdin, capture_output=True)
+        command = [*self._shared_ssh(), HOST, script]
+        return subprocess.run(command, input=stdin, capture_output=True, timeout=400)
 
     def _shared_ssh(self):
         *ssh, _ = self.ssh_command()

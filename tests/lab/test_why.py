@@ -80,7 +80,8 @@ def start_workers(lab, *pods):
 def order(pod, duration_s=SECONDS, workers=1, reads=None):
     """Returns a script that has a pod spin, and prints what it noted."""
     text = json.dumps({"seconds": duration_s, "workers": workers, "reads": reads})
-    return f"echo '{text}' > /run/notes/{pod}.go; sleep {duration_s}; cat /run/notes/{pod}.go"
+    pipe = f"/run/notes/{pod}.go"
+    return f"echo '{text}' > {pipe}; sleep {duration_s}; timeout 60 cat {pipe}"
 
 
 def on_the_host(unit, duration_s, *prefix):
@@ -144,7 +145,7 @@ def noted(lab, tmp_path_factory):
         "none": order("trainer"),
     }
     # Apart, so that each is an episode of its own.
-    found = {name: json.loads(lab.run(f"sleep 14; {script}")) for name, script in scripts.items()}
+    found = {name: json.loads(lab.run(f"sleep 12; {script}")) for name, script in scripts.items()}
     lab.run("systemctl start irqbalance; sleep 20")
     return found
 

@@ -84,7 +84,6 @@ def _build(work: Path, release: str, packages: str, progress: Progress) -> None:
     progress(f"Building the lab image: installing Debian {release}")
     run(
         *("mmdebstrap", "--variant=minbase", f"--keyring={DEBIAN_KEYRING}"),
-        f"--setup-hook={(_GUEST_FILES / 'small-initrd.sh').read_text()}",
         *(f"--include={packages}", "--dpkgopt=force-unsafe-io", release, work / "root.tar"),
     )
 

@@ -44,12 +44,12 @@ X86_BIOS = Board(
     architecture=HOST_ARCHITECTURE,
     program="qemu-system-x86_64",
     package="qemu-system-x86",
-    machine="q35",
+    machine="q35,sata=off,smbus=off",
     emulated_cpu="Nehalem",
     console="ttyS0",
     threads_per_core=2,
 )
-X86_SECURE_BOOT = replace(X86_BIOS, machine="q35,smm=on", uefi=_OVMF)
+X86_SECURE_BOOT = replace(X86_BIOS, machine=f"{X86_BIOS.machine},smm=on", uefi=_OVMF)
 ARM64 = Board(
     architecture="arm64",
     program="qemu-system-aarch64",

@@ -60,7 +60,7 @@ GRUB_DEFAULT=0
 GRUB_TIMEOUT=0
 GRUB_TERMINAL=serial
 GRUB_DISABLE_RECOVERY=true
-GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0 init_on_alloc=0 norandmaps cryptomgr.notests"
+GRUB_CMDLINE_LINUX="console=tty0 console=ttyS0 init_on_alloc=0 norandmaps cryptomgr.notests lsm=lockdown"
 GRUB_CMDLINE_LINUX_DEFAULT="mitigations=off tsc=reliable oops=panic panic=1 quiet"
 GRUB
 rm -f /etc/grub.d/05_debian_theme /etc/grub.d/20_linux_xen /etc/grub.d/30_*

@@ -3,7 +3,7 @@ set -eux
 export PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive
 cd /lab-setup
 # The reasons for these are in the default node's setup.sh.
-ARGUMENTS='init_on_alloc=0 norandmaps cryptomgr.notests mitigations=off oops=panic panic=1 quiet'
+ARGUMENTS='init_on_alloc=0 norandmaps cryptomgr.notests lsm=lockdown mitigations=off oops=panic panic=1 quiet'
 
 install_packages() {
     sed -i s/^update_initramfs=yes/update_initramfs=no/ /etc/initramfs-tools/update-initramfs.conf

@@ -1,0 +1,14 @@
+#!/bin/busybox sh
+# The whole of the lab node's initrd.
+PATH=/bin
+busybox mount -t devtmpfs devtmpfs /dev
+busybox mount -t proc proc /proc
+for module in /modules/*; do busybox insmod "$module"; done
+until busybox mount -t ext4 -o ro /dev/vda1 /root; do busybox sleep 1; done
+init=/sbin/init
+for argument in $(busybox cat /proc/cmdline); do
+    case $argument in init=*) init=${argument#init=} ;; esac
+done
+busybox umount /proc
+busybox mount -o move /dev /root/dev
+exec busybox switch_root /root "$init"
