@@ -8,6 +8,7 @@ import os
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from nodetune.model import changes as kinds
 from nodetune.model import paths
@@ -16,12 +17,15 @@ from nodetune.model.errors import NodetuneError, failing_as
 from nodetune.model.ledger import Ledger
 from nodetune.model.snapshot import setting_in, text_digest, to_bytes, to_text
 from nodetune.node.apply import lock
-from nodetune.node.boot import grub_config, grub_files
+from nodetune.node.boot import grub_files
 from nodetune.node.function import node_function
 from nodetune.node.linux import commands, files
 from nodetune.node.linux.tree import Folder
-from nodetune.node.pods.live_work import NodePrograms
-from nodetune.node.pods.work import Programs, Work
+
+# Most steps need neither the node's work nor GRUB's generator, and a node compiles what it imports
+# at every call. So those two are imported where they are used, which halves such a call's time.
+if TYPE_CHECKING:
+    from nodetune.node.pods.work import Programs, Work
 
 # What the kernel answers for an IRQ that it manages itself, or cannot move at all.
 _UNMOVABLE = (errno.EIO, errno.EPERM, errno.EACCES, errno.EINVAL)
@@ -53,7 +57,7 @@ class Executor:
         programs: Programs | None = None,
     ) -> None:
         self._tree = Folder(root)
-        self._programs = programs or NodePrograms(self._tree)
+        self._programs = programs
         self._is_running_system = not self._tree.prefix
         self._run = run
         self._ledger = Ledger()
@@ -124,6 +128,10 @@ class Executor:
         return set(filter(self._work().disturbed_by, disturbances)) if disturbances else set()
 
     def _work(self) -> Work:
+        from nodetune.node.pods.live_work import NodePrograms
+        from nodetune.node.pods.work import Work
+
+        self._programs = self._programs or NodePrograms(self._tree)
         return Work.read(self._tree, self._programs)
 
     def _require_as_planned(self, changes: list[Change]) -> None:
@@ -265,6 +273,8 @@ class Executor:
             files.remove(self._real(f"{paths.STALE_UNITS}/{change.refreshes}"))
 
     def _do_rebuildgrub(self, change: kinds.RebuildGrub) -> None:
+        from nodetune.node.boot import grub_config
+
         grub_config.regenerate(change, self._tree, self._real(grub_files.CONFIG), self._run)
 
     def _stamp_stale(self, units: list[str]) -> None:
