@@ -18,10 +18,15 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def _no_fsync(request, monkeypatch):
+    """Only the lab cuts the power, and an apply to a stand-in would sync a hundred times."""
+    if not request.node.get_closest_marker("lab"):
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
 @pytest.fixture
-def node(tmp_path, monkeypatch):
-    # No power is cut here, and an apply syncs a hundred times.
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def node(tmp_path):
     return StandInNode(tmp_path / "root")
 
 

@@ -1,0 +1,1 @@
+from tests.release.conftest import stock as stock
