@@ -135,6 +135,7 @@ class LabNode(Lab):
             capture_output=True, text=True, stdin=subprocess.DEVNULL, cwd=self.folder,
         )  # fmt: skip
         print("nodetune", command, *options, f"took {time.monotonic() - started:.0f} s")
+        print(done.stderr)
         assert done.stdout, done.stderr
         result = json.loads(done.stdout)["hosts"][HOST]
         failed = [check for check in result.get("checks", []) if check["status"] == "fail"]
