@@ -97,5 +97,5 @@ def saved(name, sockets):
             node.save(work / "image")
 
     recipe = [PACKAGE / "lab/qemu.py", *sorted(PACKAGE.glob("profiles/*.py"))]
-    settings = f"{below} {below.stat().st_mtime_ns} {qemu.kvm_works(qemu.X86_BIOS)}"
+    settings = f"{below.resolve()} {below.stat().st_mtime_ns} {qemu.kvm_works(qemu.X86_BIOS)}"
     return bytecode.cached_for_this_code(f"{name}{sockets}", image.digest(settings, recipe), make)

@@ -9,11 +9,17 @@ import builtins
 import marshal
 import os
 
+# Importing `typing` would slow every start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+    from typing import Any
+
 FOLDER = "/var/cache/lab-bytecode"
 _compile = builtins.compile
 
 
-def compile_once(source, filename, mode, *more, **options):
+def compile_once(source: "Any", filename: str, mode: str, *more: "Any", **options: "Any") -> "Any":
     is_a_module = mode == "exec" and not more and options.keys() <= {"dont_inherit"}
     if not (is_a_module and isinstance(source, (str, bytes))):
         return _compile(source, filename, mode, *more, **options)
@@ -25,11 +31,11 @@ def compile_once(source, filename, mode, *more, **options):
     except (OSError, EOFError, ValueError):  # it is new, or a power cut has emptied it
         code = _compile(source, filename, mode, dont_inherit=True)
         _keep(code, path)
-    _imp._fix_co_filename(code, str(filename))
+    _imp._fix_co_filename(code, str(filename))  # type: ignore[attr-defined]
     return code
 
 
-def _keep(code, path):
+def _keep(code: "CodeType", path: str) -> None:
     partial = f"{path}.{os.getpid()}"
     try:
         with open(partial, "wb") as file:
