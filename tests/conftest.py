@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import os
 import signal
@@ -8,7 +7,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.command_server import CommandServer
+from tests import forks
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
 
@@ -53,20 +52,13 @@ def host(node, saved_node):
 @pytest.fixture(scope="session")
 def nodetune():
     """The command, in a process of its own: it patches that process with gevent."""
-    with contextlib.ExitStack() as servers:
 
-        @functools.cache
-        def server(reaches_hosts):
-            return servers.enter_context(contextlib.closing(CommandServer(reaches_hosts)))
+    def run(*arguments, **options):
+        command = ["-m", "nodetune.cli", *map(str, arguments)]
+        if options.keys() <= {"cwd"}:
+            reaches_hosts = any(word.endswith(".py") or word.startswith("@") for word in command)
+            return forks.python(*command, patched=reaches_hosts, **options)
+        pipes = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+        return subprocess.run([sys.executable, *command], **pipes, **options)
 
-        def run(*arguments, **options):
-            arguments = list(map(str, arguments))
-            if options.keys() <= {"cwd"}:
-                reaches_hosts = any(a.endswith(".py") or a.startswith("@") for a in arguments)
-                return server(reaches_hosts).run(arguments, **options)
-            command = [sys.executable, "-m", "nodetune.cli", *arguments]
-            return subprocess.run(
-                command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options
-            )
-
-        yield run
+    return run

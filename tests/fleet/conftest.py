@@ -1,8 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 
+from tests import forks
 from tests.release.conftest import stock as stock
 
 
@@ -17,8 +15,9 @@ def deploy(stock):
             "from pyinfra.operations import server\n"
             f"from nodetune import facts, operations\n{script}\n"
         )
-        command = [sys.executable, "-m", "pyinfra", *(options or ["-y"]), stock.inventory, path]
-        done = subprocess.run(command, capture_output=True, text=True, input="\n")
+        done = forks.python(
+            "-m", "pyinfra", *(options or ["-y"]), stock.inventory, path, input="\n"
+        )
         assert done.returncode == expect, done.stderr
         return done
 

@@ -1,10 +1,10 @@
 """Which of a cluster's Nodes `nodetune inventory` lists."""
 
 import json
-import subprocess
-import sys
 
 import pytest
+
+from tests import forks
 
 CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
 # In a process of its own, since the command patches it with gevent. The stand-in for the list of
@@ -32,8 +32,7 @@ main()
 
 
 def inventory(nodes, *options):
-    command = [sys.executable, "-c", COMMAND, "inventory", *options]
-    return subprocess.run(command, input=json.dumps(nodes), capture_output=True, text=True)
+    return forks.python("-c", COMMAND, "inventory", *options, input=json.dumps(nodes))
 
 
 def listed(done):

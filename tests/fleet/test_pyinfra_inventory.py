@@ -14,6 +14,7 @@ from nodetune.files.resources import shipped
 from nodetune.fleet import bundle
 from nodetune.fleet.host_config import HostConfig
 from nodetune.model.errors import InputError
+from tests import forks
 
 needs_node_python = pytest.mark.skipif(
     not Path(bundle.NODE_PYTHON).exists(), reason=f"there is no {bundle.NODE_PYTHON} here"
@@ -78,7 +79,7 @@ def test_profiles_merge_from_file_then_group_then_host(nodetune, tmp_path):
         "cpus = host_config.HostConfig.of(host, pathlib.Path('site.toml')).profile.cpus;"
         "print(cpus.isolation, cpus.partition)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"none False\n"
+    assert forks.output_of("-c", script, cwd=tmp_path) == "none False\n"
     done = nodetune("plan", "hosts.py", "--profile", "site.toml", "--json", cwd=tmp_path)
     assert json.loads(done.stdout)["hosts"]["@local"]["kernel_args"] == []
 
@@ -90,9 +91,7 @@ def test_every_host_of_the_example_fleet_has_a_profile():
         "found = [host_config.HostConfig.of(r.host).profile for r in remotes];"
         "print([(p.cpus.partition, p.cpus.nohz_full, p.cpus.housekeeping_cores) for p in found])"
     )
-    said = subprocess.check_output(
-        [sys.executable, "-c", script, shipped("inventory") / "fleet.py"], text=True
-    )
+    said = forks.output_of("-c", script, shipped("inventory") / "fleet.py")
     training, inference = (True, False, None), (True, True, None)
     assert said == f"{[training, training, inference, (True, True, 4), (False, True, None)]}\n"
 

@@ -3,8 +3,6 @@
 import base64
 import re
 import stat
-import subprocess
-import sys
 import tarfile
 import zlib
 
@@ -16,6 +14,7 @@ from nodetune.monitoring import secrets
 from nodetune.node.apply import image_tuning
 from nodetune.node.knobs.knob import DesiredState
 from nodetune.profiles import loading
+from tests import forks
 
 FOLDER = "/etc/nodetune-metrics"
 NAMES = ("token", "tls.key", "tls.crt")
@@ -88,8 +87,8 @@ def test_pyinfra_prints_none_of_them_at_its_most_verbose(stock, profile, tmp_pat
     script = tmp_path / "deploy.py"
     tune = f"operations.tune(profile={str(profile)!r})\n"
     script.write_text(f"from nodetune import operations\n{tune}{tune}")
-    command = [sys.executable, "-m", "pyinfra", "-y", "-vvv", "--debug", stock.inventory, script]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = forks.python("-m", "pyinfra", "-y", "-vvv", "--debug", stock.inventory, script)
+    assert done.returncode == 0, done.stderr
     assert_installed(stock, tmp_path / "secrets")
     said = done.stdout + done.stderr + (tmp_path / "command-lines").read_text()
     assert not shows_a_secret(said, tmp_path / "secrets")

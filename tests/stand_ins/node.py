@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import uuid
+from functools import cached_property
 from pathlib import Path
 
 from nodetune.files.resources import PACKAGE
@@ -176,7 +177,12 @@ class StandInNode:
         return [str(c) for s in steps for c in s.now], [str(c) for s in steps for c in s.later]
 
     def execute(self, changes):
-        return self.executor().execute(changes)
+        return self._executor.execute(changes)
+
+    @cached_property
+    def _executor(self):
+        """One for all steps, as on a node that tunes itself. It keeps the kubelet's roots."""
+        return self.executor()
 
     def executor(self):
         return Executor(str(self.root), self._run, self._programs())

@@ -12,6 +12,7 @@ import pytest
 from nodetune.fleet.ansible import programs, sources
 from nodetune.fleet.ansible.conversion import convert, read
 from nodetune.model.errors import InputError
+from tests import forks
 
 PASSWORD = "hunter2-s3cret"
 KUBESPRAY = (
@@ -150,8 +151,7 @@ def test_hosts_groups_logins_and_profiles_carry_over_and_no_password(converted, 
     assert "desk: left out" in done.stderr
     assert "ansible_become_password is left out" in done.stderr
     (tmp_path / "fleet.py").write_text(done.stdout)
-    command = [sys.executable, "-c", READ_BACK, "fleet.py"]
-    hosts = json.loads(subprocess.check_output(command, cwd=tmp_path))
+    hosts = json.loads(forks.output_of("-c", READ_BACK, "fleet.py", cwd=tmp_path))
     assert list(hosts) == ["gpu-01", "gpu-02", "cpu-1"]
     assert {"gpu-nodes", "k8s"} < set(hosts["gpu-02"].pop("groups"))
     assert hosts["gpu-02"] == {

@@ -10,6 +10,8 @@ import time
 
 import pytest
 
+from tests import forks
+
 # Says when it has handled a signal. Its last line has each host's error, or null.
 RUN = """
 import gevent, json, sys
@@ -30,9 +32,15 @@ GPU_0 = "@kubernetes/gpu-0"
 OURS = {"nodetune.io/connector": "true"}
 
 
-def start(hosts=GPU_0, removal_s=60):
+def run(hosts=GPU_0, removal_s=60):
+    done = forks.python("-c", RUN, hosts, removal_s)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def start(removal_s=60):
     return subprocess.Popen(
-        [sys.executable, "-c", RUN, hosts, str(removal_s)],
+        [sys.executable, "-c", RUN, GPU_0, str(removal_s)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -80,7 +88,7 @@ def interrupt(running, arrived):
 
 
 def test_the_pod_is_pinned_by_digest_known_to_the_node_and_removed(api):
-    assert finish(start()) == ([None], "")
+    assert run() == ([None], "")
     [pod] = api.created
     [container] = pod["spec"]["containers"]
     assert re.fullmatch(r"docker\.io/library/busybox\S*@sha256:[0-9a-f]{64}", container["image"])
@@ -89,26 +97,26 @@ def test_the_pod_is_pinned_by_digest_known_to_the_node_and_removed(api):
 
 def test_a_pod_that_the_run_has_just_deleted_is_still_its_own(api):
     again = "parallel.each(pyinfra_inventory.load(sys.argv[1]), lambda remote: remote.run('true'))"
-    subprocess.run([sys.executable, "-c", RUN + again, GPU_0, "60"], check=True)
+    forks.output_of("-c", RUN + again, GPU_0, "60")
     first, second = (pod["metadata"]["uid"] for pod in api.created)
     assert api.greeted == [[first], [first, second]]
 
 
 def test_a_delete_that_fails_is_tried_again(api):
     refuse(api, "DELETE", 500)
-    assert finish(start("@kubernetes/gpu=true")) == ([None, None], "")
+    assert run("@kubernetes/gpu=true") == ([None, None], "")
     assert (len(api.created), api.pods) == (2, {})
 
 
 def test_a_pod_that_someone_else_has_removed_counts_as_gone(api):
     refuse(api, "DELETE", 404)
-    assert finish(start()) == ([None], "")
+    assert run() == ([None], "")
 
 
 @pytest.mark.parametrize("status", [500, 403])
 def test_a_pod_that_cannot_be_removed_fails_its_host_by_name(api, status):
     refuse(api, "DELETE", *[status] * 100)
-    [error], stderr = finish(start(removal_s=0.1))
+    [error], stderr = run(removal_s=0.1)
     [name] = api.pods
     assert f"kube-system/{name} may remain" in error
     assert f"kubectl delete pod --namespace kube-system {name}" in stderr
@@ -116,7 +124,7 @@ def test_a_pod_that_cannot_be_removed_fails_its_host_by_name(api, status):
 
 def test_a_pod_that_was_refused_is_not_said_to_remain(api):
     api.before = lambda method, name: 403
-    [error], stderr = finish(start())
+    [error], stderr = run()
     assert ("refused" in error, "may remain" in error + stderr) == (True, False)
 
 
@@ -128,7 +136,7 @@ def test_a_post_without_an_answer_is_repeated_under_the_same_name(api):
         return 504 if len(posted) == 1 else None
 
     api.before = before
-    assert finish(start()) == ([None], "")
+    assert run() == ([None], "")
     assert (len(posted), len(set(posted)), api.pods) == (2, 1, {})
 
 
@@ -174,8 +182,7 @@ def test_a_second_signal_names_the_pods_that_it_leaves(api):
 
 def test_plain_pyinfra_fails_where_its_pod_remains(api):
     refuse(api, "DELETE", 403)
-    command = [sys.executable, "-m", "pyinfra", GPU_0, "exec", "--", "true"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = forks.python("-m", "pyinfra", GPU_0, "exec", "--", "true")
     [name] = api.pods
     assert (done.returncode, f"kube-system/{name} may remain" in done.stderr) == (1, True)
 
@@ -191,7 +198,7 @@ def test_only_the_ended_pods_of_dead_runs_are_swept_whatever_the_names(api):
             api.add_pod(name, "gpu-0", "Running", {})
 
     api.before = take_the_name
-    assert finish(start()) == ([None], "")
+    assert run() == ([None], "")
     assert [name.rpartition("-")[2] for name in api.pods] == ["tenant", "live", "taken"]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from nodetune.fleet.connectors import host_list
 from nodetune.model.errors import InputError
+from tests import forks
 
 LOAD = """
 import json, sys
@@ -27,7 +28,7 @@ for source in sys.argv[1:]:
 
 def load(*sources):
     """Each source's hosts with their data, or its error. No host is contacted."""
-    printed = subprocess.check_output([sys.executable, "-c", LOAD, *sources], text=True)
+    printed = forks.output_of("-c", LOAD, *sources)
     return [json.loads(line) for line in printed.splitlines()]
 
 
@@ -38,8 +39,7 @@ def inventories(tmp_path, *lists):
 
 
 def pyinfra(*arguments):
-    command = [sys.executable, "-m", "pyinfra", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    return forks.python("-m", "pyinfra", *arguments)
 
 
 def test_a_selector_with_two_labels_reaches_only_nodes_with_both(api):
@@ -148,7 +148,7 @@ for source, *limits in map(str.split, sys.argv[1:]):
 
 def outcomes(*runs):
     """For each inventory and its limits, the hosts, or the exit status and the error."""
-    return subprocess.check_output([sys.executable, "-c", LIMITED, *runs], text=True).splitlines()
+    return forks.output_of("-c", LIMITED, *runs).splitlines()
 
 
 def test_a_pool_with_no_node_stops_only_a_run_that_has_no_other(api, tmp_path):
