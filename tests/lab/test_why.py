@@ -117,6 +117,24 @@ def test_an_untuned_node_is_watched_and_nothing_is_left_on_it(start):
     assert lab.run(files) == before
 
 
+def test_an_episode_on_a_full_disk_is_saved_once_there_is_room(start):
+    lab = start(TUNED)
+    start_workers(lab, python_pod("trainer"))
+    lab.run("sleep 8")  # the recorder looks for new pods every 5 s
+    earlier = json.loads(lab.run(f"{on_the_host('backup', 3)}; {order('trainer', 5)}"))
+    lab.run("sleep 12; fallocate -l 9G /var/tmp/full || true")
+    # ext4 hands back reserved blocks as it writes, and a save needs only a few.
+    fill = "while :; do cat /dev/zero >> /var/tmp/full; sync; sleep 1; done 2> /dev/null"
+    lab.run(f"systemd-run --quiet --unit=filler sh -c '{fill}'; sleep 5")
+    note = json.loads(lab.run(f"{on_the_host('cleaner', 8)}; {order('trainer')}; sleep 12"))
+    meanwhile = json.loads(lab.run("nodetune-node why --json"))["hosts"]["lab-node"]
+    assert "not being saved" in str(meanwhile["notes"]), lab.run("df /; journalctl -n 30")
+    assert episodes_during(meanwhile, "trainer", earlier)
+    assert seconds(meanwhile["covered"][-1][1]) < note["end"]
+    lab.run("systemctl stop filler; rm /var/tmp/full; sleep 12")
+    assert "cleaner" in str(episodes_during(why(lab), "trainer", note))
+
+
 @pytest.fixture(scope="module")
 def noted(lab, tmp_path_factory):
     """Makes each loss. Returns what its victim noted, by the loss's name."""
@@ -234,24 +252,10 @@ def test_gpu_diagnose_names_the_culprit_of_starvation(lab, noted):
     assert "indexer" in found["evidence"]
 
 
-def test_an_episode_on_a_full_disk_is_saved_once_there_is_room(lab, noted):
+def test_the_recorder_adds_no_tick_to_an_isolated_cpu(lab, noted):
     lab.run("systemctl stop indexer order || true")  # or that order would take the next answer
     lab.remove_pods()
     start_workers(lab, python_pod("trainer"))
-    lab.run("sleep 5; fallocate -l 9G /var/tmp/full || cat /dev/zero >> /var/tmp/full || true")
-    try:
-        lab.run("cat /dev/zero >> /var/tmp/full || true")
-        note = json.loads(lab.run(f"{on_the_host('cleaner', 8)}; {order('trainer')}; sleep 12"))
-        meanwhile = json.loads(lab.run("nodetune-node why --json"))["hosts"]["lab-node"]
-    finally:
-        lab.run("rm /var/tmp/full; sleep 12")
-    assert "not being saved" in str(meanwhile["notes"])
-    assert meanwhile["episodes"]
-    assert seconds(meanwhile["covered"][-1][1]) < note["end"]
-    assert "cleaner" in str(episodes_during(why(lab), "trainer", note))
-
-
-def test_the_recorder_adds_no_tick_to_an_isolated_cpu(lab, noted):
     ticks = f"awk '/LOC:/ {{print ${CPU + 2}}}' /proc/interrupts"
     script = f"({order('trainer', 26)}) > /dev/null & sleep 3; {ticks}; sleep 20; {ticks}; wait"
 
