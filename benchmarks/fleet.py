@@ -92,8 +92,9 @@ def scale(fleet: StandInFleet, command: list, kind: str, state: str, hosts: int,
         run = measure(fleet, [*command, *options], kind, size, frozen)
         said = run.output.read_text()
         counts = {state: size - frozen, "failed": frozen}
-        expected = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-        assert said.partition("\n")[0].endswith(f": {expected}"), said[:3000] + said[-3000:]
+        expected = {f"{count:,} {word}" for word, count in counts.items() if count}
+        summary = said.partition("\n")[0].partition(": ")[2]
+        assert set(summary.split(", ")) == expected, said[:3000] + said[-3000:]
         print(f"{name}, {size} hosts, {frozen} frozen: {run}", flush=True)
         return run
 
