@@ -12,9 +12,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(if $(INSTALLED),,$(DEMO_READY))
 	$(if $(INSTALLED),,$(BIN)/)nodetune lab demo --install-packages
 
+# Two for each CPU, since a third of the time goes to waiting.
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(2 * os.cpu_count(), 16))")
 # The tests that read the real scheduler would take the others for culprits, so they run alone.
 test: $(READY)
-	$(BIN)/pytest -m 'not lab and not quiet' --numprocesses=logical --dist=loadfile
+	$(BIN)/pytest -m 'not lab and not quiet' --numprocesses=$(WORKERS) --dist=loadfile
 	$(BIN)/pytest -m quiet
 
 # SCENARIOS=core runs those that CI does.
