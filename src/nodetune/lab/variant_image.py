@@ -51,8 +51,6 @@ def _build(work: Path, base: Path, variant: Variant, progress: Progress) -> None
 def _gather_setup_files(work: Path, variant: Variant) -> Path:
     setup = work / "lab-setup"
     shutil.copytree(_SCRIPTS, setup)
-    for name in ("lighten.sh", "lab_bytecode.py", "init.sh"):
-        shutil.copy(_SCRIPTS.parent / name, setup)
     for key in ("user_key.pub", "host_key", "host_key.pub"):
         shutil.copy(work / "image" / key, setup)
     architecture = variant.board.architecture

@@ -36,7 +36,6 @@ printf '[Match]\nType=ether\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n
 systemctl enable systemd-networkd
 systemctl mask dpkg-db-backup.timer fstrim.timer systemd-networkd-wait-online.service \
     getty.target ldconfig.service
-sh lighten.sh
 configure_slurm 1
 
 systemd-machine-id-setup
