@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import uuid
-from functools import cached_property
 from pathlib import Path
 
 from nodetune.files.resources import PACKAGE
@@ -17,7 +16,7 @@ from nodetune.model.errors import NodetuneError
 from nodetune.model.example import example_snapshot
 from nodetune.node.apply.executor import Executor
 from nodetune.node.apply.local.confirm import confirm_or_undo_kubelet
-from nodetune.node.apply.preflight import preflight
+from nodetune.node.apply.preflight import problems as preflight
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Consent, schedule
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
@@ -177,12 +176,7 @@ class StandInNode:
         return [str(c) for s in steps for c in s.now], [str(c) for s in steps for c in s.later]
 
     def execute(self, changes):
-        return self._executor.execute(changes)
-
-    @cached_property
-    def _executor(self):
-        """One for all steps, as on a node that tunes itself. It keeps the kubelet's roots."""
-        return self.executor()
+        return self.executor().execute(changes)
 
     def executor(self):
         return Executor(str(self.root), self._run, self._programs())
