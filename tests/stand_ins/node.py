@@ -16,7 +16,7 @@ from nodetune.model.errors import NodetuneError
 from nodetune.model.example import example_snapshot
 from nodetune.node.apply.executor import Executor
 from nodetune.node.apply.local.confirm import confirm_or_undo_kubelet
-from nodetune.node.apply.preflight import problems as preflight
+from nodetune.node.apply.preflight import preflight
 from nodetune.node.apply.reads import reads_for
 from nodetune.node.apply.scheduling import Consent, schedule
 from nodetune.node.boot.grub_files import CONFIG as GRUB_CONFIG
