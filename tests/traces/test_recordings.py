@@ -66,6 +66,10 @@ FORMATS = {
     "smi, cut off": ("{}", SMI + "2025/01/01 00:00:40.0"),
     "smi, with its complaints": ("{}", SMI + "Unable to determine the device handle for GPU2\n"),
     "smi, no units": ("{}", rows("utilization.gpu [%], index", "{busy}, {gpu}")),
+    "smi, a row of units": (
+        "{}",
+        rows("timestamp, index, utilization.gpu, power.draw\n, -, %, W", "{at}, {gpu}, {busy}, 70"),
+    ),
     "smi, by UUID": ("GPU-{}", rows("uuid, utilization.gpu [%]", "GPU-{gpu}, {busy} %")),
     "smi, rounds by time": ("{}", rows("timestamp, utilization.gpu [%]", STAMP + ", {busy} %")),
     "smi, rounds by header": ("{}", rows("utilization.gpu [%]", "{busy} %", repeat=True)),
@@ -325,3 +329,12 @@ def test_times_of_day_go_on_past_midnight(judged):
     times = [f"23:59:{second}" for second in range(50, 60)] + [f"00:00:0{n}" for n in range(10)]
     text = "#Time gpu sm\n" + "".join(f"{time} 0 50\n" for time in times)
     assert judged(text)["0"]["evidence"].startswith("Over 19 s it was 50% busy")
+
+
+def test_a_row_of_units_says_how_times_and_figures_are_read(diagnose, tmp_path):
+    body = "".join(f"{at * 500},0.5\n" for at in range(40))
+    (tmp_path / "a.csv").write_text(f"time,gpu_util\n(ms),(%)\n{body}")
+    (tmp_path / "b.csv").write_text(f"time_ms,gpu_util [%]\n{body}")
+    with_a_row, in_the_titles = (diagnose(tmp_path / name)["gpus"] for name in ("a.csv", "b.csv"))
+    assert with_a_row == in_the_titles
+    assert [*means(with_a_row).values()] == [0.5]

@@ -39,6 +39,10 @@ _NOT_ASCII = re.compile(r"[A-Za-z]?[^\x00-\x7f]{1,64}")
 # Most cells, which float() reads as `cells.number` would. The second leaves out such as 1.200.
 _PLAIN = re.compile(r"\d++(?:\.\d++)?", re.ASCII)
 _PLAIN_WITH_ANY_MARK = re.compile(rf"(?!\d{{1,3}}\.\d{{3}}$){_PLAIN.pattern}", re.ASCII)
+# A cell of a row of units, which may stand below the header.
+_UNIT = re.compile(
+    r"(?i)[\[(]?(%|percent|[mun]?s|sec|seconds|w|watts?|[kmg]hz|[kmg]i?b(/s)?|°?c|-*)[\])]?"
+)
 LOST_TEXT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -68,7 +72,7 @@ class Text:
 
 class Header(NamedTuple):
     delimiter: str
-    line: int  # 0 where the file has none
+    line: int  # its last one, or 0 where the file has none
     titles: list[str]
 
 
@@ -81,7 +85,22 @@ def headers(text: Text) -> Iterator[Header]:
         usable = [delimiter for delimiter in DELIMITERS if delimiter in line] or [";"]
         widths = {d: min(len(split(each, d)) for each in near if each or not line) for d in usable}
         for delimiter in sorted(usable, key=widths.__getitem__, reverse=True):
-            yield Header(delimiter, number, split(line, delimiter))
+            yield _with_units(Header(delimiter, number, split(line, delimiter)), near[-1])
+
+
+def _with_units(header: Header, below: str) -> Header:
+    """Take the line below a header into it, if that holds only units."""
+    units = split(below, header.delimiter)
+    if not (any(units) and all(map(_UNIT.fullmatch, units))):
+        return header
+    titles = list(header.titles)
+    for at, unit in enumerate(units[: len(titles)]):
+        # Only these change how a figure is read.
+        if re.search("(?i)%|percent", unit) and "%" not in titles[at]:
+            titles[at] += " [%]"
+        elif column_name(unit) == "ms" and not column_name(titles[at]).endswith("_ms"):
+            titles[at] += " [ms]"
+    return Header(header.delimiter, header.line + 1, titles)
 
 
 def split(line: str, delimiter: str) -> list[str]:
