@@ -1,9 +1,13 @@
+import re
 from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 
 from nodetune.files import yaml_documents
+from nodetune.files.yaml_excerpt import excerpt
 from nodetune.model.errors import InputError
 
 ALIASES = "".join(f"k{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}], " for n in range(9))
@@ -16,15 +20,19 @@ EXCESSES = {
 }
 
 
+@pytest.fixture
+def parsed(monkeypatch):
+    """The texts that the parser was given."""
+    texts, parse = [], yaml.parse
+    monkeypatch.setattr(
+        yaml, "parse", lambda text, loader: texts.append(text) or parse(text, loader)
+    )
+    return texts
+
+
 @pytest.mark.parametrize("excess", EXCESSES)
 @pytest.mark.parametrize("start", ["---\n", "- ", "  - "])
-def test_an_excess_at_the_end_is_refused_without_parsing_what_precedes_it(
-    excess, start, monkeypatch
-):
-    parsed, parse = [], yaml.parse
-    monkeypatch.setattr(
-        yaml, "parse", lambda text, loader: parsed.append(text) or parse(text, loader)
-    )
+def test_an_excess_at_the_end_is_refused_without_parsing_what_precedes_it(excess, start, parsed):
     content = f"{start}name: ordinary\n" * 1000 + start + EXCESSES[excess]
     with pytest.raises(InputError, match=r"aliases that repeat|nested over 100"):
         yaml_documents.parse(content, Path("pods.yaml"))
@@ -36,7 +44,45 @@ def test_an_alias_to_another_item_is_read():
     assert yaml_documents.parse(content, Path("pods.yaml")) == [[{"a": 1}, {"a": 1}]]
 
 
-def test_aliases_that_are_spread_over_the_items_are_still_refused():
-    items = "".join(f"- &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+def test_aliases_that_are_spread_over_the_items_are_refused_without_parsing_the_others(parsed):
+    items = "".join(f"- ordinary\n- &a{n + 1}\n" + f"  - *a{n}\n" * 9 for n in range(9))
     with pytest.raises(InputError, match="aliases that repeat"):
-        yaml_documents.parse(f"- &a0 text\n{items}", Path("pods.yaml"))
+        yaml_documents.parse(f"- &a0\n  key: text\n{items}", Path("pods.yaml"))
+    assert "ordinary" not in "".join(parsed)
+
+
+@pytest.mark.parametrize("excess", ["aliases", "brackets", "indentation"])
+def test_an_excess_late_in_one_item_is_refused_without_parsing_the_rest_of_it(excess, parsed):
+    keys = "".join(f"   key{n}: ordinary\n# a comment\n\n" for n in range(1000))
+    content = f"items:\n- kind: Pod\n  spec:\n{keys}   last: {EXCESSES[excess]}"
+    with pytest.raises(InputError, match=r"aliases that repeat|nested over 100"):
+        yaml_documents.parse(content, Path("pods.yaml"))
+    assert "ordinary" not in "".join(parsed)
+
+
+@pytest.mark.parametrize("excess", ["aliases", "brackets", "dashes"])
+@pytest.mark.parametrize("form", ["|-\n  first\n  {}\n  last", "'first\n  {}\n  last'"])
+def test_text_that_only_looks_excessive_is_read(excess, form):
+    content = f"script: {form.format(EXCESSES[excess])}\n"
+    [document] = yaml_documents.parse(content, Path("pods.yaml"))
+    assert EXCESSES[excess] in document["script"]
+
+
+TREES = st.recursive(
+    st.sampled_from(["a", "- b # c", "*d", 1]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("efg"), inner),
+)
+
+
+@given(st.lists(TREES, min_size=1, max_size=3), st.sampled_from([2, 4]))
+def test_an_excerpt_keeps_the_path_to_each_line_that_matches(trees, indent):
+    def paths(tree, above=()):
+        if isinstance(tree, dict):
+            return [path for key in tree for path in paths(tree[key], (*above, key))]
+        if isinstance(tree, list):
+            return [path for item in tree for path in paths(item, (*above, "-"))]
+        return [above] * (tree == 1)
+
+    content = yaml.safe_dump_all(trees, indent=indent, explicit_start=True)
+    kept = yaml.safe_load_all(excerpt(content, [re.compile("1")]))
+    assert paths(list(kept)) == paths(list(yaml.safe_load_all(content)))

@@ -21,7 +21,7 @@ def read_text(path: Path, limit_mib: int = 256, kind: str = "file") -> str:
     """Return a file's text, with Unix line endings."""
     with failing_as(f"cannot read the {kind} {path}"):
         content = read_bytes(path, limit_mib, kind)
-    return re.sub(r"\r+\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
+    return re.sub(r"\r\r*\n?", "\n", str(_decode(path, content))).rstrip("\x1a")
 
 
 def read_bytes(path: Path, limit_mib: int, kind: str) -> bytes:

@@ -9,19 +9,21 @@ from typing import Any
 
 import yaml
 
+from nodetune.files.yaml_excerpt import excerpt
 from nodetune.model.errors import InputError
 
 _DEEPEST, _MOST_REPEATED = 100, 1_000_000
 # What `parse` raises for text that is neither.
 UNPARSABLE = (yaml.YAMLError, ValueError, RecursionError)
 _TEXT = "tag:yaml.org,2002:str"
-# Where a document starts, or an item of its outermost list.
-_NEXT_PART = re.compile(r"\n(?=---| {0,2}- )")
-# An alias, indentation past the limit, or a long run of opening brackets.
+_MORE_BRACKETS = rf"(?:[^][{{}}]*+[\[{{]){{{_DEEPEST // 2}}}"
+# An alias, indentation past the limit, or a long run of opening brackets. A pattern that starts
+# with one fixed character is searched for many times faster.
 _SIGNS_OF_EXCESS = [
     re.compile(r"\*(?<=[\s\[{,]\*)\w"),
-    re.compile(rf" [ -]{{{_DEEPEST - 1}}}"),
-    re.compile(rf"[\[{{](?:[^][{{}}]*+[\[{{]){{{_DEEPEST // 2}}}"),
+    re.compile(rf"\n[ -]{{{_DEEPEST - 1}}}"),
+    re.compile(rf"\[{_MORE_BRACKETS}"),
+    re.compile(rf"\{{{_MORE_BRACKETS}"),
 ]
 # What editors and web pages leave in a file, and YAML's own messages do not name.
 _SLIPS = {
@@ -45,11 +47,9 @@ def parse(content: str, path: Path) -> list[Any]:
         with contextlib.suppress(ValueError, RecursionError):
             return [json.loads(content)]
         content = content.replace("\t", " ")  # YAML forbids the tabs that JSON is indented with
-    # The parser is slow, so it is first given the parts that look excessive.
-    for part in _NEXT_PART.split(content):
-        if any(sign.search(part) for sign in _SIGNS_OF_EXCESS):
-            with contextlib.suppress(yaml.YAMLError):
-                _check_size(part, path)
+    # The parser is slow, so it is first given only the lines that look excessive.
+    with contextlib.suppress(yaml.YAMLError):
+        _check_size(excerpt(content, _SIGNS_OF_EXCESS), path)
     _check_size(content, path)
     return list(yaml.load_all(content, _Loader))
 
