@@ -10,8 +10,7 @@ import sys
 from nodetune.node.bench import paired
 from nodetune.node.bench.arena import Arena
 from nodetune.node.bench.intervals import Ratio, paired_ratio
-from nodetune.node.bench.layout import ALONE, Case, lay_out
-from nodetune.node.bench.tier_benchmark import MAIN_PAIRING
+from nodetune.node.bench.layout import ALONE, MAIN_PAIRING, Case, lay_out
 
 LOOP = """
 import time

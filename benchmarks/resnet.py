@@ -58,7 +58,8 @@ def train() -> None:
         optimizer.step()
         loss.item()  # waits for the GPU
         before, last = last, time.monotonic()
-        print(f"{BATCH / (last - before):.2f} images/s", flush=True)
+        use = f", GPU {torch.cuda.utilization()}% busy" if DEVICE == "cuda" else ""
+        print(f"{BATCH / (last - before):.2f} images/s{use}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests import forks
+from tests.stand_ins.cuda import StandInDriver
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
 
@@ -27,6 +28,13 @@ def _no_fsync(request, monkeypatch):
 @pytest.fixture
 def node(tmp_path):
     return StandInNode(tmp_path / "root")
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """The stand-in for NVIDIA's driver. Each GPU that gets a context leaves `touched-N` there."""
+    monkeypatch.setenv("STAND_IN_TOUCHED", str(tmp_path / "gpus"))
+    return StandInDriver(tmp_path / "gpus")
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from nodetune.checking.context import NoPlan
 from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.model.plan import NO_KUBELET
+from nodetune.model.tiers import LOWER, LOWER_NO_IDLE, RAISE
 from nodetune.node.linux import cmdline
 
 _CHECKS_OF_PODS = (
@@ -20,6 +21,7 @@ _CHECKS_OF_PODS = (
     "test_tiers",
     "test_workloads",
 )
+_GPU_WORK = Path(__file__).with_name("test_gpu_work.py")
 _HOSTS_WITHOUT_PLAN = pytest.StashKey[set]()
 
 
@@ -31,6 +33,7 @@ def pytest_addoption(parser, pluginmanager):
     add = parser.getgroup("nodetune").addoption
     add("--image-root", help="verify this mounted image, in place of hosts")
     add("--baseline", type=Path, help="take latency limits from a saved verify --json")
+    add("--gpu-test", action="store_true", help="also run the checks that make free GPUs work")
 
 
 def pytest_configure(config):
@@ -44,9 +47,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keep the checks of images, or else those of hosts."""
+    """Keep the checks of images, or else those of hosts. GPUs work only when asked to."""
 
     def chosen(item):
+        if item.path == _GPU_WORK and not config.getoption("gpu_test"):
+            return False
         return ("image" in item.fixturenames) == bool(config.getoption("image_root"))
 
     config.hook.pytest_deselected(items=[item for item in items if not chosen(item)])
@@ -151,6 +156,14 @@ def tiered(context):
     if not context.plan.profile.tiers.enabled:
         pytest.skip("the profile turns tiers off")
     return context
+
+
+@pytest.fixture
+def least_critical_percent(tiered):
+    """What a critical pod is due of a CPU that batch pods want too."""
+    # Unraised, the pod probe's critical pod has a weight of 4. That gives it 93% against an idle
+    # pod, 80% against a weight of 1, and 33% without tiers.
+    return {RAISE: 90, LOWER: 85, LOWER_NO_IDLE: 70}[tiered.audit["tier_mode"] or RAISE]
 
 
 @pytest.fixture

@@ -3,11 +3,7 @@
 import pytest
 
 from nodetune.model.cpuset import CpuSet
-from nodetune.model.tiers import LOWER, LOWER_NO_IDLE, RAISE
 
-# Unraised, the probe's critical pod has a weight of 4. That gives it 93% against an idle pod, 80%
-# against a weight of 1, and 33% without tiers.
-LEAST_CRITICAL_PERCENT = {RAISE: 90, LOWER: 85, LOWER_NO_IDLE: 70}
 FIRST_KUBELET_WITHOUT_QUOTA = (1, 33)
 
 
@@ -73,7 +69,7 @@ def test_batch_pod_is_idle_from_its_first_instruction(tiered, pod_probe):
     assert pod_probe["batch"]["idle_at_start"], "its first act found cpu.idle unset"
 
 
-def test_critical_pod_wins_the_cpu_from_batch(tiered, pod_probe, say):
+def test_critical_pod_wins_the_cpu_from_batch(least_critical_percent, pod_probe, say):
     """A critical test pod gets 90% of a CPU that a batch pod wants, or 70-85% if unraised.
 
     Fix: See `journalctl -u nodetune-agent`.
@@ -81,7 +77,7 @@ def test_critical_pod_wins_the_cpu_from_batch(tiered, pod_probe, say):
     assert pod_probe["batch"]["runnable"], "the batch pod did not contend for the CPU"
     critical, batch = (pod_probe[role]["pod"]["usage_usec"] for role in ("critical", "batch"))
     percent = 100 * critical / max(critical + batch, 1)
-    least = LEAST_CRITICAL_PERCENT[tiered.audit["tier_mode"] or RAISE]
+    least = least_critical_percent
     assert percent >= least, f"it got {percent:.0f}% of a contended CPU, and {least}% is due"
     say(f"{percent:.1f}% of a contended CPU")
 

@@ -23,6 +23,7 @@ from nodetune.node.probes.results import ProbePod as ProbePod
 if TYPE_CHECKING:
     from nodetune.checking.calls import CheckCall, HostConnection
     from nodetune.checking.context import VerifyContext
+    from nodetune.checking.gpu_probe import GpuProbe
     from nodetune.model.machine import Machine
     from nodetune.model.plan import Plan
     from nodetune.node.function import R
@@ -138,6 +139,18 @@ def pod_probe(_nodetune_probe: VerifyContext, pytestconfig: pytest.Config) -> di
     """The test pods "guaranteed", "critical", "batch" and "control", run once for each host."""
     _ = _nodetune_probe.plan  # --nodetune-allow-skip does not excuse a damaged plan
     return _measure(_nodetune_probe.measure_pods, "pods", pytestconfig)["pods"]
+
+
+@pytest.fixture
+def gpu_probe(_nodetune_probe: VerifyContext) -> GpuProbe:
+    """The host's free GPUs at work, as in `gpu_probe.gpus[0].to_gpu_gb_s`."""
+    from nodetune.checking.gpu_probe import GpuProbe
+    from nodetune.node.gpu.health.faults import nvidia_addresses
+
+    node = _nodetune_probe.node
+    if not nvidia_addresses(node.machine, node.snapshot):
+        pytest.skip("it has no NVIDIA GPU")
+    return GpuProbe(_nodetune_probe)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from nodetune.model.ledger import Entry
 from nodetune.node import main
 from nodetune.node.apply import mounted_image
 from nodetune.node.apply.executor import Execution
-from nodetune.node.bench import paired, tier_benchmark
+from nodetune.node.bench import gpu_feed, paired, tier_benchmark
 from nodetune.node.function import Call, NodeFunction
 from nodetune.node.gpu import on_demand
 from nodetune.node.linux.reads import Reads
@@ -29,7 +29,7 @@ from nodetune.node.snapshots import live
 
 NODE_PYTHON = os.environ.get("NODETUNE_TEST_PYTHON39", sys.executable)
 # No check and no fact calls these, so their code may come on standard input.
-ONLY_WITH_STDIN = (paired.compare, tier_benchmark.bench, on_demand.samples, watch)
+ONLY_WITH_STDIN = (paired.compare, tier_benchmark.bench, gpu_feed.bench, on_demand.samples, watch)
 CHECKOUT = Path(__file__).parents[2]
 
 

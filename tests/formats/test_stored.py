@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nodetune.cluster.reclaim import record
 from nodetune.fleet.captures import load_machine
+from nodetune.fleet.gpus import selftest
 from nodetune.model.tiers import Setting
 from nodetune.node.knobs import kubelet_backup
 from nodetune.node.linux.machine import read_machine
@@ -53,3 +54,8 @@ def test_the_record_of_reclaims_still_reads():
     annotations = {record.ANNOTATION: (V1 / "reclaim.json").read_text()}
     stored = record.Record.read({"metadata": {"annotations": annotations}})
     assert (stored.evicted_s, stored.holding(150)[0].node, stored.holding(200)) == (100.5, "a", [])
+
+
+def test_a_saved_gpu_test_is_still_a_baseline():
+    first, second = (gpu.measurements for gpu in selftest.read_baseline(V1 / "gpu-test.json"))
+    assert (first.to_gpu_gb_s, first.within_gpu_gb_s, second.uuid) == (25, 1300, "GPU-1")

@@ -34,6 +34,12 @@ PROBE_IS_GONE = f"""
 FULL_PACKAGES = ("linux-image-amd64", "cloud-init")
 BURSTABLE = {"requests": {"cpu": "100m"}}
 GPU = {**BURSTABLE, "limits": {"nvidia.com/gpu": 1}}
+_ON_THE_BUS = """
+mount -t tmpfs none /sys/bus/pci/devices; cd /sys/bus/pci/devices
+for bus in {}; do
+    mkdir 0000:$bus:00.0; echo 0x030200 > 0000:$bus:00.0/class; echo 0x10de > 0000:$bus:00.0/vendor
+done
+"""
 # Each container's first act is to note its pod's cgroup, with the weight and idle flag there.
 _FIRST_ACT = """
 for d in /cgroups/kubepods*/*pod$POD* /cgroups/kubepods*/*/*pod$POD*; do
@@ -221,16 +227,20 @@ class LabNode(Lab):
         self.run(f"systemd-run python3 /run/device-plugin {numa_nodes}")
         self.wait_for(f"grep GPU-1 {checkpoints.DEVICES}")
 
-    def load_gpu_driver(self, folder, *states):
+    def load_gpu_driver(self, folder, *states, kind=StandInGpus):
         """Loads the stand-in for NVIDIA's driver, built in `folder`, until the next boot."""
-        gpus = StandInGpus(folder)
+        gpus = kind(folder)
         gpus.load_driver(*states)
         # The GPU Operator mounts its driver there too; nothing on Debian's /run can be loaded.
         driver = "/run/nvidia/driver"
         self.run(f"mkdir -p {driver}; mountpoint -q {driver} || mount -t tmpfs none {driver}")
-        for path in (gpus.library, gpus.state):
+        for path in gpus.library.parent.iterdir():
             copy = f"mkdir -p /{FOLDER}; cd /{FOLDER}; cat > new; mv new {path.name}"
             self.run(copy, path.read_bytes())
+
+    def show_gpus_on_the_bus(self, *buses):
+        """Makes sysfs agree with the stand-in, whose GPUs are on the buses c1, c2 and so on."""
+        self.run(_ON_THE_BUS.format(" ".join(buses)))
 
     def start_pods(self, *manifests):
         """Returns each pod's cgroup."""

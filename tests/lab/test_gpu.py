@@ -13,13 +13,6 @@ ON_CPU_3 = f"taskset 8 sh -c '{SPIN}'"
 HOST_PROCESSES = "$(find /sys/fs/cgroup/system.slice -name cgroup.procs | xargs cat)"
 HELD = f"for p in {HOST_PROCESSES}; do ls -l /proc/$p/fd; done 2> /dev/null | grep {FOLDER}/state"
 SAMPLED = "busybox wget -q -O- http://127.0.0.1:9478/metrics | grep 'busy_ratio{.*feeder'"
-# The stand-in's GPUs are at these addresses, and sysfs is made to agree.
-ON_THE_BUS = """
-mount -t tmpfs none /sys/bus/pci/devices; cd /sys/bus/pci/devices
-for bus in {}; do
-    mkdir 0000:$bus:00.0; echo 0x030200 > 0000:$bus:00.0/class; echo 0x10de > 0000:$bus:00.0/vendor
-done
-"""
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +94,7 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
     # The kernel lets a container open the null device, and not NVIDIA's.
     pod = "mknod /dev/nvidia0 c {}; touch /notes/$NAME.ready; sleep 99999"
     tuned.start_pods(manifest("kept", pod.format("1 3"), NVIDIA_VISIBLE_DEVICES="GPU-0"))
-    tuned.run(ON_THE_BUS.format("c1 c2"))
+    tuned.show_gpus_on_the_bus("c1", "c2")
     tuned.nodetune("apply", "--yes")
     assert failed() == []
 
@@ -109,7 +102,7 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
     load_driver({"width": 8, "uncorrected": 1}, {"reasons": 0x8, "remap_pending": 1})
     tuned.run("echo 'NVRM: Xid (PCI:0000:c1:00): 79, GPU has fallen off the bus.' > /dev/kmsg")
     tuned.run(f"systemctl stop {paths.GPU_UNIT}; rm {paths.FEATURES}")
-    tuned.run(ON_THE_BUS.format("c1 c2 c3"))
+    tuned.show_gpus_on_the_bus("c1", "c2", "c3")
     assert failed() == [
         "gpu_sampler_is_running",
         "node_labels_match_its_state",

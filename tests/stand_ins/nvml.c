@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <libgen.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/time.h>
@@ -13,8 +14,10 @@
 enum { COUNT, HANG, BUSY, MEMORY, POWER, CLOCK, REASONS, RX, WIDTH, GPM, DRAM, MIG, BAD_NAME, PID,
        EVERY_CALL, HANDLE, BURST, ENCODER, DECODER, TOP_CLOCK, LIMIT, DEFAULT_LIMIT, ECC_MODE, UNCORRECTED,
        UNCORRECTED_EVER, CORRECTED, REMAPPED, REMAP_PENDING, REMAP_FAILED, RETIRED, RETIREMENT_PENDING,
-       RECOVERY, SRAM_THRESHOLD, VIRTUALIZATION, MODEL, NVLINKS, NVLINKS_DOWN, NVLINK_REMOTE, FIELDS };
-enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9, GPUS = 8 };
+       RECOVERY, SRAM_THRESHOLD, VIRTUALIZATION, MODEL, NVLINKS, NVLINKS_DOWN, NVLINK_REMOTE, XID,
+       GENERATION, TOP_GENERATION, FIELDS };
+enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, DRIVER_NOT_LOADED = 9,
+       TIMEOUT = 10, GPUS = 8 };
 typedef unsigned long long u64;
 
 /* A negative value is the error to return. A handle is a GPU's index plus 1; plus 101 for MIG. */
@@ -45,9 +48,9 @@ int nvmlDeviceGetCount_v2(unsigned *count) { *count = state[0][COUNT]; return 0;
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) { *gpu = index + 1; return -state[index][HANDLE]; }
 CONSTANT(MinorNumber, GPUS - gpu)
 CONSTANT(MaxPcieLinkWidth, 16)
-CONSTANT(MaxPcieLinkGeneration, 4)
-CONSTANT(CurrPcieLinkGeneration, 4)
 CONSTANT(MaxMigDeviceCount, 2)
+GETTER(MaxPcieLinkGeneration, unsigned, TOP_GENERATION)
+GETTER(CurrPcieLinkGeneration, unsigned, GENERATION)
 GETTER(PowerUsage, unsigned, POWER)
 GETTER(CurrPcieLinkWidth, unsigned, WIDTH)
 GETTER(CurrentClocksThrottleReasons, u64, REASONS)
@@ -193,12 +196,29 @@ int nvmlDeviceGetPcieThroughput(long gpu, int receive, unsigned *kib_s) {
     return 0;
 }
 
+/* The stand-in for libcuda sets this bit for each GPU on which the process has a context. */
+unsigned stand_in_contexts;
+
 struct process { unsigned pid; u64 bytes; unsigned instance, part; };
 int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *count, struct process *out) {
-    FAIL_IF_LOST;
-    *count = VALUE(PID) > 0;
-    if (*count && !out) return TOO_SMALL;
-    if (*count) *out = (struct process){VALUE(PID), VALUE(MEMORY) << 20};
+    FAIL_BY(PID);
+    unsigned room = *count, own = stand_in_contexts >> (gpu - 1) & 1, other = VALUE(PID) > 0;
+    *count = own + other;
+    if (*count > room) return TOO_SMALL;
+    if (own) *out++ = (struct process){getpid(), 1 << 20};
+    if (other) *out = (struct process){VALUE(PID), VALUE(MEMORY) << 20};
+    return 0;
+}
+
+/* A set holds one GPU. XID is raised once, after the process has made a context. */
+struct event { long gpu; u64 type, data; unsigned instance, part; };
+int nvmlEventSetCreate(long **set) { *set = calloc(1, sizeof **set); return 0; }
+int nvmlDeviceRegisterEvents(long gpu, u64 types, long *set) { FAIL_BY(XID); *set = types & 8 ? gpu : 0; return 0; }
+int nvmlEventSetWait_v2(long *set, struct event *event, unsigned timeout_ms) {
+    long gpu = *set;
+    if (!gpu || !VALUE(XID) || !stand_in_contexts) return TIMEOUT;
+    *event = (struct event){gpu, 8, VALUE(XID)};
+    *set = 0;
     return 0;
 }
 

@@ -1,9 +1,11 @@
 """A stand-in for a node's driver and GPU pods, in a folder. The real pynvml loads the library."""
 
+import functools
 import json
 import shutil
 import struct
 import subprocess
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -20,7 +22,7 @@ _HEALTHY = {
     "uncorrected_ever": 0, "corrected": 0, "remapped": 0, "remap_pending": 0, "remap_failed": 0,
     "retired": NOT_SUPPORTED, "retirement_pending": NOT_SUPPORTED, "recovery": 0,
     "sram_threshold": 0, "virtualization": 0, "model": 0, "nvlinks": NOT_SUPPORTED,
-    "nvlinks_down": 0, "nvlink_remote": TO_A_SWITCH,
+    "nvlinks_down": 0, "nvlink_remote": TO_A_SWITCH, "xid": 0, "generation": 4, "top_generation": 4,
 }  # fmt: skip
 # A T4 retires pages instead of remapping rows, and its cloud gives it 8 of its 16 lanes.
 CLOUD_T4 = {
@@ -31,13 +33,21 @@ CLOUD_T4 = {
 AT_A_T4S_CAP = {"busy": 100, "reasons": 0x4, "clock": 795, "power": 69_500}
 
 
+@functools.cache
+def compiled(source, name, *options):
+    """Return a shared library."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", Path(folder, name)]
+        subprocess.run(["cc", *shared, *options, Path(__file__).with_name(source)], check=True)
+        return Path(folder, name).read_bytes()
+
+
 class StandInGpus:
     def __init__(self, root):
         self.root, self.state = root, root / FOLDER / "state"
         self.library = self.state.with_name("libnvidia-ml.so.1")
         self.library.parent.mkdir(parents=True)
-        options = ["-shared", "-fPIC", f"-Wl,-soname,{self.library.name}", "-o", self.library]
-        subprocess.run(["cc", *options, Path(__file__).with_suffix(".c")], check=True)
+        self.library.write_bytes(compiled("nvml.c", self.library.name))
 
     def load_driver(self, *gpus):
         """Each GPU is how it differs from a healthy one. Running readers see the change."""

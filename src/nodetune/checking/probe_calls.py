@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from nodetune.checking.calls import STOP_S, CheckCall
+from nodetune.fleet.gpus import selftest
 from nodetune.model.changes import Disturbs
 from nodetune.model.errors import NodetuneError
 from nodetune.model.paths import PROBE_UNIT
@@ -12,6 +13,10 @@ from nodetune.model.plan import Plan
 from nodetune.model.pod import Pod
 from nodetune.model.profile import Tiers
 from nodetune.model.tiers import CRITICAL, tier_of
+from nodetune.node.bench import launch_probe
+from nodetune.node.bench.launch_probe import LaunchProbe
+from nodetune.node.gpu.selftest import node_run
+from nodetune.node.gpu.selftest.results import GpuResult
 from nodetune.node.kubelet.config import Kubelet, quantity, reserved_millicpus
 from nodetune.node.platform import Platform
 from nodetune.node.pods.work import POD
@@ -70,6 +75,24 @@ def pods(node: Platform, kubelet: Kubelet, plan: Plan) -> CheckCall[ProbePods]:
         f"TimeoutStopSec={STOP_S}",
     )
     return CheckCall(call, "measuring in test pods", unit, needs_cordon=kubelet.joined)
+
+
+def gpu_test() -> CheckCall[list[GpuResult]]:
+    call = node_run.run.bind(selftest.request())
+    return CheckCall(call, "testing GPUs", _in_probe_unit(call.takes_s))
+
+
+def launches(node: Platform, plan: Plan, tier_mode: str | None) -> CheckCall[LaunchProbe | None]:
+    _require_no_work_but_pods(node)
+    online = node.machine.online
+    call = launch_probe.probe.bind(
+        ptx=selftest.kernels(),
+        cpus=str(plan.isolated & online if plan.partitions else online),
+        checkpoint=node.kubelet.checkpoint_path if node.kubelet else "",
+        tier_mode=tier_mode,
+        node_cpus=len(online),
+    )
+    return CheckCall(call, "measuring launches on a GPU", _in_probe_unit(call.takes_s))
 
 
 def _require_no_work_but_pods(node: Platform) -> None:

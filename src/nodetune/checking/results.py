@@ -1,6 +1,6 @@
 """What `verify` finds on each host, as its JSON has it."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from nodetune.model.check_result import CheckResult
 from nodetune.node.probes.results import Jitter, ProbePods
@@ -24,6 +24,8 @@ class Measurements(TypedDict, total=False):
     cpus: PlannedCpus
     jitter: Jitter
     pods: ProbePods
+    gpus: dict[str, Any]  # as in `gpu test --json`
+    launches: dict[str, Any]  # a LaunchProbe
 
 
 class HostChecks(TypedDict):

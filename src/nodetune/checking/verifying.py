@@ -25,6 +25,7 @@ def verify(
     profile_file: Path | None,
     site_folder: Path | None,
     quick: bool,
+    gpu_test: bool,
     allow_skip: Sequence[str],
     baseline: Path | None,
 ) -> Results:
@@ -35,6 +36,8 @@ def verify(
     site = runner.SiteChecks(site_folder, options) if site_folder else None
     if baseline:
         options = [*options, f"--baseline={baseline}"]
+    if gpu_test:
+        options = [*options, "--gpu-test"]
     configs = fleet.configs(profile_file)
     activity = _Activity(fleet)
     cordons = ProbeCordons()

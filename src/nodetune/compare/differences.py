@@ -8,7 +8,8 @@ from typing import Any
 
 from nodetune.compare.shapes import HardwareShape, group
 from nodetune.compare.sharing import SET, hidden
-from nodetune.compare.traits import JITTER, MEMORY, Traits
+from nodetune.compare.traits import GPU_TEST, JITTER, LAUNCHES, MEMORY, Traits
+from nodetune.fleet.gpus.speeds import OF_PEERS
 
 # Firmware and the kernel reserve a little more or less. One DIMM of 48 is over 2%.
 _MEMORY_SHARE, _MEMORY_GIB = 0.015, 0.5
@@ -66,10 +67,13 @@ def _outliers(key: str, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         usual = statistics.median_high(values.values())
         room = max(_MEMORY_SHARE * usual, _MEMORY_GIB)
         return usual, {name: gib for name, gib in values.items() if abs(gib - usual) > room}
-    if key == JITTER:
+    if key in (JITTER, LAUNCHES):
         usual = statistics.median_low(values.values())
         limit = _JITTER_FACTOR * usual + _JITTER_US
         return usual, {name: micros for name, micros in values.items() if micros > limit}
+    if key.startswith(GPU_TEST):
+        usual = statistics.median_high(values.values())
+        return usual, {name: speed for name, speed in values.items() if speed < OF_PEERS * usual}
     shown = {name: SET if hidden(value) else value for name, value in values.items()}
     usual = _most_common(shown.values())
     if usual == SET:

@@ -1,12 +1,12 @@
 """The result of `nodetune compare`: which nodes to look at, and why."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nodetune.compare import differences, sources
 from nodetune.compare.differences import Comparison
-from nodetune.compare.saved_verify import FailedCheck, SavedVerify
+from nodetune.compare.saved_results import FailedCheck, SavedResults
 from nodetune.compare.traits import UNREAD, Traits
 from nodetune.fleet.outcome import PENDING_STATUS, worst
 from nodetune.model.errors import NodetuneError
@@ -14,7 +14,17 @@ from nodetune.model.errors import NodetuneError
 # What most likely slows a job comes first. Keys that match none come last.
 _GRAVEST_FIRST = (
     *("gpus.count", "rdma.active", "nics.count", "cpus.", "gpus.link", "rdma.rate", "nics.link"),
-    *("gpus.acs", "gpus.iommu", "memory", "numa", "jitter", "governor", "gpus.", "nvme."),
+    *(
+        "gpu_test",
+        "gpus.acs",
+        "gpus.iommu",
+        "memory",
+        "numa",
+        "jitter",
+        "governor",
+        "gpus.",
+        "nvme.",
+    ),
 )
 _RANK_OF_AN_ERROR, _RANK_OF_A_FAILED_CHECK = -2, -1
 
@@ -24,7 +34,7 @@ class FleetFindings:
     comparison: Comparison
     errors: Mapping[str, NodetuneError]
     failed_checks: Mapping[str, list[FailedCheck]] = field(default_factory=dict)
-    has_checks: bool = False  # the results of a verify were given
+    has_checks: bool = False  # the results of a verify or a GPU test were given
 
     @property
     def exit_status(self) -> int:
@@ -51,25 +61,30 @@ class FleetFindings:
         return reasons
 
 
-def of_captures(captures: dict[str, Path], verified: SavedVerify | None) -> FleetFindings:
-    verified = verified and verified.about(captures)
-    return of_nodes(sources.read_captures(captures), verified)
+def of_captures(captures: dict[str, Path], saved: Sequence[SavedResults]) -> FleetFindings:
+    saved = [results.about(captures) for results in saved]
+    return of_nodes(sources.read_captures(captures), saved)
 
 
 def of_nodes(
-    nodes: Mapping[str, Traits | NodetuneError], verified: SavedVerify | None
+    nodes: Mapping[str, Traits | NodetuneError], saved: Sequence[SavedResults]
 ) -> FleetFindings:
     """Compare the nodes. One that was read in part is compared, and has an error too."""
     errors = {name: found for name, found in nodes.items() if isinstance(found, NodetuneError)}
-    measured = verified.traits if verified else {}
+    measured: dict[str, Traits] = {}
+    failed_checks: dict[str, list[FailedCheck]] = {}
+    for results in saved:
+        for name, figures in results.traits.items():
+            measured.setdefault(name, {}).update(figures)
+        for name, failed in results.failed_checks.items():
+            failed_checks.setdefault(name, []).extend(failed)
     traits = {}
     for name, found in nodes.items():
         if not isinstance(found, NodetuneError):
             traits[name] = {**measured.get(name, {}), **found}
             if unread := traits[name].pop(UNREAD, None):
                 errors[name] = NodetuneError(unread)
-    failed_checks = verified.failed_checks if verified else {}
-    return FleetFindings(differences.compare(traits), errors, failed_checks, verified is not None)
+    return FleetFindings(differences.compare(traits), errors, failed_checks, bool(saved))
 
 
 def shown(value: object) -> str:

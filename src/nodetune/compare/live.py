@@ -1,11 +1,11 @@
 """Compares and captures live hosts. Only the jitter probe does more than read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from nodetune.checking import runner
 from nodetune.checking.context import VerifyContext
 from nodetune.compare import findings, sources
-from nodetune.compare.saved_verify import SavedVerify
+from nodetune.compare.saved_results import SavedResults
 from nodetune.compare.traits import UNREAD, Traits, of_jitter
 from nodetune.fleet import captures
 from nodetune.fleet.hosts import Fleet
@@ -14,8 +14,8 @@ from nodetune.model.errors import NodetuneError
 from nodetune.node.snapshots import live
 
 
-def compare(fleet: Fleet, verified: SavedVerify | None, *, jitter: bool) -> findings.FleetFindings:
-    verified = verified and verified.about(set(fleet.names))
+def compare(fleet: Fleet, saved: Sequence[SavedResults], *, jitter: bool) -> findings.FleetFindings:
+    saved = [results.about(set(fleet.names)) for results in saved]
 
     def read(remote: Remote) -> Traits:
         traits = sources.read_host(remote)
@@ -24,7 +24,7 @@ def compare(fleet: Fleet, verified: SavedVerify | None, *, jitter: bool) -> find
         return traits
 
     nodes = fleet.each(read, at_once=runner.MOST_FORKS if jitter else None)
-    return findings.of_nodes(nodes, verified)
+    return findings.of_nodes(nodes, saved)
 
 
 def capture(fleet: Fleet, save: Callable[[str, bytes], None]) -> dict[str, NodetuneError]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from nodetune.compare.sharing import TABLES, shareable
-from nodetune.compare.traits import JITTER, MEMORY, UNREAD, Traits, of_kubelet, traits_of
+from nodetune.compare.traits import GPU_TEST, JITTER, MEMORY, UNREAD, Traits, of_kubelet, traits_of
 from nodetune.fleet import captures
 from nodetune.model.errors import InputError, NodetuneError, failing_as
 from nodetune.node.datapath import live_details
@@ -94,6 +94,8 @@ def _stored(path: Path) -> Traits:
 def _is_sound(traits: dict[str, Any]) -> bool:
     counts = [traits.get(key, -1) for key in ("cpus.online", "gpus.count")]
     numbers = [*counts, traits.get(MEMORY, 0), traits.get(JITTER, 0)]
+    if any(key.startswith(GPU_TEST) for key in traits):  # no capture stores these
+        return False
     values = [
         v
         for k, t in traits.items()

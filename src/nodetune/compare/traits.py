@@ -9,18 +9,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nodetune.compare.sharing import KERNEL_ARGS, KUBELET_SETTINGS, SET, shareable
+from nodetune.fleet.gpus.speeds import SPEEDS
 from nodetune.model.gpu_rule import AMD
 from nodetune.model.machine import Device, Machine
 from nodetune.model.snapshot import Snapshot, setting_in
 from nodetune.node.datapath.details import DMI, PCI, RDMA
 from nodetune.node.datapath.gpu_faults import ACS_REDIRECTS
 from nodetune.node.datapath.rdma_ports import read_ports
+from nodetune.node.gpu.selftest.results import GpuResult
 from nodetune.node.linux import cmdline
 from nodetune.node.linux.machine import read_machine
 
 # A count, a text or a table of texts, by key. What is not known has no key.
 Traits = dict[str, Any]
 MEMORY, JITTER = "memory_gib", "jitter.timer_p99_us"
+GPU_TEST, LAUNCHES = "gpu_test.", "gpu_test.launch_p99_us"
 # No trait: it says what the node has, but could not be read.
 UNREAD = "unread"
 
@@ -49,6 +52,15 @@ def of_jitter(jitter: Mapping[str, Any]) -> Traits:
     """Return the worst isolated CPU's p99, from the jitter probe's result."""
     timers = [run["timer"] for run in jitter["runs"] if run["role"] == "isolated" and run["timer"]]
     return {JITTER: max(float(timer["p99_us"]) for timer in timers)} if timers else {}
+
+
+def of_gpu_test(gpus: list[GpuResult]) -> Traits:
+    """Return the worst of a node's GPUs in each figure."""
+    found = {}
+    for figure, worst in [*((speed, min) for speed in SPEEDS), ("launch_p99_us", max)]:
+        if values := [value for gpu in gpus if (value := getattr(gpu.measurements, figure))]:
+            found[GPU_TEST + figure] = worst(values)
+    return found
 
 
 def _of_processor(details: Snapshot, machine: Machine) -> Traits:

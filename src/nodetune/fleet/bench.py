@@ -1,19 +1,21 @@
 """Runs a benchmark on this machine or on hosts, and compares it with a saved one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nodetune.files.saved_output import saved_json
+from nodetune.fleet.gpus.selftest import kernels
 from nodetune.model.errors import NodetuneError
-from nodetune.node.bench import paired, tier_benchmark
+from nodetune.node.bench import gpu_feed, paired, tier_benchmark
 from nodetune.node.bench.rows import BenchRow, PairedRow
-from nodetune.node.function import Call, NodeFunction
+from nodetune.node.function import Call
 
 if TYPE_CHECKING:
     from nodetune.fleet.hosts import Fleet
+    from nodetune.fleet.remote import Remote
 
 Row = dict[str, Any]  # one case's results on one host, as in `bench --json`
 _QUICK_ROUNDS = 6
@@ -23,6 +25,7 @@ _QUICK_ROUNDS = 6
 class Benchmark:
     call: Call[list[BenchRow]] | Call[list[PairedRow]]
     duration: str  # in words
+    on_a_gpu: Call[list[BenchRow]] | None = None  # its failure loses none of the other rows
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,9 @@ class BenchResults:
 
 
 def built_in(*, quick: bool) -> Benchmark:
-    return Benchmark(
-        tier_benchmark.bench.bind(quick), "about 40 s" if quick else "about 12 minutes"
-    )
+    duration = "about 40 s" if quick else "about 12 minutes"
+    on_a_gpu = gpu_feed.bench.bind(kernels(), quick)
+    return Benchmark(tier_benchmark.bench.bind(quick), f"{duration}, or more with a GPU", on_a_gpu)
 
 
 def of_command(
@@ -71,15 +74,26 @@ def of_command(
 
 def run(benchmark: Benchmark, fleet: "Fleet | None", baseline: SavedMedians | None) -> BenchResults:
     """Measure on every host, or with no fleet in this process."""
-    function: NodeFunction[..., Any] = benchmark.call.function
-    arguments = benchmark.call.arguments
+    errors: dict[str, str] = {}
+
+    def measure(host: str, make: Callable[[Call[Any]], list[BenchRow]]) -> list[BenchRow]:
+        rows = make(benchmark.call)
+        try:
+            return rows + (make(benchmark.on_a_gpu) if benchmark.on_a_gpu else [])
+        except NodetuneError as error:
+            errors[host] = f"{gpu_feed.WORKLOAD} was not measured: {error}"
+            return rows
+
+    def measure_host(remote: "Remote") -> list[BenchRow]:
+        return measure(remote.name, lambda call: remote.call(call.function, **call.arguments))
+
     by_host: Mapping[str, Sequence[BenchRow] | NodetuneError]
     if fleet:
         fleet.progress(f"Measuring for {benchmark.duration}")
-        by_host = fleet.each(lambda remote: remote.call(function, **arguments), quiet=True)
+        by_host = fleet.each(measure_host, quiet=True)
     else:
-        by_host = {"local": function(**arguments)}
-    errors = {host: str(e) for host, e in by_host.items() if isinstance(e, NodetuneError)}
+        by_host = {"local": measure("local", lambda call: call.function(**call.arguments))}
+    errors |= {host: str(e) for host, e in by_host.items() if isinstance(e, NodetuneError)}
     results = BenchResults([], errors)
     for host, found in by_host.items():
         if isinstance(found, NodetuneError):

@@ -20,9 +20,6 @@ _STRING_OR_COMMENT = re.compile(
 )
 _IMPORT = re.compile(r"from (nodetune[\w.]*) import (\([^)]*\)|.*)")
 _IMPORTS_PYNVML = re.compile(r"(?m)^ *import pynvml\b")
-_UNUSED_NVML = re.compile(
-    "nvml.*(Set|Vgpu|Unit|Instance|Nv[Ll]ink(?!State|RemoteDevice)|ConfCompute|System|Fan|Account)"
-)
 
 
 @cache
@@ -35,8 +32,8 @@ def needed_by(module: str) -> dict[str, str]:
             continue
         sources[name] = source
         queue += [name.rpartition(".")[0] or name, *_imported_by(source)]
-        if _IMPORTS_PYNVML.search(source):
-            sources["pynvml"] = _short_pynvml()
+    if users := [source for source in sources.values() if _IMPORTS_PYNVML.search(source)]:
+        sources["pynvml"] = _pynvml_for(frozenset(re.findall(r"\w+", "\n".join(users))))
     return sources
 
 
@@ -83,11 +80,26 @@ def _imported_by(source: str) -> Iterator[str]:
 
 
 @cache
-def _short_pynvml() -> str:
-    """Return pynvml without its comments and unused calls, or the command would be too long."""
-    tree = ast.parse(packing.library_source("pynvml.py"))
-    functions = {s.name: s for s in tree.body if isinstance(s, ast.FunctionDef)}
-    called = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for name in filter(_UNUSED_NVML.match, functions.keys() - called):
-        tree.body.remove(functions[name])
-    return ast.unparse(tree)
+def _pynvml_for(words: frozenset[str]) -> str:
+    """Return what code with these words needs of pynvml. All of it would not fit a command."""
+    statements = ast.parse(packing.library_source("pynvml.py")).body
+    defining: dict[str, list[ast.stmt]] = {}
+    for statement in statements:
+        for name in _names_defined(statement) or [""]:
+            defining.setdefault(name, []).append(statement)
+    # We name a getter by its end. pynvml makes a class of each error that it finds in itself.
+    wanted = ["", *words, *(f"nvmlDeviceGet{word}" for word in words)]
+    wanted += [name for name in defining if name.startswith("NVML_ERROR_")]
+    kept = set()
+    for name in wanted:
+        for statement in defining.pop(name, []):
+            kept.add(statement)
+            wanted += [node.id for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    return "\n".join(ast.unparse(statement) for statement in statements if statement in kept)
+
+
+def _names_defined(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return [statement.name]
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return [target.id for target in targets if isinstance(target, ast.Name)]

@@ -71,6 +71,7 @@ class Gpu:
     pods: list[GpuPod] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     may_be_held: bool = False  # by a pod whose device id matches no GPU
+    processes: list[str] = field(default_factory=list)  # those that were on it, if no pod holds it
 
     @property
     def samples_of_its_pods(self) -> list[Sample]:

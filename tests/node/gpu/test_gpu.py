@@ -19,6 +19,7 @@ from rich.text import Text
 from nodetune.cli.gpu.report import fleet_view
 from nodetune.cluster.report_schema import parse
 from nodetune.fleet import bundle
+from nodetune.fleet.gpus import diagnosis
 from nodetune.fleet.gpus.sampling import FleetSamples
 from nodetune.model.gpu import Gpu, read_gpus
 from nodetune.node.gpu import nvml_process, on_demand, sampler
@@ -258,6 +259,44 @@ def test_a_pods_real_cpu_wait_is_joined_to_its_gpu(gpus, sampling):
         starved, asleep = sampling.known(15, "cpu_wait")
     assert mean(starved.samples, "cpu_wait") > 50 > mean(starved.samples, "cpu_busy") > 0
     assert (asleep.samples[-1].cpu_wait, asleep.samples[-1].cpu_busy) == (0, 0)
+
+
+# A trainer that only waits, while its loaders share one CPU.
+TRAINER = """
+import os, sys
+device = open(sys.argv[1], "w")
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+trainer = os.getpid()
+for _ in range(4):
+    if os.fork() == 0:
+        while os.getppid() == trainer:
+            pass
+        os._exit(0)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("has_the_device_open", [True, False])
+def test_a_gpu_that_no_pod_holds_is_judged_by_its_processes_trees(
+    gpus, monkeypatch, has_the_device_open
+):
+    monkeypatch.setattr(sampler, "PERIOD_S", 0.1)
+    (gpus.root / "dev").mkdir()
+    device = gpus.root / ("dev/nvidia0" if has_the_device_open else "of-another-namespace")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", TRAINER, device], **pipes) as trainer:
+        trainer.stdout.readline()
+        gpus.load_driver({"pid": trainer.pid}, {})
+        used, unused = read_gpus(on_demand.samples(5, 2, True, str(gpus.root)))
+    assert (unused.processes, mean(unused.samples, "cpu_wait")) == ([], None)
+    found = diagnosis.judge(used)
+    if has_the_device_open:
+        assert [named.split()[0] for named in used.processes] == [str(trainer.pid)]
+        assert (found.verdict, 0 < mean(used.samples, "cpu_cores") < 1.2) == ("cpu-starved", True)
+        assert ("--cpus-per-task" in found.advice, "pod" in found.advice) == (True, False)
+    else:
+        assert (used.processes, found.verdict) == ([], "unknown")
 
 
 def test_history_is_bounded(gpus, sampling, monkeypatch):

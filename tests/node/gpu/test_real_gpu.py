@@ -1,10 +1,11 @@
-"""The sampler against NVIDIA's own driver. It needs a GPU that nothing else uses, and PyTorch.
+"""The sampler and the self-test on NVIDIA's own driver. They need an unused GPU, and PyTorch.
 
 The pod is a stand-in: a real process, named in a temporary root.
 """
 
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -37,11 +38,56 @@ print(flush=True)
 while True:
     step()
 """
+PYTORCHS_COPIES = """
+import json, os, statistics, sys, torch
+os.sched_setaffinity(0, [int(sys.argv[1])])
+size = 256 << 20
+host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+one, other = (torch.zeros(size, dtype=torch.uint8, device="cuda") for _ in range(2))
+def gb_s(target, source, passes=1):
+    rates = []
+    for _ in range(5):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        target.copy_(source, non_blocking=True)
+        start.record()
+        for _ in range(10):
+            target.copy_(source, non_blocking=True)
+        end.record()
+        end.synchronize()
+        rates.append(10 * passes * size / start.elapsed_time(end) / 1e6)
+    return statistics.median(rates)
+print(json.dumps({
+    "to_gpu_gb_s": gb_s(one, host),
+    "from_gpu_gb_s": gb_s(host, one),
+    "within_gpu_gb_s": gb_s(other, one, passes=2),
+}))
+"""
 
 
 def nvidia_smi(field):
     query = ["nvidia-smi", "--id=0", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     return subprocess.check_output(query, text=True).strip()
+
+
+def self_test(nodetune, *options):
+    done = nodetune("gpu", "test", "--json", *options)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    return next(iter(json.loads(done.stdout)["hosts"]["local"]["gpus"].values()))["measurements"]
+
+
+@pytest.mark.parametrize("run", range(10))
+def test_the_self_test_passes(nodetune, run):
+    assert self_test(nodetune, *(["--quick"] if run else []))["checked_gb"]
+
+
+def test_its_copies_are_within_5_percent_of_pytorchs(nodetune):
+    ours = self_test(nodetune, "--quick")
+    command = [sys.executable, "-c", PYTORCHS_COPIES, str(ours["cpu"])]
+    only_it = {**os.environ, "CUDA_VISIBLE_DEVICES": ours["uuid"]}
+    theirs = json.loads(subprocess.check_output(command, env=only_it))
+    print("PyTorch:", theirs)
+    assert {figure: ours[figure] for figure in theirs} == pytest.approx(theirs, rel=0.05)
 
 
 def test_a_working_gpu_has_no_fault_and_agrees_with_nvidia_smi():

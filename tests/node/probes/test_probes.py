@@ -5,6 +5,7 @@ import pytest
 
 from nodetune.model.errors import NodetuneError
 from nodetune.node import wire
+from nodetune.node.kubelet import cpu_checkpoint
 from nodetune.node.pods.cgroups import Cgroups
 from nodetune.node.probes import counters, jitter, loops, threads
 from nodetune.node.probes.histogram import Histogram
@@ -45,7 +46,7 @@ def test_the_probe_names_the_task_that_took_its_cpu():
 def test_a_damaged_checkpoint_does_not_mean_that_tenants_hold_no_cpu(tmp_path, text):
     (tmp_path / "state").write_text(text)
     with pytest.raises(NodetuneError, match="is damaged"):
-        jitter.held_by_tenants(str(tmp_path / "state"))
+        cpu_checkpoint.held_by_pods(str(tmp_path / "state"))
 
 
 @pytest.mark.parametrize(("owner", "by_pods"), [("pod", 37), ("unconfined", 37), ("host", 0)])

@@ -1,1 +1,1 @@
-"""`nodetune gpu`: `diagnose` and `top`, and their `report`."""
+"""`nodetune gpu`: its commands, the `report` of `diagnose` and `top`, and `selftest_report`."""

@@ -1,4 +1,4 @@
-"""`nodetune gpu`. Neither command changes a node."""
+"""`nodetune gpu`. None of its commands changes a node."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +10,11 @@ import click
 from rich.live import Live
 
 from nodetune.cli import late, outputs, shared
+from nodetune.cli.gpu import selftest_report
 from nodetune.cli.gpu.report import as_document, fleet_view, show_findings
 from nodetune.cli.terminal import console, plain
 from nodetune.fleet import interrupt
-from nodetune.fleet.gpus import diagnosis
+from nodetune.fleet.gpus import diagnosis, selftest
 from nodetune.fleet.gpus.sampling import FleetSampler, SampleRequest
 from nodetune.model.errors import InputError
 from nodetune.model.gpu import Sample
@@ -27,7 +28,7 @@ _REFRESH_S = 2
 
 @click.group()
 def gpu() -> None:
-    """See what GPUs are doing, and why not more."""
+    """Test GPUs, or see what they are doing and why not more."""
 
 
 @gpu.command()
@@ -114,6 +115,51 @@ def top(inventory: str, limit: Sequence[str], once: bool, timeout_s: int) -> int
             not_closed = fleet.close()
             shared.print_errors(not_closed)
     return int(bool(not_closed))
+
+
+@gpu.command("test")
+@click.argument("inventory", required=False)
+@shared.limit_option
+@click.option("--quick", is_flag=True, help="Measure each figure for less time.")
+@click.option(
+    "--seconds",
+    type=click.IntRange(1, 7 * 86400),
+    metavar="N",
+    help=f"Of work whose results are checked. Default: {selftest.STRESS_S}, "
+    f"or {selftest.QUICK_STRESS_S} with --quick.",
+)
+@shared.file_option("--baseline", help="Also judge speeds by a saved --json.")
+@shared.timeout_option
+@shared.output_option("--html", help="Write a self-contained report.")
+@shared.json_option
+def self_test(
+    inventory: str | None,
+    limit: Sequence[str],
+    quick: bool,
+    seconds: int | None,
+    baseline: Path | None,
+    timeout_s: int,
+    html: Path | None,
+    as_json: bool,
+) -> int:
+    """Make each free GPU work, here or on the inventory's hosts, and judge the results.
+
+    It needs only NVIDIA's driver. It has not yet run on a real GPU, only on a stand-in.
+    """
+    if limit and not inventory:
+        raise click.UsageError("--limit needs an INVENTORY")
+    earlier = selftest.read_baseline(baseline) if baseline else []
+    request = selftest.request(quick=quick, seconds=seconds, timeout_s=timeout_s)
+    fleet = shared.connect(inventory, limit, timeout_s) if inventory else None
+    hosts = selftest.run(request, fleet, earlier)
+    if as_json:
+        shared.print_hosts({name: host.as_json() for name, host in hosts.items()})
+    else:
+        selftest_report.show(console(), hosts)
+    shared.print_errors({name: host.error for name, host in hosts.items() if host.error})
+    if html:
+        outputs.save(html, selftest_report.page(hosts).encode())
+    return int(not all(host.passed for host in hosts.values()))
 
 
 def _refresh_until_interrupted(live: Live, sampler: FleetSampler) -> None:

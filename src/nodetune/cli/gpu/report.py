@@ -73,5 +73,6 @@ def as_document(findings: GpuFindings) -> str:
 def _where(users: GpuUsers | None) -> str:
     if not users:
         return ""
+    processes = [f"process {named}" for named in users.processes]
     nobody = "its pod is unknown" if users.may_be_held else "no pod"
-    return f" on {users.host} ({', '.join(users.pods) or nobody})"
+    return f" on {users.host} ({', '.join([*users.pods, *processes]) or nobody})"

@@ -23,6 +23,9 @@ from nodetune.cli.verify.html import report_page
 @shared.kubeconfig_option
 @shared.context_option
 @click.option("--quick", is_flag=True, help="Only read: run no probes.")
+@click.option(
+    "--gpu-test", is_flag=True, help="Also make free GPUs work. This has not run on a real GPU."
+)
 @shared.choice_option("--gate", ["all", "node"], "With `node`, tenants' mistakes fail no run.")
 @click.option(
     "--allow-skip",
@@ -44,6 +47,7 @@ def verify(
     kubeconfig: Path | None,
     context: str | None,
     quick: bool,
+    gpu_test: bool,
     gate: str,
     allow_skip: Sequence[str],
     baseline: Path | None,
@@ -52,6 +56,8 @@ def verify(
     html: Path | None,
 ) -> int:
     """Check nodes against their plan, and measure jitter and throttling on them."""
+    if gpu_test and (quick or root):
+        raise click.UsageError("--gpu-test is a probe, which --quick and --root do not run")
     if baseline:
         timer_p99_limit_us(baseline)  # a bad file is refused before any host is measured
     if inventory and not root:
@@ -61,6 +67,7 @@ def verify(
             profile_file=profile,
             site_folder=site_folder,
             quick=quick,
+            gpu_test=gpu_test,
             allow_skip=allow_skip,
             baseline=baseline,
         )

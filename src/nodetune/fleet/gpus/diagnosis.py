@@ -7,7 +7,7 @@ from nodetune.fleet import why
 from nodetune.fleet.gpus.findings import GpuFinding, GpuFindings, GpuUsers, TraceWriter
 from nodetune.fleet.gpus.sampling import FleetSampler, FleetSamples, SampleRequest
 from nodetune.model.gpu import Gpu
-from nodetune.node.gpu.diagnosis import diagnosing
+from nodetune.node.gpu.diagnosis import advice, diagnosing
 from nodetune.node.gpu.diagnosis.diagnosing import Diagnosis
 from nodetune.node.recorder.attribution import text
 from nodetune.node.recorder.attribution.answer_json import WhyAnswer
@@ -29,15 +29,15 @@ def diagnose(fleet: "Fleet", window_s: int | None, write_trace: TraceWriter | No
     samples = FleetSampler(fleet, request).sample()
 
     judged = [(host, gpu, judge(gpu)) for host, gpus in samples.gpus.items() for gpu in gpus]
-    starved = {host for host, _, found in judged if found.verdict == diagnosing.CPU_STARVED}
+    starved = {host for host, gpu, found in judged if _has_a_starved_pod(gpu, found)}
     question = Question(pod=None, seconds=request.history_s, end_s=None, watch_s=None)
     losses = why.ask(fleet.only(starved), question, _CULPRITS_WATCH_S)
 
     findings = GpuFindings({}, samples.notes, samples.errors)
     for host, gpu, diagnosis in judged:
         pods = sorted({f"{pod.namespace}/{pod.name}" for pod in gpu.pods})
-        users = GpuUsers(host, [], pods, gpu.may_be_held)
-        if diagnosis.verdict == diagnosing.CPU_STARVED:
+        users = GpuUsers(host, [], pods, gpu.may_be_held, gpu.processes)
+        if _has_a_starved_pod(gpu, diagnosis):
             findings.gpus[gpu.uuid] = _with_culprits(diagnosis, users, losses[host])
         else:
             findings.gpus[gpu.uuid] = GpuFinding(diagnosis, users)
@@ -47,7 +47,12 @@ def diagnose(fleet: "Fleet", window_s: int | None, write_trace: TraceWriter | No
 
 
 def judge(gpu: Gpu) -> Diagnosis:
-    return diagnosing.diagnose(gpu.samples_of_its_pods)
+    found = diagnosing.diagnose(gpu.samples_of_its_pods)
+    return found._replace(advice=advice.for_processes(found.advice)) if gpu.processes else found
+
+
+def _has_a_starved_pod(gpu: Gpu, found: Diagnosis) -> bool:
+    return bool(gpu.pods) and found.verdict == diagnosing.CPU_STARVED
 
 
 def _with_culprits(diagnosis: Diagnosis, users: GpuUsers, losses: WhyAnswer) -> GpuFinding:

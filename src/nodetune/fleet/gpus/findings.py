@@ -20,6 +20,7 @@ class GpuUsers:
     culprits: Sequence[Mapping[str, Any]]  # who took its pods' CPU time, as `why` gives them
     pods: list[str]  # NAMESPACE/NAME
     may_be_held: bool
+    processes: list[str]  # "PID (NAME)", where no pod holds it
 
 
 @dataclass(frozen=True)

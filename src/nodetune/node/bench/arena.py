@@ -1,168 +1,35 @@
-"""Runs a workload and its neighbours in the benchmark's cgroups, and always removes them."""
+"""The benchmark's cgroups, on the free CPUs of a node that has no work."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-import signal
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection, Pipe
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
-from nodetune.model.tiers import BATCH, CRITICAL, NORMAL
 from nodetune.node.bench import admission
-from nodetune.node.bench.hierarchy import Hierarchy
-from nodetune.node.bench.layout import Group
-from nodetune.node.bench.neighbours import LOADS, SPIN
-from nodetune.node.bench.workloads import Window
-from nodetune.node.linux import files, processes
+from nodetune.node.bench.contention import Contention
+from nodetune.node.linux import files
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods.cgroups import ROOT
 
 _LEAST_CPUS = 2
 
 
-class Arena:
-    """A context manager that holds the benchmark's cgroups and the CPUs to run cases on."""
-
+class Arena(Contention):
     def __init__(self, cpus: int | None = _LEAST_CPUS, root: str = "") -> None:
         """With None, it takes every load-balanced CPU that no pod holds.
 
         It raises NodetuneError on a node that has work.
         """
         self._root, self._tree = root, Folder(root or "/")
-        self._hierarchy = Hierarchy()
-        self.cpus = self._choose_cpus(cpus, held=admission.admit(self._tree))
-        self._groups: dict[str, Group] = {}
-        self._neighbours: dict[int, str] = {}  # each process's load
-
-    def __enter__(self) -> Arena:
-        # The cleanup process acts when this pipe closes, which it does however this process ends.
-        reader, self._cleanup_pipe = os.pipe()
-        self._cleanup_pid = self._fork(functools.partial(self._clean_up_after, reader))
-        os.close(reader)
-        try:
-            self._hierarchy.create_top()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        os.close(self._cleanup_pipe)
-        os.waitpid(self._cleanup_pid, 0)
-        self._reap_neighbours()
+        super().__init__(self._choose_cpus(cpus, held=admission.admit(self._tree)))
 
     def start_round(self, number: int, rounds: int) -> None:
         """Report progress. It raises NodetuneError if the node has been given work meanwhile."""
         admission.require_nothing_scheduled(self._tree)
         # Over SSH this write is also how a lost connection ends the run.
         print(f"round {number} of {rounds}", file=sys.stderr, flush=True)
-
-    def arrange(self, groups: list[Group], load: str | None = None) -> None:
-        """Create or change the cgroups, and let only the neighbours with that load run."""
-        for group in groups:
-            if (before := self._groups.get(group.path)) is None:
-                self._hierarchy.create(group)
-            elif before != group:
-                self._hierarchy.configure(group)
-                if before.cpus != group.cpus:
-                    self._hierarchy.move_threads(group)
-            self._groups[group.path] = group
-        for pid, own in self._neighbours.items():
-            os.kill(pid, signal.SIGCONT if own == load else signal.SIGSTOP)
-
-    def add_neighbours(self, load: str) -> None:
-        """Give each neighbour pod a stopped process for every two CPUs."""
-        for group in self._groups.values():
-            if group.role in (BATCH, NORMAL):
-                work = functools.partial(self._repeat, group, LOADS[load]())
-                for _ in range(len(self.cpus) // _LEAST_CPUS):
-                    pid = self._fork(work)
-                    self._neighbours[pid] = load
-                    if not os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):
-                        del self._neighbours[pid]
-                        raise NodetuneError("a neighbour ended as it started")
-
-    def meter_neighbours(self) -> Callable[[], float]:
-        """Return a function that gives the CPUs that the neighbours have used since this call."""
-        started, before = time.monotonic(), _cpu_seconds(self._neighbours)
-        return lambda: (_cpu_seconds(self._neighbours) - before) / (time.monotonic() - started)
-
-    def join_workload(self) -> None:
-        self._hierarchy.join(self._critical)
-
-    def end_workload(self) -> None:
-        self._hierarchy.kill(f"{self._hierarchy.top}/{self._critical.path}")
-
-    def run(
-        self, groups: list[Group], workload: Callable[[Window], float], seconds: float
-    ) -> dict[str, float]:
-        """Run a workload once among spinning neighbours, in cgroups that last for that run."""
-        self.arrange(groups)
-        self.add_neighbours(SPIN)
-        self.arrange(groups, SPIN)
-        reader, writer = Pipe(duplex=False)
-        os.waitpid(self._fork(functools.partial(self._measure, workload, seconds, writer)), 0)
-        self._hierarchy.clear(keep_top=True)
-        self._reap_neighbours()
-        self._groups.clear()
-        with reader, writer:
-            if not reader.poll():
-                raise NodetuneError("the workload ended without a result")
-            return dict(reader.recv())
-
-    @property
-    def _critical(self) -> Group:
-        return next(group for group in self._groups.values() if group.role == CRITICAL)
-
-    def _measure(
-        self, workload: Callable[[Window], float], seconds: float, writer: Connection
-    ) -> None:
-        self.join_workload()
-        result = {}
-
-        @contextlib.contextmanager
-        def measuring() -> Iterator[None]:
-            batch_cpus = self.meter_neighbours()
-            yield
-            result["batch_cpus"] = batch_cpus()
-
-        result["figure"] = workload(Window(seconds, measuring))
-        writer.send(result)
-
-    def _repeat(self, group: Group, work: Callable[[], object]) -> None:
-        self._hierarchy.join(group)
-        work()
-        os.kill(os.getpid(), signal.SIGSTOP)
-        while True:
-            work()
-
-    def _reap_neighbours(self) -> None:
-        while self._neighbours:
-            os.waitpid(self._neighbours.popitem()[0], 0)
-
-    def _clean_up_after(self, reader: int) -> None:
-        os.setsid()  # out of reach of the terminal's Ctrl-C
-        os.read(reader, 1)
-        self._hierarchy.clear(keep_top=False)
-
-    def _fork(self, work: Callable[[], None]) -> int:
-        pid = os.fork()
-        if pid:
-            return pid
-        try:
-            os.close(self._cleanup_pipe)
-            work()
-        except Exception:
-            traceback.print_exc()
-        finally:
-            os._exit(0)
 
     def _choose_cpus(self, count: int | None, held: CpuSet) -> list[int]:
         # A login on a tuned node is held on housekeeping CPUs, and a top-level cgroup is not.
@@ -176,8 +43,3 @@ class Arena:
                 f"bench needs {count} load-balanced CPUs that no pod holds, and has {len(free)}"
             )
         return free[-count:]
-
-
-def _cpu_seconds(pids: Iterable[int]) -> float:
-    schedules = (processes.schedstat(f"/proc/{pid}") for pid in pids)
-    return sum(schedule.ran_ns for schedule in schedules if schedule) / 1e9

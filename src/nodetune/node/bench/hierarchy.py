@@ -55,9 +55,9 @@ class Hierarchy:
             files.write_setting(f"{folder}/cpu.shares", str(round(group.setting.weight * 10.24)))
         files.write_setting(f"{folder}/cpu.cfs_quota_us", str(quota or -1))
 
-    def join(self, group: Group) -> None:
-        files.write_setting(f"{self.top}/{group.path}/cgroup.procs", str(os.getpid()))
-        os.sched_setaffinity(0, group.cpus)
+    def join(self, group: Group, pid: int = 0) -> None:
+        files.write_setting(f"{self.top}/{group.path}/cgroup.procs", str(pid or os.getpid()))
+        os.sched_setaffinity(pid, group.cpus)
 
     def move_threads(self, group: Group) -> None:
         listing = f"{self.top}/{group.path}/{'cgroup.threads' if self.unified else 'tasks'}"

@@ -14,6 +14,7 @@ from nodetune.node.tiers.policy.weights import settings
 
 ALONE, CONTROL = "alone", "control"
 MOST_NEIGHBOURS = 16
+MAIN_PAIRING = "Burstable/Burstable"
 # The critical pod's part of the CPUs. Sixteen neighbours request the rest, so the node is full.
 _CRITICAL_REQUEST = {"Guaranteed": 0.8, "Burstable": 0.25, "BestEffort": 0.0}
 _CLASS_FOLDER = {"Guaranteed": "", "Burstable": "burstable/", "BestEffort": "besteffort/"}
@@ -41,6 +42,11 @@ class Group(NamedTuple):
     role: str = ""  # a pod's tier, or none for a QoS class
     limit: float | None = None  # in CPUs
     cpus: tuple[int, ...] = ()
+
+
+def arm_of(tier_mode: str | None) -> str:
+    """Return the arm with the weights of an agent in this mode, or of no agent."""
+    return next((arm for arm, mode in _MODE_OF_ARM.items() if mode == tier_mode), "stock")
 
 
 def lay_out(case: Case, cpus: list[int]) -> list[Group]:

@@ -18,6 +18,7 @@ from nodetune.node.bench.layout import (
     ALONE,
     ARMS,
     CONTROL,
+    MAIN_PAIRING,
     MOST_NEIGHBOURS,
     Case,
     Group,
@@ -27,7 +28,6 @@ from nodetune.node.bench.layout import (
 from nodetune.node.bench.neighbours import LOADS, SPIN
 from nodetune.node.bench.program import Program
 from nodetune.node.bench.rows import PairedRow, as_json
-from nodetune.node.bench.tier_benchmark import MAIN_PAIRING
 from nodetune.node.function import node_function
 from nodetune.node.linux import files
 from nodetune.node.tiers.tier_mode import lowering_mode

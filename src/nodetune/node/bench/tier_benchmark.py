@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from nodetune.node.bench import workloads
 from nodetune.node.bench.arena import Arena
-from nodetune.node.bench.layout import Case, lay_out, protection
+from nodetune.node.bench.layout import MAIN_PAIRING, Case, lay_out, protection
 from nodetune.node.bench.rows import BenchRow, as_json
 from nodetune.node.bench.workloads import BenchWorkload
 from nodetune.node.function import node_function
@@ -15,7 +15,6 @@ from nodetune.node.tiers.tier_mode import lowering_mode
 
 # Twice the usual length, for a slow node.
 _QUICK_TAKES_S, _FULL_TAKES_S = 80, 1500
-MAIN_PAIRING = "Burstable/Burstable"
 OTHER_PAIRINGS = (
     "Burstable/Guaranteed",
     "Burstable/BestEffort",

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import glob
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +9,13 @@ import pynvml
 
 from nodetune.model.errors import NodetuneError
 from nodetune.model.gpu import CLOCK_REASONS, MIB_S_OF_A_LANE, SLOW_CLOCK
+from nodetune.node.gpu import driver_root
 
-# The GPU Operator's driver is in no folder that the loader searches.
-_OPERATOR_ROOT, _OPERATOR_LIBRARIES = "/run/nvidia/driver", ("lib/*-linux-gnu", "lib64")
 _MIB = 1 << 20
 # Settings, which count as limits only where they hold the clock well under its highest.
 _USUAL_REASONS = {"power-cap", "application-clocks"}
 LOST = {pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED}
+_PCIE_COUNTERS = {"tx": pynvml.NVML_PCIE_UTIL_TX_BYTES, "rx": pynvml.NVML_PCIE_UTIL_RX_BYTES}
 _GPM_METRICS = {
     "sm_busy": pynvml.NVML_GPM_METRIC_SM_UTIL,
     "dram_busy": pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL,
@@ -27,28 +24,19 @@ _GPM_METRICS = {
 }
 
 
-def open_devices(root: str) -> list[NvmlDevice]:
-    """Start NVML. This may change the root of the process, so nothing can be imported later."""
-    causes = ""
-    for folder in _OPERATOR_LIBRARIES:
-        for path in glob.glob(f"{root}{_OPERATOR_ROOT}/usr/{folder}/libnvidia-ml.so.1"):
-            try:
-                ctypes.CDLL(path)  # pynvml then finds it by its name
-            except OSError as error:
-                causes += f"; {error}"
-    # Its device nodes may be only under that root too, and NVML looks for them in /dev.
-    if os.path.exists(f"{root}{_OPERATOR_ROOT}/dev/nvidiactl"):
-        try:
-            os.chroot(root + _OPERATOR_ROOT)
-            os.chdir("/")
-        except PermissionError:
-            causes += f"; it may not enter {_OPERATOR_ROOT}: run `nodetune apply` with its profile"
+def open_devices(root: str, only: int | None = None) -> list[NvmlDevice]:
+    """Start NVML, and return every GPU or the one with this index.
+
+    This may change the root of the process, so nothing can be imported later.
+    """
+    causes = [*driver_root.load(root, "libnvidia-ml.so.1"), *driver_root.enter(root)]
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
-        raise NodetuneError(f"NVML does not start ({error}{causes})") from None
-    handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
+        raise NodetuneError(f"NVML does not start ({'; '.join([str(error), *causes])})") from None
+    indexes = range(count) if only is None else [only]
+    handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in indexes}
     devices = [NvmlDevice(index, handle) for index, handle in handles.items() if handle is not None]
     # A lost GPU may still get a handle, and then not say which one it is.
     return [device for device in devices if device.about["uuid"]]
@@ -72,7 +60,7 @@ class NvmlDevice:
         # The ways in which a container's specification can name it.
         self.aliases = [self.about["uuid"], str(index), f"/dev/nvidia{minor}", *self._mig_uuids()]
         self._top_clock = self._get("MaxClockInfo", pynvml.NVML_CLOCK_SM)
-        self._top_generation = self._get("MaxPcieLinkGeneration")
+        self.top_generation = self._get("MaxPcieLinkGeneration")
         self._default_limit = self._get("PowerManagementDefaultLimit")
         self._peak_seen_us = 0
         self._peak()  # the driver's buffer reaches back to before we began
@@ -82,7 +70,7 @@ class NvmlDevice:
         self._gpm_primed = False
         self._gpm_query = pynvml.c_nvmlGpmMetricsGet_t()
 
-    def read(self, *, may_block: bool, shared: bool) -> dict[str, Any]:
+    def read(self, *, may_block: bool, with_processes: bool) -> dict[str, Any]:
         """Return a sample's columns. Without GPM, each read of PCIe traffic blocks for 20 ms."""
         self._returned.clear()
         rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
@@ -103,16 +91,12 @@ class NvmlDevice:
             **self._activity(),
         }
         if may_block and "pcie_rx_mib_s" not in row:
-            for way, counter in (("tx", "TX"), ("rx", "RX")):
-                kib_s = self._get(
-                    "PcieThroughput", getattr(pynvml, f"NVML_PCIE_UTIL_{counter}_BYTES")
-                )
+            for way, counter in _PCIE_COUNTERS.items():
+                kib_s = self._get("PcieThroughput", counter)
                 row[f"pcie_{way}_mib_s"] = None if kib_s is None else round(kib_s / 1024, 1)
         row["pcie_busy"] = self._link_use(row)
-        if shared and (processes := self._get("ComputeRunningProcesses")) is not None:
-            row["processes"] = [
-                (p.pid, p.usedGpuMemory // _MIB) for p in processes if p.usedGpuMemory
-            ]
+        if with_processes and (processes := self._get("ComputeRunningProcesses")) is not None:
+            row["processes"] = [(p.pid, (p.usedGpuMemory or 0) // _MIB) for p in processes]
         if self._returned & {pynvml.NVML_SUCCESS, *LOST}:
             row["lost"] = bool(self._returned & LOST)
         return row
@@ -166,7 +150,7 @@ class NvmlDevice:
     def _link_use(self, row: dict[str, Any]) -> float | None:
         traffic = [row.get("pcie_tx_mib_s"), row.get("pcie_rx_mib_s")]
         # An idle GPU has slowed its link, perhaps only since the traffic passed.
-        generation = row["link_generation"] if row["gpu_busy"] else self._top_generation
+        generation = row["link_generation"] if row["gpu_busy"] else self.top_generation
         if None in traffic or not row["link_width"] or generation not in MIB_S_OF_A_LANE:
             return None
         capacity = MIB_S_OF_A_LANE[generation] * row["link_width"]

@@ -6,16 +6,16 @@ import contextlib
 import json
 import os
 import select
-import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
 from nodetune.model.errors import NodetuneError
+from nodetune.node.linux import children
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
 START_TIMEOUT_S, READ_TIMEOUT_S = 60.0, 15.0
-_SHARED, _ALONE = b"s", b"a"
+_WITH_PROCESSES, _WITHOUT = b"p", b"-"
 _Reading = Callable[[Any], Any]
 
 
@@ -40,7 +40,7 @@ class NvmlProcess:
         if self.devices is None and (started := self._answer(time.monotonic() + seconds)):
             self.problem, self.devices = started.get("problem"), started.get("devices")
 
-    def read(self, seconds: float, *, shared: bool = False) -> list[dict[str, Any]] | None:
+    def read(self, seconds: float, *, with_processes: bool = False) -> list[dict[str, Any]] | None:
         """Return a row for each device, or None if the driver has not answered in time."""
         until = time.monotonic() + seconds
         self.wait_for_devices(seconds)
@@ -49,7 +49,7 @@ class NvmlProcess:
         if not self._asked:
             self._asked, self._deadline = True, time.monotonic() + READ_TIMEOUT_S
             with contextlib.suppress(OSError):  # it has ended, which the answer shows
-                os.write(self._requests, _SHARED if shared else _ALONE)
+                os.write(self._requests, _WITH_PROCESSES if with_processes else _WITHOUT)
         answer = self._answer(until)
         self._asked = answer is None
         return answer and answer["rows"]  # type: ignore[return-value]
@@ -57,15 +57,10 @@ class NvmlProcess:
     def end(self) -> bool:
         """Kill the child, and return whether it is gone. It may be stuck in the kernel."""
         if self._requests >= 0:
-            os.kill(self._pid, signal.SIGKILL)
             os.close(self._answers)
             os.close(self._requests)
             self._requests = -1
-        for _ in range(20):
-            if os.waitpid(self._pid, os.WNOHANG)[0]:
-                return True
-            time.sleep(0.01)
-        return False
+        return children.kill(self._pid, patience_s=0.2)
 
     def _answer(self, until: float) -> dict[str, Any] | None:
         while b"\n" not in self._buffer and not self.problem:
@@ -81,13 +76,7 @@ class NvmlProcess:
 
 
 def _serve(root: str, requests: int, answers: int, health_of: _Reading | None) -> None:
-    # Were it to hang, it must not keep the server's port, or an SSH session, open.
-    quiet = os.open(os.devnull, os.O_RDWR)
-    for standard in range(3):
-        os.dup2(quiet, standard)
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, requests, answers}:
-        with contextlib.suppress(OSError):
-            os.close(descriptor)
+    children.close_all_but(requests, answers)
     from nodetune.node.gpu import nvml
 
     with open(answers, "w", buffering=1) as pipe:
@@ -104,7 +93,10 @@ def _serve(root: str, requests: int, answers: int, health_of: _Reading | None) -
         turn = 0
         while request := os.read(requests, 1):
             rows = [
-                device.read(may_block=index == turn % len(devices), shared=request == _SHARED)
+                device.read(
+                    may_block=index == turn % len(devices),
+                    with_processes=request == _WITH_PROCESSES,
+                )
                 for index, device in enumerate(devices)
             ]
             turn += 1

@@ -12,9 +12,9 @@ from nodetune.model.gpu import Gpu, GpuPod, Sample, SamplerReport
 from nodetune.model.gpu_rule import pci_address
 from nodetune.model.pod import uid_above, uid_of_cgroup
 from nodetune.model.profile import Tiers
+from nodetune.node.gpu.cpu_use import CpuSampler, PodThreads, ProcessTrees
 from nodetune.node.gpu.nvml_process import NvmlProcess
-from nodetune.node.gpu.pod_cpu import PodCpuSampler
-from nodetune.node.linux import processes
+from nodetune.node.linux import files, processes
 from nodetune.node.linux.tree import Folder
 from nodetune.node.pods import listing
 from nodetune.node.pods.cgroups import ROOT, Cgroups
@@ -28,7 +28,10 @@ PERIOD_S, RETRY_S, POD_SCAN_S = 1.0, 10.0, 3.0
 
 class Sampler:
     def __init__(self, rules: Tiers | None, root: str = "", *, without_pods: bool = False) -> None:
-        """Use `without_pods` only for short runs, since an open NVML blocks driver upgrades."""
+        """`without_pods` also samples GPUs that no pod holds, and the processes on them.
+
+        Use it only for short runs, since an open NVML blocks driver upgrades.
+        """
         self._rules, self._root, self._without_pods = rules, root, without_pods
         self._tree = Folder(root or "/")
         self._cgroups, self._finder = Cgroups(root + ROOT), listing.PodFinder(root)
@@ -37,7 +40,8 @@ class Sampler:
         self._retry_at = self._scan_at = 0.0
         self._containers = ContainerWatch(self._tree)
         self._names: dict[GpuPod, set[str]] = {}
-        self._cpu_samplers: dict[str, PodCpuSampler] = {}
+        self._cpu_samplers: dict[str, CpuSampler] = {}  # by pod
+        self._tree_samplers: dict[str, tuple[list[int], CpuSampler]] = {}  # by GPU, with its pids
         self._devices: list[dict[str, Any]] = []
         self._history: dict[str, deque[Sample]] = {}
         # Replaced whole, since the server's thread reads it.
@@ -92,8 +96,8 @@ class Sampler:
             began = since.setdefault(uid, time.time())
             names[GpuPod(uid, namespace, name, own, tiers.get(uid), began)] = given
             limited = [other.cgroup for other, _ in found if other.pod_uid == uid]
-            cpu_samplers[uid] = self._cpu_samplers.get(uid) or PodCpuSampler(
-                self._cgroups, container.pod_cgroup, limited
+            cpu_samplers[uid] = self._cpu_samplers.get(uid) or CpuSampler(
+                PodThreads(self._cgroups, container.pod_cgroup, limited)
             )
         self._names, self._cpu_samplers = names, cpu_samplers
         self._assign_pods()
@@ -112,7 +116,7 @@ class Sampler:
             self._nvml = NvmlProcess(self._root)
         reader = self._nvml
         shared = any(len({pod.uid for pod in gpu.pods}) > 1 for gpu, _ in self._gpus)
-        rows = reader.read(0.8 * PERIOD_S, shared=shared)
+        rows = reader.read(0.8 * PERIOD_S, with_processes=shared or self._without_pods)
         if reader.devices is not None and reader.devices is not self._devices:
             self._devices = reader.devices
             self._assign_pods()
@@ -152,18 +156,34 @@ class Sampler:
         rows = rows or [{} for _ in self._devices]
         rows += [{"lost": True} for _ in self._gpus[len(rows) :]]
         for (gpu, history), row in zip(self._gpus, rows):
+            on_it = row.pop("processes", [])
+            users = [figures[pod.uid] for pod in gpu.pods] or [self._of_processes(gpu, on_it)]
             # On a shared GPU, the pod that is worst off.
-            of_pods = [figures[pod.uid] for pod in gpu.pods if figures[pod.uid]]
-            for name in of_pods[0] if of_pods else ():
-                row[name] = max(pod[name] for pod in of_pods)
-            if "processes" in row:
-                row["memory_mib_of_pods"] = _memory_of_pods(row.pop("processes"))
+            users = [measured for measured in users if measured]
+            for name in users[0] if users else ():
+                row[name] = max(measured[name] for measured in users)
+            if len(gpu.pods) > 1 and on_it:
+                row["memory_mib_of_pods"] = _memory_of_pods(on_it)
             history.append(Sample(now, **row))
+
+    def _of_processes(self, gpu: Gpu, mib_by_pid: list[tuple[int, int]]) -> dict[str, float]:
+        """Return the CPU columns of a GPU that no pod holds."""
+        # In a container, NVML's ids are the host's, and here they may be other processes'.
+        pids = sorted(pid for pid, _ in mib_by_pid if processes.has_open(pid, "/dev/nvidia"))
+        if not pids:
+            return {}
+        if pids != self._tree_samplers.get(gpu.uuid, [None])[0]:
+            self._tree_samplers[gpu.uuid] = pids, CpuSampler(ProcessTrees(self._cgroups, pids))
+        for pid in pids:
+            named = f"{pid} ({files.read(f'/proc/{pid}/comm').strip()})"
+            if named not in gpu.processes:
+                gpu.processes.append(named)
+        return self._tree_samplers[gpu.uuid][1].measure()
 
 
 def _memory_of_pods(mib_by_pid: list[tuple[int, int]]) -> dict[str, int]:
     memory: Counter[str] = Counter()
     for pid, mib in mib_by_pid:
-        if uid := uid_above(processes.cgroup(f"/proc/{pid}") or ""):
+        if mib and (uid := uid_above(processes.cgroup(f"/proc/{pid}") or "")):
             memory[uid] += mib
     return dict(memory)

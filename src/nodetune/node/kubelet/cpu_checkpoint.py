@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nodetune.model.cpuset import CpuSet
 from nodetune.model.errors import NodetuneError
+from nodetune.node.linux import files
 
 FILE_NAME = "cpu_manager_state"
 
@@ -30,3 +31,14 @@ def parse(text: str) -> CpuCheckpoint | None:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, NodetuneError):
         return None
     return CpuCheckpoint(policy, shared, exclusive) if policy else None
+
+
+def held_by_pods(path: str) -> CpuSet:
+    """Return the CPUs that pods have to themselves. Raises NodetuneError for a damaged file."""
+    text = files.read(path)
+    if not text:
+        return CpuSet()
+    found = parse(text)
+    if found is None:
+        raise NodetuneError(f"{path} is damaged, so the tenants' CPUs are unknown")
+    return CpuSet.union(found.exclusive.values())

@@ -5,6 +5,7 @@ The services call these for every thread of a pod each second, so each is one sh
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -86,6 +87,29 @@ def is_runnable(folder: str) -> bool:
 
 def is_runnable_by(status: str) -> bool:
     return "\nState:\tR" in status
+
+
+def threads_of_trees(pids: list[int]) -> list[int]:
+    """Return the threads of these processes and of all their descendants."""
+    threads: set[int] = set()
+    waiting = list(pids)
+    while waiting:
+        tasks = f"/proc/{waiting.pop()}/task"
+        with contextlib.suppress(OSError):  # it has ended
+            for thread in set(map(int, os.listdir(tasks))) - threads:
+                threads.add(thread)
+                waiting += map(int, files.read(f"{tasks}/{thread}/children").split())
+    return sorted(threads)
+
+
+def has_open(pid: int, part_of_a_path: str) -> bool:
+    """Return whether a process is known to have such a file open."""
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if part_of_a_path in os.readlink(f"/proc/{pid}/fd/{descriptor}"):
+                    return True
+    return False
 
 
 def cgroup(folder: str) -> str | None:

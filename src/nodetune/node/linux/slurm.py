@@ -64,6 +64,11 @@ def running_jobs(tree: Tree) -> list[str]:
     return jobs
 
 
+def is_in_job(cgroups: str, job: str) -> bool:
+    """Return whether a process is of one of `running_jobs`, given its file `cgroup` in /proc."""
+    return bool(re.search(rf"{SCOPE}/(job_)?{re.escape(job)}/", cgroups))
+
+
 def _steps_beside_slurmd(tree: Tree) -> list[str]:
     """Without its cgroup plugin, Slurm leaves each step's slurmstepd in slurmd's own cgroup."""
     listed = [

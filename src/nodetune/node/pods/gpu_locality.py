@@ -40,6 +40,17 @@ def cpus_near(tree: Tree, names: Iterable[str]) -> CpuSet:
     return CpuSet.union(found) if all(found) else CpuSet()
 
 
+def cpus_farthest_from(tree: Tree, cpus: CpuSet) -> CpuSet:
+    """Return the CPUs of the NUMA nodes at the greatest distance, or none if there is no other."""
+    numbers = sorted(int(name[4:]) for name in tree.names(_NODES) if re.fullmatch(r"node\d+", name))
+    lists = [CpuSet.parse(_text(tree, f"{_NODES}/node{number}/cpulist")) for number in numbers]
+    own = next((number for number, listed in zip(numbers, lists) if listed & cpus), None)
+    distances = map(int, _text(tree, f"{_NODES}/node{own}/distance").split())
+    others = [(far, listed) for far, listed in zip(distances, lists) if listed - cpus]
+    most = max((far for far, _ in others), default=0)
+    return CpuSet.union(listed for far, listed in others if far == most)
+
+
 def _node_in_sysfs(tree: Tree, name: str) -> str:
     address = pci_address(name, pci_addresses(tree))
     return _text(tree, f"{PCI_DEVICES}/{address}/numa_node").strip() if address else ""

@@ -37,7 +37,7 @@ def probe(housekeeping: str, isolated: str, checkpoint: str) -> Jitter:
     for condition in ("idle", "loaded"):
         for half in (0, 1):
             # Read afresh, since a tenant may have been given CPUs in the meantime.
-            held = held_by_tenants(checkpoint)
+            held = cpu_checkpoint.held_by_pods(checkpoint)
             hosts = list(CpuSet.parse(housekeeping) - held)
             free = list(CpuSet.parse(isolated) - held)
             if not (hosts and free):
@@ -102,16 +102,6 @@ def measure(
         results = pool.results()[: len(cpus)]
     shared = sharing(threads_before, threads, dict(zip(cpus, pool.pids)))
     return results, {cpu: {**interrupts[cpu], **shared[cpu]} for cpu in cpus}
-
-
-def held_by_tenants(checkpoint: str) -> CpuSet:
-    text = files.read(checkpoint)
-    if not text:
-        return CpuSet()
-    found = cpu_checkpoint.parse(text)
-    if found is None:
-        raise NodetuneError(f"{checkpoint} is damaged, so the tenants' CPUs are unknown")
-    return CpuSet.union(found.exclusive.values())
 
 
 def _emulated() -> bool:

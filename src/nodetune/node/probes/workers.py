@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple
 
+from nodetune.node.linux import children
 from nodetune.node.probes.histogram import Histogram
 from nodetune.node.probes.loops import Running
 from nodetune.node.probes.results import LoopResult
 
 _WARMING, _MEASURING, _DONE = 0, 1, 2
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_PR_SET_NAME = 15
 _STRAGGLER_S = 2.0
 
 
@@ -70,7 +71,7 @@ class WorkerPool:
 
     def _work(self, index: int, job: Job, writer: Connection) -> None:
         libc, shared = ctypes.CDLL(None), self._shared
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        children.die_with_parent()
         libc.prctl(_PR_SET_NAME, f"nodetune-{job.loop.__name__}".encode(), 0, 0, 0)
         os.sched_setaffinity(0, [job.cpu])
         shared[index] = 1

@@ -1,5 +1,7 @@
 """The next step for each finding."""
 
+import re
+
 _TIERS = (
     "Turn tiers on with `nodetune apply --profile`, naming the node's own profile, or "
     "`tiers-only` if it is untuned. `nodetune status` then names whatever still keeps the pod "
@@ -51,7 +53,7 @@ PCIE_BOUND = (
 )
 UNMEASURED = (
     "The cause may be in what was not measured: {}. "
-    "`nodetune gpu diagnose INVENTORY` records these on the node, while a pod holds the GPU."
+    "`nodetune gpu diagnose INVENTORY` records these on the node, while a pod uses the GPU."
 )
 NOTHING_FULL = (
     "Nothing measured is full. It may have few requests, or wait for storage or the network."
@@ -77,3 +79,12 @@ HUNG = (
     "A kernel runs but moves no data, as in a hung collective that waits for another rank. "
     "If the job makes no progress, look for the rank that is not busy, and at NCCL's log."
 )
+
+
+def for_processes(text: str) -> str:
+    """Reword advice for a GPU that no pod holds, where there are no tiers."""
+    more_cpus = (
+        "Give it more CPUs, as with Slurm's --cpus-per-task, or run less beside it: "
+        "`top` shows what else uses them."
+    )
+    return re.sub(r"\bpod\b", "job", text.replace(_TIERS, more_cpus))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+from typing import Any
 
 from nodetune.node.function import node_function
 from nodetune.node.gpu.health import kernel_log
@@ -24,13 +25,18 @@ def examine(root: str = "") -> HealthReport:
         nvml.wait_for_devices(START_TIMEOUT_S)
     finally:
         nvml.end()
-    gpus = [
-        GpuHealth(**device["health"], slot_width=_slot_width(root, device["health"]["pci"]))
-        for device in nvml.devices or []
-    ]
-    has_nvswitch = bool(glob.glob(f"{root}/sys/bus/pci/drivers/nvidia-nvswitch/*:*"))
+    gpus = [with_slot(device["health"], root) for device in nvml.devices or []]
     xids, log_gap = kernel_log.xids(root)
-    return HealthReport(gpus, nvml.problem, xids, log_gap, has_nvswitch)
+    return HealthReport(gpus, nvml.problem, xids, log_gap, has_nvswitch(root))
+
+
+def with_slot(health: dict[str, Any], root: str) -> GpuHealth:
+    """Complete what `nvml_health` read."""
+    return GpuHealth(**health, slot_width=_slot_width(root, health["pci"]))
+
+
+def has_nvswitch(root: str) -> bool:
+    return bool(glob.glob(f"{root}/sys/bus/pci/drivers/nvidia-nvswitch/*:*"))
 
 
 def _slot_width(root: str, address: str | None) -> int | None:

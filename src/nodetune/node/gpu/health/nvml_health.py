@@ -10,7 +10,7 @@ import pynvml
 
 from nodetune.node.gpu.nvml import LOST, NvmlDevice
 
-_UNSUPPORTED = {pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
+UNSUPPORTED = {pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
 _GUEST_MODES = (
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
@@ -19,7 +19,7 @@ _GUEST_MODES = (
 
 def read(device: NvmlDevice) -> dict[str, Any]:
     """Return the fields of a GpuHealth."""
-    sample = device.read(may_block=False, shared=False)
+    sample = device.read(may_block=False, with_processes=False)
     health = {key: device.about[key] for key in ("uuid", "pci", "name", "max_link_width")}
     health |= {key: sample.get(key) for key in ("link_width", "clock_reasons")}
     health |= {"lost": bool(sample.get("lost")), "errors": {}}
@@ -28,7 +28,7 @@ def read(device: NvmlDevice) -> dict[str, Any]:
             health[name] = reading(device.handle)
         except pynvml.NVMLError as error:
             health["lost"] |= error.value in LOST
-            if error.value not in _UNSUPPORTED:
+            if error.value not in UNSUPPORTED:
                 health["errors"][name] = str(error)
     return health
 
@@ -57,7 +57,7 @@ def _nvlinks(handle: object) -> list[bool | None]:
         try:
             states.append(bool(pynvml.nvmlDeviceGetNvLinkState(handle, link)))
         except pynvml.NVMLError as error:
-            if error.value not in (*_UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+            if error.value not in (*UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
                 raise
             states.append(None)
     return states
