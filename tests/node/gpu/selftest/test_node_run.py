@@ -143,6 +143,7 @@ def test_a_gpu_that_is_in_use_or_unsupported_gets_no_context(tested, driver, sta
         {"top_generation": NOT_SUPPORTED},
         {"uncorrected": UNKNOWN},
         {"xid": NO_PERMISSION},
+        {"reasons": UNKNOWN},
     ],
 )
 def test_what_cannot_be_judged_does_not_pass(tested, state):
@@ -153,13 +154,22 @@ def test_what_cannot_be_judged_does_not_pass(tested, state):
     "states",
     [
         [{"xid": NOT_SUPPORTED}],
+        [{"sram_threshold": NO_PERMISSION}],
         [{"xid": 13}],
         [{"width": 8, "link_gb_s": 13, "virtualization": 1, "reasons": 0x4}],
         [{"peer_gb_s": 0}, {"peer_gb_s": 0}],
         [{}, {"model": 1, "compute_ms": 90}],
         [{"compute_mode": 3}, {"compute_mode": 3}],
     ],
-    ids=["no events", "an application's Xid", "a cloud's", "no peer access", "two", "exclusive"],
+    ids=[
+        "no events",
+        "no root",
+        "a program's Xid",
+        "a cloud's",
+        "no peer access",
+        "two",
+        "exclusive",
+    ],
 )
 def test_what_is_so_by_design_passes(tested, states):
     assert verdicts(tested(*states)) == ["pass"] * len(states)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nodetune.model.gpu import HARDWARE_REASONS
 from nodetune.node.gpu.health import examination, faults, xids
-from nodetune.node.gpu.health.readings import HealthReport, Xid
+from nodetune.node.gpu.health.readings import GpuHealth, HealthReport, Xid
 from nodetune.node.gpu.selftest.results import BUSY, FAIL, PASS, UNKNOWN, GpuMeasurements, GpuResult
 from nodetune.node.gpu.selftest.subject import GpuState
 from nodetune.node.linux.tree import Folder
@@ -35,10 +35,17 @@ def judged(records: list[GpuRecord], root: str) -> list[GpuResult]:
         result.measurements.nvlinks_up = len(health.nvlinks_up)
         for fault in [*(f for f in node_faults if str(health) in f), *_during_the_test(record)]:
             result.add(FAIL, fault)
-        for reading, error in health.errors.items() if result.verdict == PASS else ():
-            result.add(UNKNOWN, f"NVML cannot read its {reading.replace('_', ' ')}: {error}")
+        for reading in _unread(health) if result.verdict == PASS else ():
+            result.add(UNKNOWN, f"NVML cannot read its {reading}")
     results = [record.result for record in records]
     return results + _unlisted(results, root)
+
+
+def _unread(health: GpuHealth) -> list[str]:
+    """Name what the test must know and does not. Other readings may need root."""
+    needed = {"nvlinks": "NVLinks", "uncorrected_errors": "ECC errors"}
+    unread = [f"{needed[name]}: {error}" for name, error in health.errors.items() if name in needed]
+    return unread + ["clock reasons"] * (health.clock_reasons is None)
 
 
 def _during_the_test(record: GpuRecord) -> list[str]:

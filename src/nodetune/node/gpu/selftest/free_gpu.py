@@ -20,19 +20,22 @@ def started(ptx: str, root: str = "") -> Iterator[tuple[GpuMeasurements, Child[S
 
     Its child process is in the caller's cgroup. Raises NoDriver, or NodetuneError for a fault.
     """
-    node = NodeGpus(root)
-    holders = node.holders()
-    for gpu in node.gpus:
-        if gpu.uuid in holders:
-            continue
-        with contextlib.closing(Child(Subject(gpu, ptx, root), _PATIENCE_S)) as child:
-            try:
-                child.ask(Subject.open)
-                child.ask(Subject.start)
-            except NotPassed as error:
-                if error.verdict == FAIL:
-                    raise NodetuneError(f"GPU {gpu.uuid}: {error}") from None
-                continue
-            yield gpu, child
-            return
+    with contextlib.closing(NodeGpus(root)) as node:
+        holders = node.holders()
+        for gpu in [gpu for gpu in node.gpus if gpu.uuid not in holders]:
+            with contextlib.closing(Child(Subject(gpu, ptx, root), _PATIENCE_S)) as child:
+                if _starts(gpu, child):
+                    yield gpu, child
+                    return
     yield None
+
+
+def _starts(gpu: GpuMeasurements, child: Child[Subject]) -> bool:
+    try:
+        child.ask(Subject.open)
+        child.ask(Subject.start)
+    except NotPassed as error:
+        if error.verdict == FAIL:
+            raise NodetuneError(f"GPU {gpu.uuid}: {error}") from None
+        return False
+    return True

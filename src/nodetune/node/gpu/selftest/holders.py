@@ -28,14 +28,15 @@ class Holder(NamedTuple):
 
 class NodeGpus:
     def __init__(self, root: str) -> None:
-        """Ask NVML for the GPUs. Raises NodetuneError where it gives no answer."""
+        """Ask NVML for the GPUs. Raises NodetuneError where it gives no answer.
+
+        NVML stays open until `close`, or each GPU would go to sleep and take seconds to wake.
+        """
         self._root, self._tree = root, Folder(root or "/")
-        nvml = NvmlProcess(root)
-        try:
-            nvml.wait_for_devices(START_TIMEOUT_S)
-        finally:
-            nvml.end()
+        self._nvml = nvml = NvmlProcess(root)
+        nvml.wait_for_devices(START_TIMEOUT_S)
         if nvml.devices is None:
+            self.close()
             raise _explained(nvml.problem or "the driver does not answer")
         self.gpus: list[GpuMeasurements] = []
         self._addresses: dict[str, str] = {}  # by each name that a pod may have for a GPU
@@ -43,6 +44,9 @@ class NodeGpus:
             gpu = GpuMeasurements(*(device["about"][k] for k in ("uuid", "index", "pci", "name")))
             self.gpus.append(gpu)
             self._addresses.update(dict.fromkeys(device["aliases"], gpu.pci or gpu.uuid))
+
+    def close(self) -> None:
+        self._nvml.end()
 
     def holders(self) -> dict[str, Holder]:
         """Return why each GPU must be left alone now, by UUID. A free one is not listed."""

@@ -47,8 +47,7 @@ class Request:
 @node_function(takes_s=lambda request, **_: request.stress_s + _MOST_HANGS * request.patience_s)
 def run(request: Request, root: str = "") -> list[GpuResult]:
     """Test each free GPU. Speeds are measured, and left to the caller to judge."""
-    node = NodeGpus(root)
-    with contextlib.ExitStack() as ending:
+    with contextlib.closing(NodeGpus(root)) as node, contextlib.ExitStack() as ending:
         gpus = [_Gpu(found, request, root, ending) for found in node.gpus]
         _NodeRun(node, gpus, request, root).test()
     return findings.judged([gpu.record for gpu in gpus], root)

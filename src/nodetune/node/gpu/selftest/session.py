@@ -85,9 +85,8 @@ class Session:
     def kernel(self, name: str, *arguments: Any, one_thread: bool = False) -> Callable[[], object]:
         """Return a function that launches a kernel with these ctypes values, and does not wait."""
         function = result_of(self.cuda.cuModuleGetFunction, c_void_p, self._module, name.encode())
-        pointers = (c_void_p * len(arguments))(
-            *(ctypes.cast(ctypes.pointer(argument), c_void_p) for argument in arguments)
-        )
+        pointers = (c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        vars(pointers)["pointed_to"] = arguments  # they must live as long as it does
         blocks, threads = (1, 1) if one_thread else (self.blocks, BLOCK_THREADS)
         shape = (blocks, 1, 1, threads, 1, 1)
         return partial(self.cuda.cuLaunchKernel, function, *shape, 0, None, pointers, None)
