@@ -95,11 +95,15 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
     pod = "mknod /dev/nvidia0 c {}; touch /notes/$NAME.ready; sleep 99999"
     tuned.start_pods(manifest("kept", pod.format("1 3"), NVIDIA_VISIBLE_DEVICES="GPU-0"))
     tuned.show_gpus_on_the_bus("c1", "c2")
+    load_driver({"nvlinks": 4}, {"nvlinks": 4})
     tuned.nodetune("apply", "--yes")
     assert failed() == []
 
     tuned.start_pods(manifest("lost", pod.format("195 0"), NVIDIA_VISIBLE_DEVICES="GPU-1"))
-    load_driver({"width": 8, "uncorrected": 1}, {"reasons": 0x8, "remap_pending": 1})
+    load_driver(
+        {"width": 8, "uncorrected": 1, "nvlinks": 4},
+        {"reasons": 0x8, "remap_pending": 1, "nvlinks": 4, "nvlinks_down": 1},
+    )
     tuned.run("echo 'NVRM: Xid (PCI:0000:c1:00): 79, GPU has fallen off the bus.' > /dev/kmsg")
     tuned.run(f"systemctl stop {paths.GPU_UNIT}; rm {paths.FEATURES}")
     tuned.show_gpus_on_the_bus("c1", "c2", "c3")
@@ -108,6 +112,7 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
         "node_labels_match_its_state",
         "every_pci_gpu_is_visible_to_nvml",
         "gpu_links_are_at_full_width",
+        "gpu_nvlinks_are_up",
         "gpus_have_no_hardware_slowdown",
         "gpus_have_no_uncorrected_ecc_errors",
         "gpu_memory_needs_no_repair",
