@@ -71,6 +71,7 @@ class StandInProxy(socketserver.ThreadingTCPServer):
                 for source in select.select([client, server], [], [], 0.05)[0]:
                     if not (data := source.recv(1 << 16)):
                         return
-                    (server if source is client else client).sendall(data)
+                    if not self.silent:  # it may have become so during the wait
+                        (server if source is client else client).sendall(data)
         while client.recv(1 << 16):
             pass
