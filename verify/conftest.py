@@ -21,6 +21,9 @@ _CHECKS_OF_PODS = (
     "test_tiers",
     "test_workloads",
 )
+# Unraised, the pod probe's critical pod has a weight of 4. That gives it 93% against an idle pod,
+# 80% against a weight of 1, and 33% without tiers.
+LEAST_CRITICAL_PERCENT = {RAISE: 90, LOWER: 85, LOWER_NO_IDLE: 70}
 _GPU_WORK = Path(__file__).with_name("test_gpu_work.py")
 _HOSTS_WITHOUT_PLAN = pytest.StashKey[set]()
 
@@ -161,9 +164,7 @@ def tiered(context):
 @pytest.fixture
 def least_critical_percent(tiered):
     """What a critical pod is due of a CPU that batch pods want too."""
-    # Unraised, the pod probe's critical pod has a weight of 4. That gives it 93% against an idle
-    # pod, 80% against a weight of 1, and 33% without tiers.
-    return {RAISE: 90, LOWER: 85, LOWER_NO_IDLE: 70}[tiered.audit["tier_mode"] or RAISE]
+    return LEAST_CRITICAL_PERCENT[tiered.audit["tier_mode"] or RAISE]
 
 
 @pytest.fixture

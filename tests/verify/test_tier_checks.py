@@ -1,6 +1,5 @@
 """The checks of tiers, as `nodetune verify` runs them on a stand-in node."""
 
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +9,7 @@ from nodetune.node.tiers.observation import observe_window
 from tests.stand_ins import observations
 from tests.verify.stand_in_host import StandInHost
 from verify import test_throttling as throttling
+from verify.conftest import LEAST_CRITICAL_PERCENT
 
 CHECK = "pods_have_their_tier_settings"
 
@@ -102,8 +102,8 @@ def test_the_probes_critical_pod_is_held_to_what_its_mode_can_give(mode, enough,
             role: {"runnable": 1, "pod": {"usage_usec": used}}
             for role, used in (("critical", percent), ("batch", 100 - percent))
         }
-        node = SimpleNamespace(audit={"tier_mode": mode})
-        throttling.test_critical_pod_wins_the_cpu_from_batch(node, pods, print)
+        least = LEAST_CRITICAL_PERCENT[mode]
+        throttling.test_critical_pod_wins_the_cpu_from_batch(least, pods, print)
 
     judge(enough)
     with pytest.raises(AssertionError, match=f"it got {too_little}%"):
