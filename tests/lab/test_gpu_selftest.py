@@ -6,7 +6,7 @@ import pytest
 
 from nodetune.lab.access import HOST
 from tests.lab.control_plane import ControlPlane
-from tests.lab.node import GPU, PROBE_IS_GONE, SPIN, manifest
+from tests.lab.node import GPU, SPIN, manifest
 from tests.lab.saved_states import TUNED
 from tests.stand_ins import cuda
 
@@ -65,8 +65,8 @@ def test_it_needs_no_root_until_a_real_pod_is_allocated_a_gpu(lab, load_driver, 
 def test_verify_proves_the_tiers_on_the_free_gpu_and_fails_with_them_off(lab):
     def checks(*selection):
         found = lab.checks_of("verify/test_gpu_work.py", "--gpu-test", *selection)
-        lab.wait_for(f"{PROBE_IS_GONE.strip()} && ! ls -d /sys/fs/cgroup/nodetune-bench*")
         print(found)
+        lab.run("! systemctl is-active nodetune-probe && ! ls -d /sys/fs/cgroup/nodetune-bench*")
         return {check: status for check, (status, _) in found.items()}
 
     lab.show_gpus_on_the_bus("c1", "c2")
@@ -74,10 +74,11 @@ def test_verify_proves_the_tiers_on_the_free_gpu_and_fails_with_them_off(lab):
     lab.run("nodetune-node off")
     assert checks("-k", CRITICAL) == {CRITICAL: "fail"}
     lab.run("nodetune-node on")
-    lab.remove_pods()
 
 
 def test_diagnose_judges_a_process_that_is_in_no_pod(lab, load_driver):
+    lab.remove_pods()
+    lab.wait_for("busybox wget -q -O- http://127.0.0.1:9478/samples | grep 'no pod holds'")
     lab.write({"/run/loaders": LOADERS})
     lab.run("systemd-run --unit=job -p CPUAffinity=1 sh /run/loaders")
     pid = int(lab.run("systemctl show -P MainPID job"))
