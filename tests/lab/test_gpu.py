@@ -120,4 +120,5 @@ def test_each_gpu_check_passes_and_then_fails_for_its_fault(tuned, load_driver):
         "pods_still_reach_their_gpus",
     ]
     warnings = " ".join(tuned.nodetune("plan")["warnings"])
-    assert all(said in warnings for said in ("c3:00.0", "x8", "slowdown", "Xid 79", "legacy hook"))
+    faults = ("c3:00.0", "x8", "slowdown", "NVLinks", "Xid 79")
+    assert [fault for fault in faults if fault not in warnings] == []
