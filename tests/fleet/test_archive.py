@@ -99,3 +99,10 @@ def test_a_name_past_the_limit_of_depth_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["GPU-1.TAR.GZ", "GPU-1.txz", "GPU-1.tbz2", "GPU-1.tar"])
 def test_a_capture_is_named_without_its_extensions(tmp_path, name):
     assert captures.machine_name(tmp_path / name) == "GPU-1"
+
+
+@pytest.mark.parametrize(("start", "mib"), [(b"BZh9", 4), (b"\xfd7zXZ\0", 16)], ids=["bzip2", "xz"])
+def test_a_large_archive_that_is_slow_to_unpack_is_refused_unread(tmp_path, start, mib):
+    (tmp_path / "large.tar").write_bytes(start + bytes(mib << 20))
+    with pytest.raises(InputError, match=f"limit of {mib} MiB.*gzip"):
+        captures.open_machine(tmp_path / "large.tar")

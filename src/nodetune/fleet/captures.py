@@ -30,6 +30,8 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+# These unpack so slowly that a larger archive would take many seconds to reach the other limit.
+_MOST_PACKED_MIB: dict[object, int] = {bz2.open: 4, lzma.open: 16}
 _MANIFEST = "/nodetune-capture.json"
 _CPU_FOLDER = "/sys/devices/system/cpu"
 
@@ -111,6 +113,10 @@ def _unpacked(path: Path) -> bytes:
         magic = file.read(6)
     _check_size(path, path.stat().st_size)
     opener = next((o for start, o in _OPENERS.items() if magic.startswith(start)), open)
+    if (most := _MOST_PACKED_MIB.get(opener)) and path.stat().st_size > most << 20:
+        raise InputError(
+            f"{path} is over the limit of {most} MiB for its compression", hint="pack it with gzip"
+        )
     content = io.BytesIO()
     with opener(path, "rb") as file:
         while block := file.read(1 << 20):
