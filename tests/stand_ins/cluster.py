@@ -49,12 +49,13 @@ class StandInCluster:
 class StandInRemote:
     def __init__(self, name, node, cluster):
         self.name, self.node, self.reachable = name, node, True
-        self._events = cluster.events
+        self._events, self._executor = cluster.events, node.executor()
         cluster.remotes[name] = self
 
     def snapshot(self, profile=None):
         if not self.reachable:
             raise Unreachable("unreachable")
+        self._executor = self.node.executor()  # it remembers where the kubelet has its root
         return self.node.platform()
 
     def acquire_lock(self):
@@ -68,7 +69,7 @@ class StandInRemote:
         return []  # a stand-in node's pods request nothing
 
     def execute(self, changes):
-        return self.node.execute(changes)
+        return self._executor.execute(changes)
 
     def reboot(self, *, evict_pods):
         return not self.node.platform().work.in_the_way_of_a_reboot(evict_pods=evict_pods)

@@ -3,6 +3,7 @@
 GRUB's drop-ins are sourced by a real shell. tests/lab covers the same ground on a real node.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -62,6 +63,15 @@ _FROM_THE_LAB = {
     "/etc/containerd/config.toml": "containerd.toml",
 }
 _SERVICES = ("systemd-journald", "kubelet", "containerd", "irqbalance")
+
+
+class _Unchanging(Folder):
+    """A folder for the length of one snapshot, which looks at the same paths again and again."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self._link, self.resolve = functools.cache(self._link), functools.cache(self.resolve)
+        self._names = functools.cache(self._names)
 
 
 class StandInNode:
@@ -152,7 +162,7 @@ class StandInNode:
             self.write(f"/sys/bus/pci/devices/0000:17:00.0/{name}", f"{value}\n")
 
     def platform(self):
-        snapshot = collect(Folder(str(self.root)), reads_for(self.profile), self._programs())
+        snapshot = collect(_Unchanging(str(self.root)), reads_for(self.profile), self._programs())
         snapshot.facts.update(self.facts)
         return Platform(snapshot)
 
@@ -168,9 +178,10 @@ class StandInNode:
     def converge(self, desired, consent=Consent.NONE):
         """Returns what was done and what is pending, as text."""
         steps = schedule(self.platform(), desired, consent)
+        executor = self.executor()
         for step in steps:
             if step.now:
-                self.execute(step.now)
+                executor.execute(step.now)
         if errors := [step.error for step in steps if step.error]:
             raise NodetuneError("; ".join(errors))
         return [str(c) for s in steps for c in s.now], [str(c) for s in steps for c in s.later]

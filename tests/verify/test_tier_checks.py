@@ -1,6 +1,5 @@
 """The checks of tiers, as `nodetune verify` runs them on a stand-in node."""
 
-
 import pytest
 
 from nodetune.model import paths
