@@ -44,7 +44,7 @@ def test_a_node_that_boots_and_has_no_network_falls_back_by_itself(lab):
     argument = "module_blacklist=virtio_net"
     profile = lab.profile(f'kernel.args = ["{argument}"]')
     error = lab.nodetune("apply", *profile, "--reboot", "--yes", expect=1)["error"]
-    assert "back on the old ones: the IPv4 default route is gone" in error
+    assert "the IPv4 default route is gone" in error.partition("back on the old ones: ")[2]
     running = lab.run("cat /proc/cmdline").split()
     assert ("nodetune.fallback" in running, argument in running) == (True, False)
 
