@@ -33,7 +33,7 @@ FAULTS = {
             host_task("guest", "taskset -c 6 sleep 200"),
         ),
         "next_boot_keeps_the_kernel_arguments": (
-            "GRUB",
+            "the default boot entry has isolcpus",
             r"sed -i 's/nohz_full=\S*//' /boot/grub/grub.cfg",
         ),
         "kubelet_checkpoint_fits_its_settings": ("stale", f"sed -i s/0-7/0-3/ {CHECKPOINT}"),
@@ -97,7 +97,8 @@ def test_a_pending_reboot(tuned):
 
 
 def test_a_limit_above_the_pods_shows_in_the_pod_probe(tuned):
-    tuned.run(f"echo 150000 100000 > {KUBEPODS}/cpu.max")
+    # Through systemd, which may write the file anew when the first pod starts.
+    tuned.run("systemctl set-property --runtime kubepods.slice CPUQuota=150%")
     status, said = tuned.probe_pods()["guaranteed_pod_is_never_throttled"]
     assert (status, "the limit on /kubepods.slice" in said) == ("fail", True)
 
