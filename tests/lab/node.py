@@ -41,7 +41,9 @@ for bus in {}; do
 done
 """
 # Each container's first act is to note its pod's cgroup, with the weight and idle flag there.
+# The systemd driver writes the dashes of its UID as underscores, and cgroupfs does not.
 _FIRST_ACT = """
+POD=`echo $UID_ | tr - '?'`
 for d in /cgroups/kubepods*/*pod$POD* /cgroups/kubepods*/*/*pod$POD*; do
     [ -d $d ] && read idle < $d/cpu.idle && read weight < $d/cpu.weight &&
         echo $weight $idle /sys/fs/cgroup/${d#/cgroups/} > /notes/$NAME
@@ -59,7 +61,7 @@ def manifest(
         "name": "main",
         "image": "localhost/busybox:lab",
         "imagePullPolicy": "Never",
-        "command": ["sh", "-c", f"POD=`echo $UID_ | tr - _`\n{_FIRST_ACT}({script}) & wait"],
+        "command": ["sh", "-c", f"{_FIRST_ACT}({script}) & wait"],
         "env": [
             *variables,
             {"name": "UID_", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},

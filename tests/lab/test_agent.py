@@ -95,7 +95,9 @@ def test_tiers_outlast_restarts_and_without_nri_pods_are_still_found(tuned):
         assert tuned.settings(cgroups) == [10000, "idle"], fault
 
     tuned.run("sed -i 's/disable = false/disable = true/' /etc/containerd/config.toml")
-    tuned.run("systemctl restart containerd")
+    # The start hook would turn NRI on again.
+    tuned.run(f"rm {paths.UNIT_FOLDER}/containerd.service.d/zzz-nodetune-start.conf")
+    tuned.run("systemctl daemon-reload; systemctl restart containerd")
     [unannounced] = tuned.start_pods(manifest("unannounced", tier="batch"))
     tuned.wait_for(f"grep -x 1 {unannounced}/cpu.idle", 60)
     assert "ordering is not guaranteed" in str(tuned.nodetune("status", expect=3)["notes"])
