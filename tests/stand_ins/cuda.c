@@ -27,7 +27,7 @@ enum { KERNELS = 1, COPIES, EVERYTHING };
 enum { GPUS = 8, FREE_BYTES = 1 << 20, SMS = 2 };
 
 struct CUctx_st { int gpu, retained, peers; double clock_ms, busy_until_s; };
-struct CUevent_st { double at_ms; };
+struct CUevent_st { double at_ms; unsigned flags; };
 struct CUmod_st { char *ptx; };
 struct CUfunc_st { void (*run)(unsigned threads, unsigned block, void **arguments); };
 
@@ -226,15 +226,25 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     return CUDA_SUCCESS;
 }
 
-/* A kernel's error shows at the next wait. Long waits sleep, to spare the tests' CPU. */
+/* A kernel's error shows at the next wait. */
 CUresult cuStreamSynchronize(CUstream stream) {
     NEEDS_CONTEXT;
-    while (current->busy_until_s - now_s() > 0.005) usleep(2000);
     while (current->busy_until_s > now_s()) continue;
     return VALUE(LAUNCH_ERROR);
 }
 
-CUresult cuEventCreate(CUevent *event, unsigned flags) { NEEDS_CONTEXT; *event = calloc(1, sizeof **event); return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    NEEDS_CONTEXT;
+    (*event = calloc(1, sizeof **event))->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+    NEEDS_CONTEXT;
+    while (event->flags & CU_EVENT_BLOCKING_SYNC && current->busy_until_s > now_s()) usleep(1000);
+    return cuStreamSynchronize(NULL);
+}
+
 CUresult cuEventRecord(CUevent event, CUstream stream) { NEEDS_CONTEXT; event->at_ms = current->clock_ms; return CUDA_SUCCESS; }
 
 CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {

@@ -28,9 +28,7 @@ def _checked_pattern(context: object, option: object, pattern: str | None) -> st
 @click.argument("inventory", required=False)
 @shared.limit_option
 @shared.timeout_option
-@click.option(
-    "--quick", is_flag=True, help="Two workloads and four arms, in under 45 s, and a GPU's."
-)
+@click.option("--quick", is_flag=True, help="Two workloads in under 45 s, and a GPU's feed.")
 @click.option("--command", metavar="COMMAND", help="Measure your own workload, run by sh as root.")
 @click.option(
     "--metric",

@@ -71,6 +71,7 @@ def test_each_number_is_that_of_the_header(tmp_path):
     prefixes = {
         cuda.Attribute: "CU_DEVICE_ATTRIBUTE_",
         cuda.Error: "CUDA_ERROR_",
+        cuda.EventFlag: "CU_EVENT_",
         cuda.ComputeMode: "CU_COMPUTEMODE_",
     }
     held = [

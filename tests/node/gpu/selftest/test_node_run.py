@@ -1,6 +1,7 @@
 """The test of a node's GPUs, on the stand-in for NVIDIA's driver."""
 
 import os
+import resource
 import subprocess
 import sys
 import threading
@@ -234,6 +235,12 @@ def test_a_burn_in_gives_way_to_whoever_comes(tested, driver, as_root, user):
     else:
         once_touched(driver, lambda: driver.load_driver({"pid": 4711}))
     assert verdicts(tested({}, stress_s=3600)) == ["busy"]
+
+
+def test_a_burn_in_sleeps_while_its_gpu_computes(tested):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+    assert verdicts(tested({"compute_ms": 1000})) == ["pass"]
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 0.5
 
 
 def test_a_link_that_goes_down_under_load_fails_a_lone_gpu(tested, driver):

@@ -36,6 +36,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuStreamSynchronize": (_Handle,),
     "cuEventCreate": (POINTER(_Handle), c_uint),
     "cuEventRecord": (_Handle, _Handle),
+    "cuEventSynchronize": (_Handle,),
     "cuEventElapsedTime": (POINTER(c_float), _Handle, _Handle),
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(_Address), c_size_t),
@@ -78,6 +79,12 @@ class Error(IntEnum):
     SYSTEM_DRIVER_MISMATCH = 803
     COMPAT_NOT_SUPPORTED_ON_DEVICE = 804
     UNKNOWN = 999
+
+
+class EventFlag(IntEnum):
+    """Each follows CU_EVENT_."""
+
+    BLOCKING_SYNC = 1
 
 
 class ComputeMode(IntEnum):

@@ -9,7 +9,7 @@ from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 from functools import partial
 from typing import Any, NamedTuple
 
-from nodetune.node.gpu.selftest.cuda import Attribute, CudaError, result_of
+from nodetune.node.gpu.selftest.cuda import Attribute, CudaError, EventFlag, result_of
 from nodetune.node.gpu.selftest.results import FAIL, UNKNOWN, NotPassed
 
 WORD = 4  # bytes
@@ -37,7 +37,9 @@ class Session:
         self.make_current()
         self.blocks = _BLOCKS_ON_AN_SM * self.attribute(Attribute.MULTIPROCESSOR_COUNT)
         self._module = result_of(cuda.cuModuleLoadData, c_void_p, ptx.encode())
-        self._events = [result_of(cuda.cuEventCreate, c_void_p, 0) for _ in range(2)]
+        # Other waits spin. In a burn-in of eight GPUs, that could fill the housekeeping CPUs.
+        sleeps = EventFlag.BLOCKING_SYNC
+        self._events = [result_of(cuda.cuEventCreate, c_void_p, sleeps) for _ in range(2)]
         self._counter = self.allocate(ctypes.sizeof(c_uint64))
         self.counter = c_uint64(self._counter.address)  # as an argument of a kernel
         self.clear(self._counter)
@@ -101,7 +103,7 @@ class Session:
         self.cuda.cuEventRecord(self._events[1], None)
 
     def elapsed_s(self) -> float:
-        self.wait()
+        self.cuda.cuEventSynchronize(self._events[1])
         milliseconds: float = result_of(self.cuda.cuEventElapsedTime, c_float, *self._events)
         if not milliseconds > 0:
             raise NotPassed(FAIL, "the driver reports success, but its work took no time")
