@@ -108,6 +108,7 @@ def test_over_ssh_hosts_are_judged_together_and_compare_takes_the_result(nodetun
         ('"gpus"', '"checks"', "holds no results of GPUs"),
         ('"to_gpu_gb_s": 25.0', '"to_gpu_gb_s": "25"', "holds no results of GPUs"),
         ('"to_gpu_gb_s": 25.0', '"to_gpu_gb_s": NaN', "holds no results of GPUs"),
+        ('"pass"', '"Pass"', "holds no results of GPUs"),
         ('"pass"', '"fail"', "has no GPU that passed"),
         ('"version": 1', '"version": 2', "version 2"),
     ],

@@ -13,7 +13,7 @@ from nodetune.model.errors import InputError, NodetuneError
 from nodetune.node import wire
 from nodetune.node.gpu.selftest import node_run
 from nodetune.node.gpu.selftest.node_run import Request
-from nodetune.node.gpu.selftest.results import PASS, GpuResult
+from nodetune.node.gpu.selftest.results import BUSY, FAIL, PASS, UNKNOWN, GpuResult
 
 if TYPE_CHECKING:
     from nodetune.fleet.hosts import Fleet
@@ -84,6 +84,8 @@ def read_saved(path: Path) -> dict[str, HostGpus]:
 def gpus_in(saved: dict[str, Any]) -> list[GpuResult]:
     """Read one host's `gpus`. Raises ValueError for what the test cannot have written."""
     gpus: list[GpuResult] = wire.decode(list[GpuResult], list(saved.values()))
+    if any(gpu.verdict not in (PASS, FAIL, BUSY, UNKNOWN) for gpu in gpus):
+        raise ValueError("a verdict is none of ours")
     for gpu, figure in itertools.product(gpus, speeds.SPEEDS):
         if not 0 <= (getattr(gpu.measurements, figure) or 0) < math.inf:
             raise ValueError("a speed is no measurement")
