@@ -11,7 +11,9 @@ from tests.lab.node import BURSTABLE, GPU, MANIFESTS, manifest, statuses
 from tests.lab.saved_states import TUNED
 
 AGENT = paths.AGENT_UNIT
-NEAR, FAR, EVERY = "4-7", "0-3", "0-7"
+GPUS_NODE = "4-7"
+# A placed pod also keeps a reserved CPU, which no Guaranteed pod can be given.
+NEAR, FAR, EVERY = f"1,{GPUS_NODE}", "0-3", "0-7"
 GPUS = 30
 CHECK = "pods_have_their_placement"
 # With the shell's built-in commands alone, so that it reads its own status.
@@ -29,7 +31,7 @@ note
 def placing(boot):
     lab = boot(TUNED, sockets=2)
     lab.nodetune("apply", *lab.profile('tiers.placement = "gpu-local"'), "--yes")
-    assert lab.run("cat /sys/devices/system/node/node1/cpulist").strip() == NEAR
+    assert lab.run("cat /sys/devices/system/node/node1/cpulist").strip() == GPUS_NODE
     lab.start_device_plugin("1 " * GPUS)
     return lab
 
