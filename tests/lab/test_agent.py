@@ -89,7 +89,10 @@ def test_tiers_outlast_restarts_and_without_nri_pods_are_still_found(tuned):
     for number, fault in enumerate(FAULTS):
         tuned.run(fault)
         assert tuned.settings(cgroups) == [10000, "idle"], fault
-        tuned.wait_for(f"{ATTACHED} && ! ps -o stat= -C nodetune-node | grep T")
+        # A killed agent leaves its mark until the next one starts.
+        tuned.wait_for(
+            f"! ps -o stat= -C nodetune-node | grep T && systemctl is-active {AGENT} && {ATTACHED}"
+        )
         tuned.start_pods(manifest(f"after-{number}", tier="batch"))
         assert tuned.first_act(f"after-{number}")[1], fault
         assert tuned.settings(cgroups) == [10000, "idle"], fault
