@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import io
 import tarfile
@@ -106,3 +107,10 @@ def test_a_large_archive_that_is_slow_to_unpack_is_refused_unread(tmp_path, star
     (tmp_path / "large.tar").write_bytes(start + bytes(mib << 20))
     with pytest.raises(InputError, match=f"limit of {mib} MiB.*gzip"):
         captures.open_machine(tmp_path / "large.tar")
+
+
+def test_bzip2_is_unpacked_only_up_to_its_own_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(captures, "_MOST_BYTES_FROM_BZIP2", 1 << 20)
+    (tmp_path / "large.tbz2").write_bytes(bz2.compress(bytes(2 << 20)))
+    with pytest.raises(InputError, match="over the limit of 1 MiB"):
+        captures.open_machine(tmp_path / "large.tbz2")

@@ -30,8 +30,9 @@ _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-# These unpack so slowly that a larger archive would take many seconds to reach the other limit.
+# These unpack so slowly that an archive would take many seconds to reach the usual limit.
 _MOST_PACKED_MIB: dict[object, int] = {bz2.open: 4, lzma.open: 16}
+_MOST_BYTES_FROM_BZIP2 = 128 << 20
 _MANIFEST = "/nodetune-capture.json"
 _CPU_FOLDER = "/sys/devices/system/cpu"
 
@@ -121,7 +122,7 @@ def _unpacked(path: Path) -> bytes:
     with opener(path, "rb") as file:
         while block := file.read(1 << 20):
             content.write(block)
-            _check_size(path, content.tell())
+            _check_size(path, content.tell(), _MOST_BYTES_FROM_BZIP2 if opener is bz2.open else 0)
     return content.getvalue()
 
 
@@ -131,9 +132,9 @@ def _require_end(block: bytes) -> None:
         raise EOFError
 
 
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_UNPACKED_BYTES:
-        raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
+def _check_size(path: Path, size: int, lower_limit: int = 0) -> None:
+    if size > (limit := lower_limit or MAX_UNPACKED_BYTES):
+        raise InputError(f"{path} unpacks to over the limit of {limit >> 20} MiB")
 
 
 class _Archive(Tree):
