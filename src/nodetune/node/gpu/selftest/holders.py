@@ -51,19 +51,18 @@ class NodeGpus:
     def holders(self) -> dict[str, Holder]:
         """Return why each GPU must be left alone now, by UUID. A free one is not listed."""
         node = work.Work.read(self._tree)
+        pods = [each for each in node.workloads if each.kind == work.POD and each.holds_gpu]
         found = {}
-        for workload in node.workloads:
-            if workload.kind == work.POD and workload.holds_gpu:
-                found.update(self._held_by(workload))
+        if pods:
+            allocations, containers = GpuAllocations(self._tree), gpu_containers(self._tree)
+            for pod in pods:
+                given = (names for container, names in containers if container.pod_uid == pod.id)
+                found.update(self._held_by(pod, allocations.gpus_of(pod.id).union(*given)))
         if holder := self._holder_of_any(node):
             return {gpu.uuid: found.get(gpu.uuid, holder) for gpu in self.gpus}
         return found
 
-    def _held_by(self, pod: work.Workload) -> dict[str, Holder]:
-        names = GpuAllocations(self._tree).gpus_of(pod.id)
-        for container, given in gpu_containers(self._tree):
-            if container.pod_uid == pod.id:
-                names |= given
+    def _held_by(self, pod: work.Workload, names: set[str]) -> dict[str, Holder]:
         held = {pci_address(name, self._addresses) for name in names}
         if None in held:
             holder = Holder(BUSY, f"the pod {pod.name} has a device that may be this GPU")
