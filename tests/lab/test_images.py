@@ -14,7 +14,7 @@ import pytest
 
 from nodetune.files.resources import PACKAGE
 from nodetune.lab import tools
-from nodetune.lab.image import base_image
+from nodetune.lab.image import base_image, kernel_and_initrd
 from nodetune.lab.vm import Spec
 from nodetune.model import paths
 from tests.lab import bytecode, nodeadm_layout
@@ -46,16 +46,9 @@ healthy && sleep 15 && healthy && test -s {CHECKPOINT} &&
     test "$start" = "`systemctl show --value -p InvocationID kubelet`"
 """
 AKS_FLAGS = "KUBELET_FLAGS=--config=/var/lib/kubelet/config.yaml"
-# Whatever is added after $end goes to init.
-FIXED_ENTRY = """
-set end=--
-set lab="norandmaps mitigations=off oops=panic panic=1 quiet"
-menuentry fixed --id fixed {
-    linux /vmlinuz root=LABEL=labroot console=ttyS0 $lab $end
-    initrd /initrd.img
-}
-set default=fixed
-"""
+FIXED_ARGUMENTS = (
+    "root=/dev/vda1 ro console=ttyS0 norandmaps mitigations=off oops=panic panic=1 quiet"
+)
 
 # As kubeadm's packages leave a node: the kubelet has no configuration, and exits until it joins.
 UNJOINED = """
@@ -72,6 +65,7 @@ def baked_disk(folder, *options, prepare="true"):
     (folder / "pod.json").write_text(json.dumps(WITNESS))
     system = shlex.quote(f"{base}?offset=1048576")
     script = f"""
+    exec >&2  # a failure shows only standard error
     mkdir root; debugfs -R 'rdump / root' {system}
     cp {shlex.quote(str(bytecode.compiled(Spec.release)))}/* root{bytecode.FOLDER}
     cp pod.json root{MANIFESTS}; {prepare}
@@ -83,7 +77,7 @@ def baked_disk(folder, *options, prepare="true"):
     uuid=$(debugfs -R stats {system} | sed -n 's/^Filesystem UUID: *//p')
     mke2fs -q -t ext4 -L labroot -U $uuid -d root -E offset=1048576 disk.raw 4095M; rm -r root
     """
-    print(tools.run("fakeroot", "sh", "-ec", script, cwd=folder))
+    tools.run("fakeroot", "sh", "-ec", script, cwd=folder)
     return folder / "disk.raw"
 
 
@@ -164,11 +158,11 @@ def test_any_shape_reboots_once_before_pods_and_cloud_init_and_replans(start, bu
     assert len(lab.run("cat /var/tmp/user-data").split()) == 1
 
 
-def test_a_boot_loader_that_ignores_the_arguments_causes_no_loop(start, tmp_path):
+def test_a_boot_that_ignores_the_arguments_causes_no_loop(start, tmp_path):
+    """The hypervisor gives it its kernel and arguments, which nothing on its disk shows."""
     (tmp_path / "profile.toml").write_text('first_boot = "reboot"')
-    (tmp_path / "custom.cfg").write_text(FIXED_ENTRY)
-    disk = baked_disk(tmp_path, "--profile=profile.toml", prepare="cp custom.cfg root/boot/grub")
-    lab = start(image=disk)
+    disk = baked_disk(tmp_path, "--profile=profile.toml", prepare="cp root/boot/[iv]* .")
+    lab = start(image=disk, devices=(*kernel_and_initrd(tmp_path), "-append", FIXED_ARGUMENTS))
     assert (reboots(lab), lab.first_act("at-boot")[1]) == (1, True)
     lab.reboot()
     lab.wait_for_kubelet()
@@ -216,7 +210,8 @@ class TestConfigurationThatArrivesAtBoot:
     """The tests are steps, in order, on one node in nodeadm's layout."""
 
     @pytest.fixture(scope="class")
-    def lab(self, start_shared, tmp_path_factory):
+    @classmethod
+    def lab(cls, start_shared, tmp_path_factory):
         folder = tmp_path_factory.mktemp("nodeadm")
         # The kubelet makes kubeReserved the limit of the slice that it runs in.
         theirs = {
@@ -250,7 +245,10 @@ class TestConfigurationThatArrivesAtBoot:
             "reservedMemory": [{"numaNode": 0, "limits": {"memory": "200Mi"}}],
         }
         lab.write({nodeadm.USER_DATA: nodeadm.node_config(kubelet={"config": theirs})})
-        lab.run("systemctl set-property --runtime runtime.slice MemoryMax=infinity CPUWeight=10000")
+        # With no static policy, the kubelet also gave that slice every CPU. Nothing takes it back.
+        assert "runtime.slice" in lab.failed_checks("--quick")["node_matches_its_plan"]
+        ours = "MemoryMax=infinity CPUWeight=10000 AllowedCPUs=0-1"
+        lab.run(f"systemctl set-property --runtime runtime.slice {ours}")
         assert restart_kubelet(lab, "nodeadm-run") == ("static", 0)
         lab.wait_for(f"test -e {paths.AGENT_ATTACHED}")
         assert verified(lab)["agent_attached_before_the_kubelet_started"]["status"] == "pass"
