@@ -13,9 +13,11 @@ pytestmark = pytest.mark.matrix
 # systemd-boot renews its random seed at every boot.
 FILES = """
 find /etc /boot /usr/local | sort
-find /etc /boot -type f ! -name random-seed | sort | xargs md5sum
+find /etc /boot -type f ! -name random-seed ! -path /boot/grub/grub.cfg | sort | xargs md5sum
 find /var/lib -maxdepth 2 -path /var/lib/kubelet/config.yaml -exec md5sum {} +
 """
+# The image's own was generated with no udev, so it calls the root by another name.
+GRUB_CONFIG = "if [ -e /boot/grub/grub.cfg ]; then {}; fi"
 SECURE_BOOT = "od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*"
 LOADER = "cat /sys/firmware/efi/efivars/LoaderInfo-* | tr -d '\\0'"
 # What each command must print, for the variant to be what it is said to be.
@@ -47,6 +49,7 @@ def lab(boot, request):
     node.variant = VARIANTS[request.param]
     wait_until_ready(node)
     node.untuned_files, node.untuned_arguments = node.run(FILES), arguments(node)
+    node.untuned_grub_config = node.run(GRUB_CONFIG.format("grub-mkconfig"))
     yield node
     node.cut_power()
 
@@ -66,7 +69,9 @@ def isolated_cpus(lab):
 
 def arguments(lab):
     # GRUB puts the kernel's path there, with its device if the entry names one.
-    return re.sub(r"^BOOT_IMAGE=\(.*?\)", "BOOT_IMAGE=", lab.run("cat /proc/cmdline")).split()
+    line = re.sub(r"^BOOT_IMAGE=\(.*?\)", "BOOT_IMAGE=", lab.run("cat /proc/cmdline"))
+    root = lab.run("findmnt -no UUID /").strip()
+    return line.replace("root=/dev/vda1", f"root=UUID={root}").split()
 
 
 def test_the_node_is_what_its_variant_says(lab):
@@ -151,3 +156,4 @@ def test_rollback_restores_every_file_and_the_old_arguments(lab):
     wait_until_ready(lab)
     assert arguments(lab) == lab.untuned_arguments
     assert set(lab.run(FILES).splitlines()) ^ set(lab.untuned_files.splitlines()) == set()
+    assert lab.run(GRUB_CONFIG.format("cat /boot/grub/grub.cfg")) == lab.untuned_grub_config

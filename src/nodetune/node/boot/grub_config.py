@@ -12,6 +12,8 @@ from nodetune.node.boot.firmware import BootPath, collect_boot
 from nodetune.node.linux import files
 from nodetune.node.linux.tree import Tree
 
+_DISK_LINKS = {"UUID": "by-uuid", "PARTUUID": "by-partuuid", "LABEL": "by-label"}
+
 
 def regenerate(
     change: RebuildGrub, tree: Tree, target: str, run: Callable[[list[str]], object]
@@ -40,9 +42,26 @@ def _require_the_same_other_arguments(tree: Tree, old: str, new: str, wanted: li
             continue
         after = grub_menu.follow(_FilesWithConfig(tree, new), start, one_shot=False)
         for was, now in zip(before, after):
-            problem = grub_arguments.changed_by_regenerating(was.arguments, now.arguments, wanted)
+            old_words, new_words = (
+                [_naming_the_device(tree, word) for word in entry.arguments] for entry in (was, now)
+            )
+            problem = grub_arguments.changed_by_regenerating(old_words, new_words, wanted)
             if problem:
                 raise NodetuneError(f"{grub_files.CONFIG} is unchanged: {problem}")
+
+
+def _naming_the_device(tree: Tree, word: str) -> str:
+    """Return a `root=` with the device that it stands for, and any other word as it is.
+
+    Where an image was built, the generator often had another name for the same device.
+    """
+    key, _, device = word.partition("=")
+    if key != "root":
+        return word
+    kind, _, name = device.partition("=")
+    if kind in _DISK_LINKS:
+        device = f"/dev/disk/{_DISK_LINKS[kind]}/{name}"
+    return f"root={tree.resolve(device)}" if device.startswith("/dev/") else word
 
 
 class _FilesWithConfig:

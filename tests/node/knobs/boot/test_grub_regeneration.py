@@ -33,6 +33,30 @@ def test_preflight_leaves_alone_what_the_generator_adds_by_itself(node):
     assert node.problems() == ""
 
 
+def generate_with_root(node, shipped, generated):
+    """The stand-in's generator probes no disks, so its settings give it the new `root=`."""
+    for link, device in {"by-uuid/1": "vda1", "by-label/os": "vda1", "by-uuid/2": "vda2"}.items():
+        node.path(f"/dev/disk/{link}").parent.mkdir(parents=True, exist_ok=True)
+        node.path(f"/dev/disk/{link}").symlink_to(f"../../{device}")
+    node.write(DEFAULTS, f"{COMPUTED}GRUB_CMDLINE_LINUX=root={generated}\n")
+    return edit_by_hand(node, f"root={shipped}")
+
+
+@pytest.mark.parametrize("shipped", ["/dev/vda1", "LABEL=os"])
+def test_the_generator_may_give_the_root_another_name_of_the_same_device(node, shipped):
+    generate_with_root(node, shipped, "UUID=1")
+    node.apply()
+    assert {"root=UUID=1", "nodetune.tuned"} <= set(node.read(CONFIG).split())
+
+
+@pytest.mark.parametrize("shipped", ["/dev/vda2", "UUID=2", "LABEL=gone", "ZFS=pool/os"])
+def test_it_may_not_name_another_root_or_replace_one_that_is_unknown(node, shipped):
+    before = generate_with_root(node, shipped, "UUID=1")
+    with pytest.raises(NodetuneError, match="would drop root="):
+        node.apply()
+    assert node.read(CONFIG) == before
+
+
 def test_a_node_that_needs_no_regeneration_is_not_refused(node):
     node.apply()
     node.reboot()
