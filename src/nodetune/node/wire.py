@@ -114,7 +114,8 @@ def _decode_fields(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
     hints, fields = hints_of(kind), {}
     for name, value in data.items():
         try:
-            fields[name] = decode(hints.get(name, Any), value)
+            # A fleet's answers share one copy of each name.
+            fields[sys.intern(name)] = decode(hints.get(name, Any), value)
         except Malformed as error:
             raise Malformed(f"{name}: {error}") from None
     return fields

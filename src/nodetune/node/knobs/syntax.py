@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import tomlkit
 
-from nodetune.node.linux import envfile
+from nodetune.node.linux import envfile, toml
 
 _BOM = "\ufeff"
 
@@ -72,7 +72,7 @@ class Toml:
     """Edits TOML. A key is a path such as `table/key`, and a value is TOML text."""
 
     def get(self, text: str, key: str) -> str | None:
-        value: Any = tomlkit.parse(text.removeprefix(_BOM)).unwrap()
+        value: Any = toml.parse(text)
         for name in key.split("/"):
             value = value.get(name) if isinstance(value, dict) else None
         return None if value is None else str(tomlkit.item(value).as_string())

@@ -7,7 +7,7 @@ import fnmatch
 import posixpath
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from nodetune.model.snapshot import Snapshot
 from nodetune.node.linux import envfile, shell, unit_files
@@ -130,6 +130,8 @@ class Service:
         return [self._specified(word) for line in lines for word in _split(line, c_escapes=True)]
 
     def _specified(self, text: str) -> str:
+        if "%" not in text:
+            return text
         stem = self.name.rpartition(".")[0]
         known = {**_SPECIFIERS, "n": self.name, "N": stem, "p": stem, "j": stem.rpartition("-")[2]}
         if hostname := self.snapshot.value("/proc/sys/kernel/hostname"):
@@ -158,12 +160,13 @@ def parse_flags(command: list[str]) -> dict[str, str]:
 def _substitute(word: str, environment: dict[str, str]) -> list[str]:
     """`$NAME` as a whole word becomes many words. `${NAME}` stays within its word."""
     if re.match(r"\$(?![{$])", word):
-        return _split(environment.get(word[1:], ""), c_escapes=False)
+        return list(_split(environment.get(word[1:], ""), c_escapes=False))
     pattern = r"\$\$|\$\{([^}:]*)\}"
     return [re.sub(pattern, lambda m: "$" if m[1] is None else environment.get(m[1], ""), word)]
 
 
-def _split(text: str, *, c_escapes: bool) -> list[str]:
+@lru_cache(maxsize=64)  # as for the lines of unit files
+def _split(text: str, *, c_escapes: bool) -> tuple[str, ...]:
     """Split into words as systemd does, where a backslash also counts inside single quotes."""
 
     def unescape(match: re.Match[str]) -> str:
@@ -180,4 +183,4 @@ def _split(text: str, *, c_escapes: bool) -> list[str]:
 
     escape = rf"{_C_ESCAPE}|\\." if c_escapes else r"\\.?"
     words = re.finditer(rf"""(?:{_QUOTED}|\\.?|[^ \t\r\n"'\\])+""", text, re.S)
-    return [re.sub(f"{_QUOTED}|{escape}", unquote, word[0], flags=re.S) for word in words]
+    return tuple(re.sub(f"{_QUOTED}|{escape}", unquote, word[0], flags=re.S) for word in words)

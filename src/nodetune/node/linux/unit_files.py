@@ -96,10 +96,11 @@ def paths_of(snapshot: Snapshot, unit: str) -> list[str]:
     """Return the unit's files in the order that they apply; none if it is absent or masked."""
     name = real_name(snapshot, unit)
     main = _entry(snapshot, name)
+    is_present = snapshot.files.get(main) if main else name.endswith(_NEED_NO_FILE)
+    if not is_present:
+        return []
     drop_ins = _drop_ins(snapshot, _drop_in_folders(snapshot, name))
-    if not main and name.endswith(_NEED_NO_FILE):
-        return drop_ins
-    return [main, *drop_ins] if snapshot.files.get(main) else []
+    return [main, *drop_ins] if main else drop_ins
 
 
 def manager_paths(snapshot: Snapshot) -> list[str]:

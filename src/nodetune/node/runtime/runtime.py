@@ -16,6 +16,7 @@ from nodetune.model.errors import NodetuneError
 from nodetune.model.snapshot import Snapshot
 from nodetune.model.snapshot_facts import SnapshotFacts
 from nodetune.node.kubelet.flavour import Flavour
+from nodetune.node.linux import toml
 from nodetune.node.linux.collecting import add_links
 from nodetune.node.linux.service import Service, parse_flags
 from nodetune.node.linux.tree import Folder, Tree
@@ -212,6 +213,6 @@ def read_toml(snapshot: Snapshot, path: str) -> dict[str, Any]:
     import tomlkit
 
     try:
-        return tomlkit.parse(snapshot.files.get(path, "").removeprefix("\ufeff")).unwrap()
+        return toml.parse(snapshot.files.get(path, ""))
     except (tomlkit.exceptions.TOMLKitError, ValueError, RecursionError) as error:
         raise NodetuneError(f"{path} is not valid TOML: {error}") from None
