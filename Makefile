@@ -14,9 +14,10 @@ demo: $(if $(INSTALLED),,$(DEMO_READY))
 
 # Two for each CPU, since a third of the time goes to waiting.
 WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(2 * os.cpu_count(), 16))")
+# By default xdist would start the files with few tests last, and those are the slowest.
 # The tests that read the real scheduler would take the others for culprits, so they run alone.
 test: $(READY)
-	$(BIN)/pytest -m 'not lab and not quiet' --numprocesses=$(WORKERS) --dist=loadfile
+	$(BIN)/pytest -m 'not lab and not quiet' --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 	$(BIN)/pytest -m quiet
 
 # SCENARIOS=core runs those that CI does.

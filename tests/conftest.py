@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -9,6 +10,8 @@ import pytest
 from hypothesis import settings
 
 from tests import forks
+from tests.release.conftest import stock as stock
+from tests.stand_ins import bytecode_cache
 from tests.stand_ins.cuda import StandInDriver
 from tests.stand_ins.node import StandInNode
 from tests.verify.stand_in_host import StandInHost
@@ -28,6 +31,16 @@ def _no_fsync(request, monkeypatch):
     """Only the lab cuts the power, and an apply to a stand-in would sync a hundred times."""
     if not request.node.get_closest_marker("lab"):
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def _chroot_nodes_compile_once(request, tmp_path_factory):
+    """It is not a part of the fixture `stock`, because tests/release is never edited."""
+    with contextlib.ExitStack() as stack:
+        if "stock" in request.fixturenames:
+            kept = tmp_path_factory.getbasetemp() / "bytecode"
+            stack.enter_context(bytecode_cache.shared(request.getfixturevalue("stock"), kept))
+        yield
 
 
 @pytest.fixture

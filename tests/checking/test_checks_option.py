@@ -8,7 +8,7 @@ import pytest
 
 from nodetune.files.resources import shipped
 from tests.release.chroot_node import HOST
-from tests.release.conftest import stock, tuned  # noqa: F401
+from tests.release.conftest import tuned  # noqa: F401
 
 CHECKS = """
 def test_plan_is_readable(host, tuned_node):

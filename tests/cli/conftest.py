@@ -1,3 +1,3 @@
-from tests.release.conftest import document, host_result, stock, tuned
+from tests.release.conftest import document, host_result, tuned
 
-__all__ = ["document", "host_result", "stock", "tuned"]
+__all__ = ["document", "host_result", "tuned"]

@@ -1,7 +1,6 @@
 import pytest
 
 from tests import forks
-from tests.release.conftest import stock as stock
 
 
 @pytest.fixture

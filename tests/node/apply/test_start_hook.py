@@ -10,7 +10,6 @@ from nodetune.model import paths
 from nodetune.model.errors import NodetuneError
 from nodetune.node.apply import lock
 from nodetune.node.knobs import start_hook
-from tests.release.conftest import stock as stock
 from tests.release.conftest import tuned as tuned
 from tests.stand_ins.node import CHECKPOINT, KUBELET_CONFIG, StandInNode
 

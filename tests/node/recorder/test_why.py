@@ -18,9 +18,9 @@ from nodetune.node.recorder.attribution import question, text
 from nodetune.node.recorder.attribution.causes import Culprit
 from nodetune.node.recorder.attribution.episodes import Episode
 from nodetune.node.recorder.history import NODE, History, Span
-from tests.release.conftest import document, host_result, stock
+from tests.release.conftest import document, host_result
 
-__all__ = ["document", "host_result", "stock"]
+__all__ = ["document", "host_result"]
 MORNING = datetime(2026, 3, 10, 9, 30, tzinfo=timezone(timedelta(hours=1)))
 
 

@@ -1,1 +1,0 @@
-from tests.release.conftest import stock as stock
