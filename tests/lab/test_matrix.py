@@ -115,8 +115,9 @@ def test_an_argument_that_panics_falls_back_to_the_old_ones(lab):
 
 
 def test_one_reboot_loads_the_planned_arguments(lab):
-    isolated = lab.nodetune("plan")["isolated"]
-    assert lab.nodetune("apply", "--reboot", "--yes")["changes"][-1] == "reboot"
+    defaults = lab.profile("")  # with none, it would keep the one that panics
+    isolated = lab.nodetune("plan", *defaults)["isolated"]
+    assert lab.nodetune("apply", *defaults, "--reboot", "--yes")["changes"][-1] == "reboot"
     assert arguments(lab).count(f"nohz_full={isolated}") == 1
     assert set(lab.untuned_arguments) < set(arguments(lab))
     assert str(isolated_cpus(lab)) == isolated
