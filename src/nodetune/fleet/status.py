@@ -1,7 +1,8 @@
 """Reads each host's state against its own plan, with its pods."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal, TypedDict
@@ -62,6 +63,7 @@ class HostStatus:
     state: HostState
     outcome: Outcome  # what an apply of the host's own plan would do
     details: StatusDetails
+    pod_counts: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # tier, protection
 
     @classmethod
     def of(cls, node: Platform, observed: ObservedWindow | None) -> "HostStatus":
@@ -83,7 +85,9 @@ class HostStatus:
                 observation.require_all_seen(observed)
             except NodetuneError as error:
                 outcome.error = error
-        return cls(_state(node, outcome), outcome, _details(node, observed))
+        details = _details(node, observed)
+        counts = Counter((pod["tier"], pod["protection"]) for pod in details["pods"])
+        return cls(_state(node, outcome), outcome, details, counts)
 
     @property
     def exit_status(self) -> int:
@@ -97,9 +101,17 @@ class HostStatus:
         }
 
 
-def read_statuses(fleet: "Fleet") -> dict[str, HostStatus]:
+def read_statuses(fleet: "Fleet", *, with_pods: bool) -> dict[str, HostStatus]:
+    """Without `with_pods` only the pods' counts are kept, since their rows are most of a status."""
+
+    def read(remote: "Remote") -> HostStatus:
+        status = _read_status(remote)
+        if not with_pods:
+            status.details["pods"] = []
+        return status
+
     statuses = {}
-    for name, found in fleet.each(_read_status).items():
+    for name, found in fleet.each(read).items():
         if isinstance(found, NodetuneError):
             found = HostStatus("failed", Outcome(error=found), {})
         statuses[name] = found

@@ -1,5 +1,6 @@
 """A node's state against its own plan, with its pods."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
@@ -16,7 +17,7 @@ from nodetune.node.tiers import observation
 from nodetune.node.tiers.observed import ObservedPod
 
 # With more hosts than this, tables of all their pods would bury the rest.
-_HOSTS_WITH_POD_TABLES = 5
+HOSTS_WITH_POD_TABLES = 5
 
 
 def show_statuses(out: Console, statuses: Mapping[str, HostStatus]) -> None:
@@ -30,14 +31,13 @@ def show_statuses(out: Console, statuses: Mapping[str, HostStatus]) -> None:
         for text, style in lines:
             out.print(plain(f"  {text}", style))
         out.print(plain(f"  Pods: {_pod_counts([read[host] for host in hosts])}"))
-    with_pods = {host: s.details["pods"] for host, s in read.items() if s.details["pods"]}
-    if len(statuses) <= _HOSTS_WITH_POD_TABLES:
-        for host, its_pods in with_pods.items():
+    for host, status in read.items():
+        if pods := status.details["pods"]:
             out.print()
             out.print(plain(f"Pods on {host}", "bold"))
-            out.print(Padding.indent(_pod_table(its_pods), 1))
+            out.print(Padding.indent(_pod_table(pods), 1))
     show_messages(out, {host: status.outcome for host, status in statuses.items()})
-    if with_pods and len(statuses) > _HOSTS_WITH_POD_TABLES:
+    if any(status.pod_counts and not status.details["pods"] for status in read.values()):
         out.print("\nFor each pod's tier, CPU wait and throttling, add --limit HOST or --json.")
 
 
@@ -58,12 +58,12 @@ def _describe(status: HostStatus) -> Iterator[tuple[str, str]]:
 
 
 def _pod_counts(statuses: list[HostStatus]) -> str:
-    kinds = grouped(
-        (pod["name"], pod["tier"] + (f" ({pod['protection']})" if pod["protection"] else ""))
-        for status in statuses
-        for pod in status.details["pods"]
+    counts = sum((status.pod_counts for status in statuses), Counter[tuple[str, str | None]]())
+    kinds = (
+        f"{number:,} {tier}" + (f" ({protection})" if protection else "")
+        for (tier, protection), number in counts.most_common()
     )
-    return ", ".join(f"{len(found):,} {kind}" for kind, found in kinds.items()) or "none seen"
+    return ", ".join(kinds) or "none seen"
 
 
 def _pod_table(rows: list[ObservedPod]) -> Table:
