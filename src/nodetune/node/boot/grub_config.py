@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable
 
 from nodetune.model.changes import RebuildGrub
@@ -61,7 +62,11 @@ def _naming_the_device(tree: Tree, word: str) -> str:
     kind, _, name = device.partition("=")
     if kind in _DISK_LINKS:
         device = f"/dev/disk/{_DISK_LINKS[kind]}/{name}"
-    return f"root={tree.resolve(device)}" if device.startswith("/dev/") else word
+    if not device.startswith("/dev/"):
+        return word
+    if target := tree.link(device):  # udev's links lead straight to the device
+        device = posixpath.normpath(posixpath.join(posixpath.dirname(device), target))
+    return f"root={device}"
 
 
 class _FilesWithConfig:
