@@ -80,7 +80,8 @@ def once_it_exists(path, then):
 
 
 def until_it_exists(path):
-    return f"until [ -e {path} ]; do sleep 0.02; done"
+    # pytest may remove the folder before the loop has seen the file.
+    return f"until [ -e {path} -o ! -d {path.parent} ]; do sleep 0.02; done"
 
 
 def take_lock(session, root):
