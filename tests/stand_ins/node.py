@@ -5,7 +5,6 @@ GRUB's drop-ins are sourced by a real shell. tests/lab covers the same ground on
 
 import functools
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -71,34 +70,8 @@ class _Unchanging(Folder):
 
     def __init__(self, root):
         super().__init__(root)
-        self.resolve, self._entries = functools.cache(self.resolve), functools.cache(self._entries)
-
-    def resolve(self, path):
-        folder, _, name = path.rpartition("/")
-        if name in ("", ".", ".."):
-            return super().resolve(path)
-        step = f"{self.resolve(folder).rstrip('/')}/{name}"
-        return step if self._link(step) is None else super().resolve(path)
-
-    def _entries(self, folder):
-        try:
-            return {entry.name: entry for entry in os.scandir(self._path(folder))}
-        except OSError:
-            return {}
-
-    def _entry(self, resolved):
-        folder, _, name = resolved.rpartition("/")
-        return self._entries(folder).get(name)
-
-    def _names(self, resolved):
-        return list(self._entries(resolved))
-
-    def _read(self, resolved):
-        return self._entry(resolved) and super()._read(resolved)
-
-    def _link(self, resolved):
-        entry = self._entry(resolved)
-        return super()._link(resolved) if entry and entry.is_symlink() else None
+        self._link, self.resolve = functools.cache(self._link), functools.cache(self.resolve)
+        self._names = functools.cache(self._names)
 
 
 class StandInNode:
