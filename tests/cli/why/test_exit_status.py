@@ -8,9 +8,7 @@ import pytest
 from nodetune.model import paths
 from nodetune.node.recorder.attribution import question
 from nodetune.node.recorder.history import NODE, History, Span
-from tests.release.conftest import document, host_result
 
-__all__ = ["document", "host_result"]
 RECORDED = {"error": None, "covered": [["then", "now"]], "watched": False}
 WATCHED = {**RECORDED, "watched": True}
 NOTHING = {**RECORDED, "covered": []}
